@@ -1,0 +1,1 @@
+"""tilec compiles tile kernels written in Python to PTX."""
