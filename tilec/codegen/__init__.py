@@ -1,0 +1,1 @@
+"""Tile IR to PTX. Importing this package does not load LLVM; `tilec.codegen.driver` does."""

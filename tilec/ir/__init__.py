@@ -1,0 +1,1 @@
+"""Tile IR: types, ops, the verifier, the text form, target-free passes and the interpreter."""

@@ -1,0 +1,206 @@
+"""The shape of the IR: typed SSA values, one `Op` class, and blocks nested inside ops.
+
+A block has arguments, ordered ops and results, with no terminator. It sees every value defined
+before it in the blocks around it. What an op means is in its `OpDef`.
+
+    with Builder(block):
+        x = ops.load(array, i, shape=(128,), steps=(128,))
+        ops.store(array, x * 2.0, i, steps=(128,))
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilec.ir.dtypes import DType
+from tilec.ir.errors import Loc, TileError
+from tilec.ir.types import ArrayFacts, ArrayType, TileType, Type
+
+
+class Effect(enum.Flag):
+    """What an op does besides computing its results. Memory effects are on operand 0."""
+
+    NONE = 0
+    READ = enum.auto()
+    WRITE = enum.auto()
+    OTHER = enum.auto()  # Seen from outside in some other way, as a print is.
+
+
+OPS: dict[str, OpDef] = {}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OpDef:
+    """The meaning of one kind of op. Calling it adds such an op to the block being built."""
+
+    name: str
+    infer: Callable[[Op], Any]  # Checks an op; returns the type of its result, or a list of them.
+    evaluate: Callable[..., Any] | None = None  # (op, *operands), on NumPy values.
+    effect: Effect = Effect.NONE
+    elementwise: bool = False
+    defaults: dict[str, Any] = field(default_factory=dict)  # Attributes that may be left out.
+
+    def __post_init__(self) -> None:
+        assert self.name not in OPS, f"two ops are named {self.name}"
+        OPS[self.name] = self
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, *operands: Value, **attrs: Any) -> Value:
+        """Add an op that has one result, and return that."""
+        (result,) = self.emit(*operands, **attrs).results
+        return result
+
+    def emit(self, *operands: Value, blocks: Sequence[Block] = (), **attrs: Any) -> Op:
+        builder = Builder.current()
+        op = Op(self, list(operands), self.defaults | attrs, list(blocks), builder.loc)
+        try:
+            types = self.infer(op)
+        except TileError as error:
+            error.loc = error.loc or op.loc
+            raise
+        op.results = [Value(t, op) for t in (types if isinstance(types, list) else [types])]
+        builder.block.ops.append(op)
+        return op
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
+    def apply(self: Value, other: Any) -> Value:
+        if not isinstance(other, Value):
+            other = OPS["constant"](value=other, type=self.type)
+        return OPS[name](other, self) if reflected else OPS[name](self, other)
+
+    return apply
+
+
+class Value:
+    """An SSA value, compared by identity. Operators take a value of the same type, or a number."""
+
+    __slots__ = ("producer", "type")
+
+    def __init__(self, type: Type, producer: Op | None = None) -> None:
+        self.type, self.producer = type, producer
+
+    def __repr__(self) -> str:
+        return f"<{self.producer.kind if self.producer else 'argument'}: {self.type}>"
+
+    @property
+    def dtype(self) -> DType:
+        assert isinstance(self.type, TileType | ArrayType)
+        return self.type.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        assert isinstance(self.type, TileType)
+        return self.type.shape
+
+    @property
+    def constant(self) -> Any:
+        """The number that fills this tile, or None if it is not a constant."""
+        op = self.producer
+        return op.attrs["value"] if op and op.kind.name == "constant" else None
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __floordiv__, __mod__ = _operator("floordiv"), _operator("mod")
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
+    __lt__, __le__ = _operator("lt"), _operator("le")
+    __gt__, __ge__ = _operator("lt", True), _operator("le", True)
+
+    def __neg__(self) -> Value:
+        return OPS["neg"](self)
+
+    def __invert__(self) -> Value:
+        return OPS["not"](self)
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Op:
+    kind: OpDef
+    operands: list[Value]
+    attrs: dict[str, Any]  # Hashable constants.
+    blocks: list[Block]
+    loc: Loc | None
+    results: list[Value] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} op at {self.loc}>"
+
+    @property
+    def result(self) -> Value:
+        (result,) = self.results
+        return result
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Block:
+    args: list[Value] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Op]:
+        """Every op in program order, each before the ops nested in it."""
+        pending = self.ops[::-1]
+        while pending:
+            op = pending.pop()
+            yield op
+            for block in reversed(op.blocks):
+                pending += reversed(block.ops)
+
+
+@dataclass(frozen=True)
+class Param:
+    """Describes one argument of a kernel's body. Arrays and lists have facts."""
+
+    name: str
+    facts: ArrayFacts | None = None
+
+
+@dataclass(eq=False)
+class Kernel:
+    """The program of one block of the grid. `params` runs parallel to `body.args`."""
+
+    name: str
+    params: list[Param]
+    body: Block
+
+
+class Builder:
+    """Within `with Builder(block)`, new ops go to the end of `block` and are located at `loc`."""
+
+    _current: ContextVar[Builder | None] = ContextVar("builder", default=None)
+
+    def __init__(self, block: Block, loc: Loc | None = None) -> None:
+        outer = self._current.get()
+        self.block = block
+        self.loc: Loc | None = loc or (outer.loc if outer else None)
+
+    @classmethod
+    def current(cls) -> Builder:
+        builder = cls._current.get()
+        if builder is None:
+            raise TileError("tile operations work only inside a kernel", hint="use tilec.launch")
+        return builder
+
+    def __enter__(self) -> Builder:
+        self._token = self._current.set(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._current.reset(self._token)
+
+
+def build_block(types: Sequence[Type], body: Callable[..., Sequence[Value]]) -> Block:
+    """Make a block by calling `body` with its arguments; `body` returns its results."""
+    block = Block([Value(t) for t in types])
+    with Builder(block):
+        block.results = list(body(*block.args))
+    return block

@@ -1,0 +1,81 @@
+"""Element types. Each exists once, so `is` and `==` agree."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    """The type of a tile's elements."""
+
+    name: str
+    short: str
+    bitwidth: int
+    kind: Literal["bool", "int", "uint", "float"]
+    numpy: np.dtype[Any]
+    # A restricted float is only moved, cast and fed to matrix products.
+    restricted: bool = False
+
+    @property
+    def itemsize(self) -> int:
+        """Bytes in memory; as in NumPy, nothing is narrower than one."""
+        return self.numpy.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("int", "uint")
+
+    @property
+    def is_signed(self) -> bool:
+        return self.kind == "int"
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest value of an integer or bool type."""
+        if self.kind == "bool":
+            return 0, 1
+        low = -(1 << self.bitwidth - 1) if self.is_signed else 0
+        return low, low + (1 << self.bitwidth) - 1
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> str:
+        return self.name  # Copying and pickling give back the same object.
+
+
+def _float(name: str, short: str, bits: int, numpy: Any, restricted: bool = False) -> DType:
+    return DType(name, short, bits, "float", np.dtype(numpy), restricted)
+
+
+bool_ = DType("bool_", "b8", 8, "bool", np.dtype(np.bool_))
+int8, int16, int32, int64 = (
+    DType(f"int{n}", f"i{n}", n, "int", np.dtype(f"int{n}")) for n in (8, 16, 32, 64)
+)
+uint8, uint16, uint32, uint64 = (
+    DType(f"uint{n}", f"u{n}", n, "uint", np.dtype(f"uint{n}")) for n in (8, 16, 32, 64)
+)
+float16 = _float("float16", "f16", 16, np.float16)
+bfloat16 = _float("bfloat16", "bf16", 16, ml_dtypes.bfloat16)
+float32 = _float("float32", "f32", 32, np.float32)
+float64 = _float("float64", "f64", 64, np.float64)
+# A float32 whose low 13 bits are zero.
+tfloat32 = _float("tfloat32", "tf32", 32, np.float32, True)
+float8_e4m3fn = _float("float8_e4m3fn", "f8m3fn", 8, ml_dtypes.float8_e4m3fn, True)
+float8_e5m2 = _float("float8_e5m2", "f8m2", 8, ml_dtypes.float8_e5m2, True)
+float8_e8m0fnu = _float("float8_e8m0fnu", "f8m0fnu", 8, ml_dtypes.float8_e8m0fnu, True)
+float4_e2m1fn = _float("float4_e2m1fn", "f4m1fn", 4, ml_dtypes.float4_e2m1fn, True)
+
+ALL: tuple[DType, ...] = tuple(v for v in dict(globals()).values() if isinstance(v, DType))
+FROM_NUMPY = {dtype.numpy: dtype for dtype in ALL if dtype is not tfloat32}
+UNSIGNED = {8: uint8, 16: uint16, 32: uint32, 64: uint64}
+SIGNED = {8: int8, 16: int16, 32: int32, 64: int64}

@@ -1,0 +1,66 @@
+"""Structured control flow, the grid, and output. `break` and `return` become carried flags."""
+
+from collections.abc import Sequence
+
+from tilec.ir import dtypes
+from tilec.ir.core import Effect, Op, OpDef, Value
+from tilec.ir.ops.rules import is_index, require
+from tilec.ir.types import TileType, Type
+
+BOOL, INT = TileType(dtypes.bool_), TileType(dtypes.int32)
+
+
+def _types(values: Sequence[Value]) -> list[Type]:
+    return [x.type for x in values]
+
+
+def _infer_if(op: Op) -> list[Type]:
+    then, otherwise = op.blocks
+    require(_types(op.operands) == [BOOL], op, "a bool scalar")
+    require(_types(then.results) == _types(otherwise.results), op, "branches of one type")
+    return _types(then.results)
+
+
+def _infer_for(op: Op) -> list[Type]:
+    (body,), bounds, carried = op.blocks, op.operands[:3], _types(op.operands[3:])
+    require(len(set(_types(bounds))) == 1 and is_index(bounds[0]), op, "bounds of one type")
+    steady = _types(body.args) == [bounds[0].type, *carried] and _types(body.results) == carried
+    require(steady, op, "a body that keeps the carried types")
+    return carried
+
+
+def _infer_while(op: Op) -> list[Type]:
+    (test, body), carried = op.blocks, _types(op.operands)
+    require(_types(test.args) == carried and _types(test.results) == [BOOL], op, "a bool test")
+    steady = _types(body.args) == _types(body.results) == carried
+    require(steady, op, "a body that keeps the carried types")
+    return carried
+
+
+def _infer_assert(op: Op) -> list[Type]:
+    require(op.operands[0].dtype is dtypes.bool_, op, "a bool tile")
+    return []
+
+
+def _infer_print(op: Op) -> list[Type]:
+    counts = {len(op.operands), len(op.attrs["formats"]), len(op.attrs["texts"]) - 1}
+    require(len(counts) == 1, op, "a format for each value, and text around them")
+    return []
+
+
+if_ = OpDef("if", _infer_if)  # (condition), with two blocks that take no arguments.
+# (start, stop, step, *carried), with a block from (index, *carried) to the next carried values.
+# The step is positive, and the index never wraps.
+for_ = OpDef("for", _infer_for)
+# (*carried), with a block that tests them and a block that advances them.
+while_ = OpDef("while", _infer_while)
+
+bid = OpDef("bid", lambda op: INT)  # Attribute: axis.
+num_blocks = OpDef("num_blocks", lambda op: INT)  # Attribute: axis.
+
+assert_ = OpDef("assert", _infer_assert, effect=Effect.OTHER)  # (tile), attribute message.
+# Writes texts[0], operand 0, texts[1], ... Texts are literal. Each of `formats` is one C
+# conversion with no length, such as "%5.2f", for each element; tiles print as "[[a, b], [c, d]]".
+print_ = OpDef("print", _infer_print, effect=Effect.OTHER)
+# Programmatic dependent launch. Attribute action: "wait" or "launch_dependents".
+grid_dependency = OpDef("grid_dependency", lambda op: [], effect=Effect.OTHER)
