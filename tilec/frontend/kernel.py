@@ -1,0 +1,168 @@
+"""The `kernel` and `function` decorators, and the hints that a kernel carries."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from types import FunctionType
+from typing import Any, Generic, NoReturn, TypeVar
+from weakref import WeakKeyDictionary
+
+from tilec.frontend import source
+from tilec.frontend.signature import Annotation, parse_annotation
+
+T = TypeVar("T")
+UNSPECIFIED: Any = inspect.Parameter.empty
+
+
+class ByTarget(Generic[T]):
+    """A hint that depends on the GPU, as in `ByTarget(sm_90=2, default=1)`."""
+
+    def __init__(self, *, default: T = UNSPECIFIED, **value_by_target: T) -> None:
+        for name in value_by_target:
+            if not re.fullmatch(r"sm_[0-9]{2,3}", name):
+                raise ValueError(f"a target is named like sm_90, but ByTarget got {name!r}")
+        self.values = dict(sorted(value_by_target.items()))
+        if default is not UNSPECIFIED:
+            self.values["default"] = default
+
+    def __repr__(self) -> str:
+        return f"ByTarget({', '.join(f'{k}={v!r}' for k, v in self.values.items())})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ByTarget) and self.values == other.values
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.values.items()))
+
+    def resolve(self, sm: int, fallback: Any = None) -> Any:
+        return self.values.get(f"sm_{sm}", self.values.get("default", fallback))
+
+
+_LEGAL_HINTS: dict[str, tuple[Any, str]] = {
+    "num_ctas": ((1, 2, 4, 8, 16), "a power of two up to 16"),
+    "occupancy": (range(1, 33), "from 1 to 32"),
+    "opt_level": (range(4), "from 0 to 3"),
+    "num_worker_warps": ((1, 2, 4, 8, 16, 32), "a power of two up to 32"),
+}
+
+
+@dataclass(frozen=True)
+class Hints:
+    """Advice to the code generator, which never changes what a kernel means."""
+
+    num_ctas: int | ByTarget[int] | None = None
+    occupancy: int | ByTarget[int] | None = None
+    opt_level: int | ByTarget[int] | None = 3
+    num_worker_warps: int | ByTarget[int] | None = None
+
+    def __post_init__(self) -> None:
+        for name, (legal, description) in _LEGAL_HINTS.items():
+            hint = getattr(self, name)
+            for value in hint.values.values() if isinstance(hint, ByTarget) else [hint]:
+                if value is not None and (type(value) is not int or value not in legal):
+                    raise ValueError(f"{name} must be {description}, not {value!r}")
+
+    def for_target(self, sm: int) -> dict[str, Any]:
+        """Each hint's value on, say, sm 90. It is None where unset, but `opt_level` is then 3."""
+        found = {}
+        for field in fields(self):
+            hint = getattr(self, field.name)
+            value = hint.resolve(sm) if isinstance(hint, ByTarget) else hint
+            found[field.name] = field.default if value is None else value
+        return found
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    annotation: Annotation
+
+
+class kernel:
+    """Marks a function as the program that each block of a grid runs. See `tilec.launch`.
+
+    Use it bare, or with hints, each of which may be a `ByTarget`: `num_ctas` (blocks per cluster),
+    `occupancy` (blocks per SM), `opt_level` (0 to 3) and `num_worker_warps`.
+    """
+
+    __name__: str
+
+    def __new__(cls, function: Any = None, /, **kwargs: Any) -> Any:
+        if function is None:
+            Hints(**kwargs)  # A bad hint is reported on the decorator's line.
+            return functools.partial(cls, **kwargs)
+        return super().__new__(cls)
+
+    def __init__(
+        self,
+        function: Any = None,
+        /,
+        *,
+        num_ctas: int | ByTarget[int] | None = None,
+        occupancy: int | ByTarget[int] | None = None,
+        opt_level: int | ByTarget[int] = 3,
+        num_worker_warps: int | ByTarget[int] | None = None,
+    ) -> None:
+        if not isinstance(function, FunctionType):
+            raise TypeError(f"kernel decorates a plain Python function, not {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self._pyfunc = function
+        self.hints = Hints(num_ctas, occupancy, opt_level, num_worker_warps)
+        self.parameters = _parameters(function)
+        self._variants = {self.hints: self}  # Shared by all that `replace_hints` derives.
+        source.capture(function)
+
+    def replace_hints(self, **hints: Any) -> kernel:
+        """This kernel with some hints changed. Equal hints give the same object."""
+        wanted = replace(self.hints, **hints)
+        if wanted not in self._variants:
+            variant = type(self)(self._pyfunc, **vars(wanted))
+            variant._variants = self._variants
+            self._variants.setdefault(wanted, variant)
+        return self._variants[wanted]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        name = self.__name__
+        raise TypeError(f"{name} is a kernel; run it with tilec.launch(stream, grid, {name}, args)")
+
+    def __repr__(self) -> str:
+        return f"<tilec.kernel {self.__name__}>"
+
+
+def _parameters(function: FunctionType) -> tuple[Parameter, ...]:
+    found = []
+    scope = getattr(inspect.unwrap(function), "__globals__", {})
+    for name, parameter in inspect.signature(function).parameters.items():
+        where = f"parameter {name} of kernel {function.__name__}"
+        if parameter.kind not in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            raise TypeError(f"{where} is {parameter.kind.description}, which a launch cannot pass")
+        try:
+            found.append(Parameter(name, parse_annotation(parameter.annotation, scope)))
+        except TypeError as error:
+            raise TypeError(f"{where}: {error}") from None
+    return tuple(found)
+
+
+def function(func: Any = None, /, *, host: bool = False, tile: bool = True) -> Any:
+    """Marks a helper of kernels. Any plain function is one already, so this is optional.
+
+    Unless `host` is true, calling it outside a kernel is an error.
+    """
+    if func is None:
+        return functools.partial(function, host=host, tile=tile)
+    if host:
+        return func
+
+    @functools.wraps(func)
+    def tile_only(*args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(f"{func.__name__} runs only inside a kernel, unless it has host=True")
+
+    TILE_FUNCTIONS[tile_only] = func
+    return tile_only
+
+
+TILE_FUNCTIONS: WeakKeyDictionary[Callable[..., Any], Any] = WeakKeyDictionary()

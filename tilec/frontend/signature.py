@@ -1,0 +1,214 @@
+"""What a kernel's annotations ask for, and what a launch knows of each argument.
+
+A launch combines a parameter's `Annotation` with the argument to make a `Spec`. Specs are
+hashable, and equal specs give equal IR.
+"""
+
+from __future__ import annotations
+
+import typing
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Annotated, Any, TypeVar
+
+from tilec.ir.dtypes import DType, int32, int64
+from tilec.ir.types import ArrayFacts, ArrayType
+
+
+@dataclass(frozen=True)
+class ConstantAnnotation:
+    """In `typing.Annotated`, asks for one compiled variant per value of the parameter."""
+
+
+@dataclass(frozen=True)
+class ScalarAnnotation:
+    """In `typing.Annotated`, gives the dtype of an integer parameter."""
+
+    dtype: DType
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArrayAnnotation:
+    """In `typing.Annotated`, widens an array's indices, or fixes some extents or strides.
+
+    The listed axes, which may be negative, become constants with one variant per value.
+    """
+
+    index_dtype: DType = int32
+    static_shape_dims: tuple[int, ...] = ()
+    static_stride_dims: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.index_dtype not in (int32, int64):
+            raise ValueError(f"index_dtype must be int32 or int64, not {self.index_dtype!r}")
+        for name in ("static_shape_dims", "static_stride_dims"):
+            axes = getattr(self, name)
+            if not isinstance(axes, tuple | list) or any(type(a) is not int for a in axes):
+                raise TypeError(f"{name} must be a tuple of integers, not {axes!r}")
+            object.__setattr__(self, name, tuple(axes))
+
+    def static_axes(self, ndim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The axes with a fixed extent and those with a fixed stride, counted from zero."""
+        for axis in self.static_shape_dims + self.static_stride_dims:
+            if not -ndim <= axis < ndim:
+                raise TypeError(f"its annotation names axis {axis}, but it has rank {ndim}")
+        return (
+            tuple(sorted({axis % ndim for axis in self.static_shape_dims})),
+            tuple(sorted({axis % ndim for axis in self.static_stride_dims})),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListAnnotation:
+    """In `typing.Annotated`, applies an `ArrayAnnotation` to each array of a list."""
+
+    element: Any
+
+    def __post_init__(self) -> None:
+        element = self.element
+        if not isinstance(element, ArrayAnnotation):
+            element = parse_annotation(element).array
+        if element is None:
+            raise TypeError(f"element must carry an ArrayAnnotation, but is {self.element!r}")
+        object.__setattr__(self, "element", element)
+
+
+T = TypeVar("T")
+Constant = Annotated[T, ConstantAnnotation()]
+ScalarInt64 = Annotated[T, ScalarAnnotation(int64)]
+IndexedWithInt64 = Annotated[T, ArrayAnnotation(index_dtype=int64)]
+
+
+@dataclass(frozen=True)
+class Annotation:
+    """The parsed annotation of a parameter. The default one asks for nothing."""
+
+    constant: bool = False
+    scalar: DType | None = None  # Of an integer argument.
+    array: ArrayAnnotation | None = None
+    element: ArrayAnnotation | None = None  # Of the arrays in a list.
+    items: tuple[Annotation, ...] | None = None  # From `tuple[A, B]`; the lengths must agree.
+    each: Annotation | None = None  # From `tuple[A, ...]`.
+
+    def members(self, count: int) -> tuple[Annotation, ...]:
+        """The annotations of the members of a tuple argument."""
+        if self.items is None:
+            return (self.each or self,) * count
+        if len(self.items) != count:
+            raise TypeError(f"it is annotated with {len(self.items)} members, but has {count}")
+        return self.items
+
+    def fields(self, cls: type) -> tuple[Annotation, ...]:
+        """The annotations of the fields of a dataclass argument, in `dataclasses.fields` order."""
+        if self.constant:
+            return (self,) * len(fields(cls))
+        hints = {}
+        for base in reversed(cls.__mro__):
+            scope = getattr(getattr(base, "__init__", None), "__globals__", {})
+            for name, hint in vars(base).get("__annotations__", {}).items():
+                hints[name] = parse_annotation(hint, scope)
+        return tuple(hints.get(field.name, Annotation()) for field in fields(cls))
+
+
+def parse_annotation(hint: Any, scope: dict[str, Any] | None = None) -> Annotation:
+    """Read a type hint. Strings are evaluated in `scope`; hints of other kinds are ignored."""
+    if isinstance(hint, typing.ForwardRef):
+        hint = hint.__forward_arg__
+    if isinstance(hint, str):
+        return parse_annotation(_evaluate(hint, scope or {}), scope)
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    if origin is tuple and args[1:] == (...,):
+        return Annotation(each=parse_annotation(args[0], scope))
+    if origin is tuple and args:
+        return Annotation(items=tuple(parse_annotation(arg, scope) for arg in args))
+    if origin is not Annotated:
+        return Annotation()
+    marks: dict[type, Any] = {type(mark): mark for mark in args[1:]}
+    scalar, array, many = map(marks.get, (ScalarAnnotation, ArrayAnnotation, ListAnnotation))
+    if ConstantAnnotation in marks:
+        if scalar or array or many:
+            raise TypeError(f"Constant cannot be combined with {scalar or array or many}")
+        return Annotation(constant=True)
+    if not (scalar or array or many):
+        return parse_annotation(args[0], scope)
+    return Annotation(False, scalar and scalar.dtype, array, many and many.element)
+
+
+def _evaluate(hint: str, scope: dict[str, Any]) -> Any:
+    try:
+        return eval(hint, dict(scope))
+    except Exception as error:
+        raise TypeError(f"cannot resolve the annotation {hint!r}: {error}") from None
+
+
+@dataclass(frozen=True)
+class ScalarSpec:
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """`facts` has a value for each static axis. The language sees no other fact."""
+
+    type: ArrayType
+    facts: ArrayFacts
+    static_shape_dims: tuple[int, ...] = ()  # As `ArrayAnnotation.static_axes` gives them.
+    static_stride_dims: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class ListSpec:
+    """The element's facts hold for every array of the list."""
+
+    element: ArraySpec
+
+
+def constant_key(value: Any) -> Any:
+    """A key that tells apart what `==` does not: True, 1 and 1.0, or 0.0 and -0.0."""
+    if isinstance(value, float):
+        return type(value), value.hex()
+    if isinstance(value, tuple):
+        return type(value), *map(constant_key, value)
+    if is_dataclass(value) and not isinstance(value, type | DType):
+        return type(value), *(constant_key(getattr(value, f.name)) for f in fields(value))
+    return type(value), value
+
+
+@dataclass(frozen=True, eq=False)
+class ConstantSpec:
+    value: Any
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ConstantSpec):
+            return False
+        return bool(constant_key(self.value) == constant_key(other.value))
+
+    def __hash__(self) -> int:
+        return hash(constant_key(self.value))
+
+
+@dataclass(frozen=True)
+class TupleSpec:
+    items: tuple[Spec, ...]
+
+
+@dataclass(frozen=True)
+class DataclassSpec:
+    cls: type
+    items: tuple[Spec, ...]  # In the order of `dataclasses.fields`.
+
+
+Spec = ScalarSpec | ArraySpec | ListSpec | ConstantSpec | TupleSpec | DataclassSpec
+Leaf = ScalarSpec | ArraySpec | ListSpec
+
+
+def leaves(name: str, spec: Spec) -> Iterator[tuple[str, Leaf]]:
+    """The IR parameters that an argument becomes, with names like `x`, `pair[0]` or `cfg.n`."""
+    if isinstance(spec, TupleSpec):
+        for i, item in enumerate(spec.items):
+            yield from leaves(f"{name}[{i}]", item)
+    elif isinstance(spec, DataclassSpec):
+        for field, item in zip(fields(spec.cls), spec.items, strict=True):
+            yield from leaves(f"{name}.{field.name}", item)
+    elif not isinstance(spec, ConstantSpec):
+        yield name, spec

@@ -1,0 +1,73 @@
+"""Finds the syntax tree of a Python function.
+
+Text comes through `linecache`, so that notebooks work, and is kept from the first time that it
+is asked for, so that editing a file does not change the functions already imported from it.
+"""
+
+import ast
+import functools
+import linecache
+from types import CodeType, FunctionType
+from weakref import WeakKeyDictionary
+
+from tilec.ir.errors import TileSyntaxError
+
+Definition = ast.FunctionDef | ast.Lambda
+
+_captured: WeakKeyDictionary[FunctionType, list[str]] = WeakKeyDictionary()
+
+
+def capture(function: FunctionType) -> list[str]:
+    """The lines of the file that defines `function`."""
+    if function not in _captured:
+        filename = function.__code__.co_filename
+        linecache.checkcache(filename)  # The module may have been edited and reloaded.
+        _captured[function] = linecache.getlines(filename, function.__globals__)
+    return _captured[function]
+
+
+def definition(function: FunctionType) -> Definition:
+    code = function.__code__
+    found = _find("".join(capture(function)), code, code.co_firstlineno)
+    if found is None:
+        raise TileSyntaxError(
+            f"cannot read the source of {function.__qualname__} from {code.co_filename}",
+            hint="define it in a file or a notebook cell, and reload a file that has changed",
+        )
+    return found
+
+
+@functools.lru_cache(maxsize=16)
+def _parse(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except SyntaxError:
+        return ast.Module([], [])
+
+
+@functools.lru_cache(maxsize=1024)
+def _find(text: str, code: CodeType, line: int) -> Definition | None:
+    found: list[Definition] = []
+    pending: list[ast.AST] = [_parse(text)]
+    while pending:
+        node = pending.pop()
+        first = min(getattr(n, "lineno", 0) for n in [node, *getattr(node, "decorator_list", ())])
+        if not first <= line <= getattr(node, "end_lineno", line):
+            continue
+        if isinstance(node, Definition) and first == line and _compiles_to(node, code):
+            found.append(node)
+        pending += ast.iter_child_nodes(node)
+    return found[-1] if found else None  # Of nested lambdas, the innermost.
+
+
+def _compiles_to(node: Definition, code: CodeType) -> bool:
+    if isinstance(node, ast.FunctionDef):
+        return node.name == code.co_name
+    # Lambdas can share a line, so compare the columns of the instructions.
+    body = node.body
+    start, end = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
+    return code.co_name == "<lambda>" and all(
+        start <= (line, col) and (end_line, end_col) <= end
+        for line, end_line, col, end_col in code.co_positions()
+        if line and end_line and col is not None and end_col
+    )
