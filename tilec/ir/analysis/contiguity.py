@@ -1,0 +1,222 @@
+"""How an integer tile changes from element to element, and what divides it.
+
+This is what lets a gather use wide accesses. For `bid * 1024 + arange(1024)` the steps are
+1, 2, 4, ..., 512 and the rest is a multiple of 1024, so any aligned run is contiguous. All
+equations hold modulo the width of the type, so wrapping does not break them.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilec.ir import ops
+from tilec.ir.analysis.aliasing import Arrays, divisor_of
+from tilec.ir.analysis.flow import merges
+from tilec.ir.bits import log2, permuted_bits, stretched_bits
+from tilec.ir.core import Kernel, Op, Value
+from tilec.ir.types import TileType
+
+# Divisors are powers of two up to this, which divides the range of every integer type.
+LARGEST = 128
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """An element equals a rest, plus `steps[i]` for each bit i that is set in its number.
+
+    The rest is a multiple of `divisor`, and varies only with the bits whose step is None. For
+    floats and bools the only step is 0, which says that the value ignores the bit.
+    """
+
+    steps: tuple[int | None, ...]
+    divisor: int = 1
+
+    def keeping(self, steps: Sequence[int | None]) -> "Pattern":
+        """Forget the steps that `steps` does not repeat; they become part of the rest."""
+        pairs = list(zip(self.steps, steps, strict=True))
+        lost = (own for own, other in pairs if own is not None and own != other)
+        kept = tuple(own if own == other else None for own, other in pairs)
+        return Pattern(kept, math.gcd(self.divisor, *lost))
+
+    @property
+    def common_divisor(self) -> int:
+        """Divides every element."""
+        return math.gcd(self.divisor, *filter(None, self.steps))
+
+    def run(self, limit: int = LARGEST) -> list[int]:
+        """Positions of the bits that count 1, 2, 4, ... up from a multiple of the run's length."""
+        found: list[int] = []
+        while 2 << len(found) <= limit and 1 << len(found) in self.steps:
+            longer = [*found, self.steps.index(1 << len(found))]
+            others = (step for i, step in enumerate(self.steps) if step and i not in longer)
+            if math.gcd(self.divisor, *others) % (1 << len(longer)):
+                break
+            found = longer
+        return found
+
+
+def _unknown(value: Value) -> Pattern:
+    size = value.type.size if isinstance(value.type, TileType) else 1
+    return Pattern((None,) * log2(size))
+
+
+def _opaque(*xs: Pattern, divisor: int = 1) -> Pattern:
+    """Any function of the operands ignores the bits that they all ignore."""
+    columns = zip(*(x.steps for x in xs), strict=True)
+    return Pattern(tuple(0 if set(c) == {0} else None for c in columns), math.gcd(divisor, LARGEST))
+
+
+def _scaled(x: Pattern, factor: int) -> Pattern:
+    steps = tuple(None if step is None else step * factor for step in x.steps)
+    return Pattern(steps, math.gcd(x.divisor * factor, LARGEST))
+
+
+def _sum(x: Pattern, y: Pattern) -> Pattern:
+    pairs = list(zip(x.steps, y.steps, strict=True))
+    steps = tuple(None if a is None or b is None else a + b for a, b in pairs)
+    lost = (a or b or 0 for a, b in pairs if a is None or b is None)
+    return Pattern(steps, math.gcd(x.divisor, y.divisor, *lost))
+
+
+def _product(op: Op, x: Pattern, y: Pattern) -> Pattern:
+    for factor, other in zip(op.operands, (y, x), strict=True):
+        if factor.constant is not None:
+            return _scaled(other, factor.constant)
+    return _opaque(x, y, divisor=x.common_divisor * y.common_divisor)
+
+
+def _shifted(op: Op, x: Pattern, y: Pattern) -> Pattern:
+    count = op.operands[1].constant
+    return _scaled(x, 1 << count) if count in range(op.result.dtype.bitwidth) else _opaque(x, y)
+
+
+def _run_within(x: Pattern, y: Pattern) -> list[int]:
+    """The bits of a run of `x` that neither `y` nor a multiple of it can cut."""
+    found = x.run(y.common_divisor)
+    return found if all(y.steps[i] == 0 for i in found) else []
+
+
+def _same_across_run(x: Pattern, y: Pattern) -> Pattern:
+    """For `x < y` and `x // y`."""
+    run = _run_within(x, y)
+    return Pattern(tuple(0 if i in run else s for i, s in enumerate(_opaque(x, y).steps)))
+
+
+def _keeps_run(x: Pattern, y: Pattern, run: list[int]) -> Pattern:
+    steps = (x.steps[i] if i in run else s for i, s in enumerate(_opaque(x, y).steps))
+    return Pattern(tuple(steps), 1 << len(run))
+
+
+def _converted(op: Op, x: Pattern) -> Pattern:
+    # Widening moves the point where values wrap, and only an aligned run never crosses it.
+    run = x.run()
+    return x.keeping([step if i in run else 0 for i, step in enumerate(x.steps)])
+
+
+def _chosen(op: Op, *xs: Pattern) -> Pattern:
+    """For a result that is one of the last two operands."""
+    return _opaque(*xs, divisor=math.gcd(xs[-2].common_divisor, xs[-1].common_divisor))
+
+
+def _assumed(op: Op, x: Pattern) -> Pattern:
+    known = math.lcm(x.divisor, op.attrs["divisor"])
+    return Pattern(x.steps, math.gcd(known, LARGEST))
+
+
+INTEGER_RULES: dict[object, Callable[..., Pattern]] = {
+    ops.add: lambda op, x, y: _sum(x, y),
+    ops.sub: lambda op, x, y: _sum(x, _scaled(y, -1)),
+    ops.neg: lambda op, x: _scaled(x, -1),
+    ops.mul: _product,
+    ops.shl: _shifted,
+    ops.floordiv: lambda op, x, y: _same_across_run(x, y),
+    ops.mod: lambda op, x, y: _keeps_run(x, y, _run_within(x, y)),
+    ops.lt: lambda op, x, y: _same_across_run(x, y),
+    ops.le: lambda op, x, y: _same_across_run(y, x),
+    ops.minimum: _chosen,
+    ops.maximum: _chosen,
+    ops.where: _chosen,
+    ops.cast: _converted,
+    ops.assume: _assumed,
+}
+
+
+class Patterns:
+    """The pattern of every tile of a kernel; loops are iterated until nothing changes."""
+
+    def __init__(self, kernel: Kernel, arrays: Arrays) -> None:
+        self._arrays = arrays
+        self._found: dict[Value, Pattern] = {}
+        everything = list(kernel.body.walk())
+        self._merged = {name for op in everything for names, _ in merges(op) for name in names}
+        # The first sweep takes the best case for what flows in from later ops.
+        self._sweep(everything)
+        while self._merged and self._sweep(everything):
+            pass
+
+    def __getitem__(self, value: Value) -> Pattern:
+        return self._found.get(value) or _unknown(value)
+
+    def _sweep(self, everything: list[Op]) -> bool:
+        changed = False
+        for op in everything:
+            if op.kind is ops.for_:
+                start, _, step = (self[x].divisor for x in op.operands[:3])
+                self._found[op.blocks[0].args[0]] = Pattern((), math.gcd(start, step))
+            for names, sources in merges(op):
+                changed |= self._merge(names, sources)
+            if len(op.results) == 1 and not op.blocks:
+                self._found[op.result] = self._rule(op)
+            elif op.kind in (ops.reduce, ops.scan):
+                self._found.update({x: _unknown(x) for x in op.results})
+        return changed
+
+    def _merge(self, names: list[Value], sources: list[Value]) -> bool:
+        known = [
+            self[x] for x in (names[0], *sources) if x in self._found or self._is_argument(x)
+        ] or [_unknown(names[0])]
+        merged = known[0]
+        for other in known[1:]:
+            mine, theirs = merged.keeping(other.steps), other.keeping(merged.steps)
+            merged = Pattern(mine.steps, math.gcd(mine.divisor, theirs.divisor))
+        changed = merged != self._found.get(names[0])
+        self._found.update(dict.fromkeys(names, merged))
+        return changed
+
+    def _is_argument(self, value: Value) -> bool:
+        return value.producer is None and value not in self._merged
+
+    def _rule(self, op: Op) -> Pattern:
+        result = op.result
+        if not isinstance(result.type, TileType):
+            return Pattern(())
+        count, xs = log2(result.type.size), [self[x] for x in op.operands]
+        if op.kind.elementwise:
+            exact = op.operands[-1].dtype.is_integer and not result.dtype.is_float
+            to_bool = op.kind is ops.cast and not result.dtype.is_integer
+            rule = INTEGER_RULES.get(op.kind) if exact and not to_bool else None
+            return rule(op, *xs) if rule else _opaque(*xs)
+        match op.kind.name:
+            case "constant":
+                value = result.constant if result.dtype.is_integer else 1
+                return Pattern((0,) * count, math.gcd(value, LARGEST))
+            case "iota":
+                return Pattern(tuple(1 << i for i in range(count)), LARGEST)
+            case "reshape":
+                return xs[0]
+            case "permute" | "broadcast":
+                steps = (xs[0].steps[log2(bit)] if bit else 0 for bit in source_bits(op))
+                return Pattern(tuple(steps), xs[0].divisor)
+            case "extent" | "stride" as name:
+                facts, axis = self._arrays.facts_of(op.operands[0]), op.attrs["axis"]
+                fixed, divisors = getattr(facts, name + "s"), getattr(facts, name + "_divisors")
+                return Pattern((), math.gcd(divisor_of(fixed[axis], divisors[axis]), LARGEST))
+        return _unknown(result)
+
+
+def source_bits(op: Op) -> tuple[int, ...]:
+    """For each bit of the result of a reshape, permute or broadcast: its operand's bit, or 0."""
+    shape = op.operands[0].shape
+    if op.kind is ops.permute:
+        return permuted_bits(shape, op.attrs["axes"])
+    return stretched_bits(shape, op.result.shape if op.kind is ops.broadcast else shape)
