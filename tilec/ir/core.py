@@ -139,6 +139,11 @@ class Op:
         (result,) = self.results
         return result
 
+    def evaluate(self, *operands: Any, **extra: Any) -> Any:
+        """Compute the op on NumPy values."""
+        assert self.kind.evaluate is not None, f"{self.kind} has no meaning of its own"
+        return self.kind.evaluate(self, *operands, **extra)
+
 
 @dataclass(eq=False, repr=False, slots=True)
 class Block:

@@ -9,6 +9,13 @@ from collections.abc import Sequence
 from tilec.ir.core import Block, Builder, Kernel, Op, Value
 
 
+def twin(op: Op, operands: list[Value], blocks: list[Block]) -> Op:
+    """An op like `op`, with results of the same types, that is in no block yet."""
+    new = Op(op.kind, operands, op.attrs.copy(), blocks, op.loc)
+    new.results = [Value(x.type, new) for x in op.results]
+    return new
+
+
 class Rewriter:
     def __init__(self) -> None:
         self.values: dict[Value, Value] = {}
@@ -43,6 +50,12 @@ class Rewriter:
 
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         return self.copy(op, operands).results
+
+    def clone(self, op: Op, operands: list[Value]) -> Op:
+        """A quicker `copy`, for a pass that changes no type."""
+        new = twin(op, operands, [self.block(b) for b in op.blocks])
+        Builder.current().block.ops.append(new)
+        return new
 
     def copy(self, op: Op, operands: list[Value]) -> Op:
         return op.kind.emit(*operands, blocks=[self.block(b) for b in op.blocks], **op.attrs)

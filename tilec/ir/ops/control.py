@@ -1,9 +1,17 @@
-"""Structured control flow, the grid, and output. `break` and `return` become carried flags."""
+"""Structured control flow, the grid, and output. `break` and `return` become carried flags.
 
+The meaning of control flow and of the grid is the interpreter's, so those ops have no `evaluate`.
+"""
+
+import sys
 from collections.abc import Sequence
+
+import numpy as np
 
 from tilec.ir import dtypes
 from tilec.ir.core import Effect, Op, OpDef, Value
+from tilec.ir.errors import TileRuntimeError
+from tilec.ir.numerics import Array
 from tilec.ir.ops.rules import is_index, require
 from tilec.ir.types import TileType, Type
 
@@ -48,6 +56,27 @@ def _infer_print(op: Op) -> list[Type]:
     return []
 
 
+def _assert(op: Op, condition: Array) -> None:
+    if not np.all(condition):
+        message = op.attrs.get("message")
+        raise TileRuntimeError(f"assertion failed: {message}" if message else "assertion failed")
+
+
+def _formatted(x: Array, conversion: str) -> str:
+    if x.ndim:
+        return "[" + ", ".join(_formatted(row, conversion) for row in x) + "]"
+    value = x.item()
+    if conversion[-1] in "uoxX":  # C reads the bits of an int, or of a long long, as unsigned.
+        value = int(value) % (1 << 8 * max(x.itemsize, 4))
+    return conversion % (value,)
+
+
+def _print(op: Op, *tiles: Array) -> None:
+    first, *texts = op.attrs["texts"]
+    parts = zip(tiles, op.attrs["formats"], texts, strict=True)
+    sys.stdout.write(first + "".join(_formatted(x, spec) + text for x, spec, text in parts))
+
+
 if_ = OpDef("if", _infer_if)  # (condition), with two blocks that take no arguments.
 # (start, stop, step, *carried), with a block from (index, *carried) to the next carried values.
 # The step is positive, and the index never wraps.
@@ -58,9 +87,9 @@ while_ = OpDef("while", _infer_while)
 bid = OpDef("bid", lambda op: INT)  # Attribute: axis.
 num_blocks = OpDef("num_blocks", lambda op: INT)  # Attribute: axis.
 
-assert_ = OpDef("assert", _infer_assert, effect=Effect.OTHER)  # (tile), attribute message.
+assert_ = OpDef("assert", _infer_assert, _assert, Effect.OTHER)  # (tile), attribute message.
 # Writes texts[0], operand 0, texts[1], ... Texts are literal. Each of `formats` is one C
 # conversion with no length, such as "%5.2f", for each element; tiles print as "[[a, b], [c, d]]".
-print_ = OpDef("print", _infer_print, effect=Effect.OTHER)
+print_ = OpDef("print", _infer_print, _print, Effect.OTHER)
 # Programmatic dependent launch. Attribute action: "wait" or "launch_dependents".
-grid_dependency = OpDef("grid_dependency", lambda op: [], effect=Effect.OTHER)
+grid_dependency = OpDef("grid_dependency", lambda op: [], lambda op: None, Effect.OTHER)

@@ -1,15 +1,22 @@
 """Ops that work element by element. Operands have one shape: nothing broadcasts or promotes.
 
 `rounding` is None (the default), "rn", "rz", "rm", "rp", "ra", "approx" or "full", and `ftz`
-flushes float32 subnormals to zero. Integer arithmetic wraps.
+flushes float32 subnormals to zero. "ra" is to nearest, with ties away from zero. Integer arithmetic
+wraps. Where the language gives no value, as for a division by zero, `evaluate` gives some value.
 """
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from tilec.ir import dtypes
+import numpy as np
+
+from tilec.ir import dtypes, numerics
 from tilec.ir.core import Op, OpDef
 from tilec.ir.dtypes import DType
+from tilec.ir.errors import TileRuntimeError
+from tilec.ir.numerics import Array
 from tilec.ir.ops.rules import require, tile
 from tilec.ir.types import TileType
 
@@ -21,63 +28,125 @@ ANY = ("bool", *NUMBER)
 ROUNDED: dict[str, Any] = {"rounding": None, "ftz": False}
 
 
+# The sign of an op's true value less its rounded result r, for the directed rounding modes.
+_EXCESS: dict[str, Callable[..., Any]] = {
+    "add": lambda r, x, y: x + y - r,
+    "sub": lambda r, x, y: x - y - r,
+    "mul": lambda r, x, y: x * y - r,
+    "div": lambda r, x, y: x / y - r,
+    "sqrt": lambda r, x: x - r * r,
+}
+
+
+def _evaluate(function: Callable[..., Any], op: Op, *operands: Any) -> Array:
+    """Apply `function` as the op's attributes say. 16-bit floats are computed on as float32."""
+    values = [np.asarray(x) for x in operands]
+    dtype, attrs = values[0].dtype, op.attrs
+    if attrs.get("ftz"):
+        values = [numerics.flush(x) for x in values]
+    half = dtype in (dtypes.float16.numpy, dtypes.bfloat16.numpy)
+    options = [attrs["propagate_nan"]] if "propagate_nan" in attrs else []
+    with np.errstate(all="ignore"):
+        wide = [x.astype(np.float32) for x in values] if half else values
+        result = np.asarray(function(*wide, *options))
+        if half and result.dtype == np.float32:
+            result = result.astype(dtype)
+        mode, name = attrs.get("rounding"), op.kind.name
+        if mode in numerics.DIRECTED and name in _EXCESS and (half or dtype.kind == "f"):
+            result = numerics.round_directed(result, values, _EXCESS[name], mode)
+            if mode == "rm" and name in ("add", "sub"):  # Here what cancels gives -0.0.
+                zero = np.asarray(-function(-wide[0], -wide[1])).astype(dtype)
+                result = np.where(result == 0, zero, result)
+    return numerics.flush(result) if attrs.get("ftz") else result
+
+
 def _define(
-    name: str, arity: int, kinds: tuple[str, ...], result: DType | None = None, **defaults: Any
+    name: str,
+    function: Callable[..., Any],
+    arity: int,
+    kinds: tuple[str, ...],
+    result: DType | None = None,
+    **defaults: Any,
 ) -> OpDef:
+    count, category = f"{arity} operands of one type", " or ".join(kinds) + " operands"
+
     def infer(op: Op) -> TileType:
         first = tile(op, op.operands[0])
-        same = [x.type for x in op.operands] == [first] * arity
-        require(same, op, f"{arity} operands of one type")
-        legal = first.dtype.kind in kinds and not first.dtype.restricted
-        require(legal, op, " or ".join(kinds) + " operands")
+        require([x.type for x in op.operands] == [first] * arity, op, count)
+        require(first.dtype.kind in kinds and not first.dtype.restricted, op, category)
         return TileType(result, first.shape) if result else first
 
-    return OpDef(name, infer, elementwise=True, defaults=defaults)
+    return OpDef(name, infer, partial(_evaluate, function), elementwise=True, defaults=defaults)
 
 
-add = _define("add", 2, NUMBER, **ROUNDED)
-sub = _define("sub", 2, NUMBER, **ROUNDED)
-mul = _define("mul", 2, NUMBER, **ROUNDED)
-div = _define("div", 2, FLOAT, **ROUNDED)
-floordiv = _define("floordiv", 2, INTEGER)  # Rounds down.
-cdiv = _define("cdiv", 2, INTEGER)  # Rounds up.
-mod = _define("mod", 2, NUMBER)  # Takes the divisor's sign.
-neg = _define("neg", 1, NUMBER)
-abs_ = _define("abs", 1, NUMBER)
-minimum = _define("minimum", 2, NUMBER, ftz=False, propagate_nan=False)
-maximum = _define("maximum", 2, NUMBER, ftz=False, propagate_nan=False)
+# The ops for which a target may be a few units in the last place from `evaluate`.
+APPROXIMATE: set[OpDef] = set()
 
-and_ = _define("and", 2, BITS)
-or_ = _define("or", 2, BITS)
-xor = _define("xor", 2, BITS)
-not_ = _define("not", 1, BITS)
-shl = _define("shl", 2, INTEGER)
-shr = _define("shr", 2, INTEGER)  # Arithmetic if signed.
 
-lt = _define("lt", 2, ANY, dtypes.bool_)
-le = _define("le", 2, ANY, dtypes.bool_)
-eq = _define("eq", 2, ANY, dtypes.bool_)
-ne = _define("ne", 2, ANY, dtypes.bool_)
+def _maths(name: str, function: Callable[..., Any], arity: int = 1, **defaults: Any) -> OpDef:
+    def accurate(*values: Array) -> Array:
+        return np.asarray(function(*(x.astype(np.float64) for x in values)), values[0].dtype)
 
-floor = _define("floor", 1, FLOAT)
-ceil = _define("ceil", 1, FLOAT)
-sqrt = _define("sqrt", 1, FLOAT, **ROUNDED)
-rsqrt = _define("rsqrt", 1, FLOAT, ftz=False)
-exp = _define("exp", 1, FLOAT, rounding=None)
-exp2 = _define("exp2", 1, FLOAT, ftz=False)
-expm1 = _define("expm1", 1, FLOAT)
-log = _define("log", 1, FLOAT)
-log2 = _define("log2", 1, FLOAT)
-log1p = _define("log1p", 1, FLOAT)
-sin = _define("sin", 1, FLOAT)
-cos = _define("cos", 1, FLOAT)
-tan = _define("tan", 1, FLOAT)
-sinh = _define("sinh", 1, FLOAT)
-cosh = _define("cosh", 1, FLOAT)
-tanh = _define("tanh", 1, FLOAT, rounding=None)
-erf = _define("erf", 1, FLOAT)
-pow_ = _define("pow", 2, FLOAT)
-atan2 = _define("atan2", 2, FLOAT)
+    kind = _define(name, accurate, arity, FLOAT, **defaults)
+    APPROXIMATE.add(kind)
+    return kind
+
+
+def _cdiv(x: Array, y: Array) -> Any:
+    return x // y + (x % y != 0).astype(x.dtype)
+
+
+def _extreme(greatest: bool, x: Array, y: Array, propagate_nan: bool) -> Array:
+    first = x > y if greatest else x < y
+    if x.dtype.kind == "f":
+        first |= (x == y) & (np.signbit(x) != greatest)  # -0.0 is below 0.0.
+        first |= np.isnan(x if propagate_nan else y)
+    return np.where(first, x, y)
+
+
+add = _define("add", np.add, 2, NUMBER, **ROUNDED)
+sub = _define("sub", np.subtract, 2, NUMBER, **ROUNDED)
+mul = _define("mul", np.multiply, 2, NUMBER, **ROUNDED)
+div = _define("div", np.divide, 2, FLOAT, **ROUNDED)
+floordiv = _define("floordiv", np.floor_divide, 2, INTEGER)  # Rounds down.
+cdiv = _define("cdiv", _cdiv, 2, INTEGER)  # Rounds up.
+mod = _define("mod", np.mod, 2, NUMBER)  # Takes the divisor's sign.
+neg = _define("neg", np.negative, 1, NUMBER)
+abs_ = _define("abs", np.abs, 1, NUMBER)
+minimum = _define("minimum", partial(_extreme, False), 2, NUMBER, ftz=False, propagate_nan=False)
+maximum = _define("maximum", partial(_extreme, True), 2, NUMBER, ftz=False, propagate_nan=False)
+
+and_ = _define("and", np.bitwise_and, 2, BITS)
+or_ = _define("or", np.bitwise_or, 2, BITS)
+xor = _define("xor", np.bitwise_xor, 2, BITS)
+not_ = _define("not", np.invert, 1, BITS)
+shl = _define("shl", np.left_shift, 2, INTEGER)
+shr = _define("shr", np.right_shift, 2, INTEGER)  # Arithmetic if signed.
+
+lt = _define("lt", np.less, 2, ANY, dtypes.bool_)
+le = _define("le", np.less_equal, 2, ANY, dtypes.bool_)
+eq = _define("eq", np.equal, 2, ANY, dtypes.bool_)
+ne = _define("ne", np.not_equal, 2, ANY, dtypes.bool_)
+
+floor = _define("floor", np.floor, 1, FLOAT)
+ceil = _define("ceil", np.ceil, 1, FLOAT)
+sqrt = _define("sqrt", np.sqrt, 1, FLOAT, **ROUNDED)
+rsqrt = _maths("rsqrt", lambda x: 1 / np.sqrt(x), ftz=False)
+exp = _maths("exp", np.exp, rounding=None)
+exp2 = _maths("exp2", np.exp2, ftz=False)
+expm1 = _maths("expm1", np.expm1)
+log = _maths("log", np.log)
+log2 = _maths("log2", np.log2)
+log1p = _maths("log1p", np.log1p)
+sin = _maths("sin", np.sin)
+cos = _maths("cos", np.cos)
+tan = _maths("tan", np.tan)
+sinh = _maths("sinh", np.sinh)
+cosh = _maths("cosh", np.cosh)
+tanh = _maths("tanh", np.tanh, rounding=None)
+erf = _maths("erf", np.vectorize(math.erf, [np.float64]))
+pow_ = _maths("pow", np.float_power, 2)
+atan2 = _maths("atan2", np.arctan2, 2)
 
 
 def _infer_where(op: Op) -> TileType:
@@ -103,13 +172,32 @@ def _infer_assume(op: Op) -> TileType:
     return tile(op, op.operands[0])
 
 
-def _special(name: str, infer: Callable[[Op], TileType], **defaults: Any) -> OpDef:
-    return OpDef(name, infer, elementwise=True, defaults=defaults)
+def _cast(op: Op, x: Array) -> Array:
+    return numerics.convert(x, op.attrs["dtype"], op.attrs["rounding"])
 
 
-where = _special("where", _infer_where)  # (condition, x, y)
+def _bitcast(op: Op, x: Array) -> Any:
+    raw, target = numerics.bits(np.asarray(x)), op.attrs["dtype"]
+    return np.asarray(raw & 15 if target.bitwidth == 4 else raw).view(target.numpy)
+
+
+def _assume(op: Op, x: Array) -> Array:
+    divisor, values = op.attrs["divisor"], np.ravel(x).astype(object)
+    if (broken := values[values % divisor != 0]).size:
+        raise TileRuntimeError(f"{broken[0]} is assumed to be a multiple of {divisor}, but is not")
+    return x
+
+
+def _special(
+    name: str, infer: Callable[[Op], TileType], evaluate: Callable[..., Any], **defaults: Any
+) -> OpDef:
+    return OpDef(name, infer, evaluate, elementwise=True, defaults=defaults)
+
+
+where = _special("where", _infer_where, lambda op, *xs: np.where(*xs))  # (condition, x, y)
 # Attribute: dtype. Floats truncate to integers and narrow to nearest even, with one rounding.
 # To tfloat32, ties go away from zero. To 8 or 4 bits, what is too large saturates.
-cast = _special("cast", _infer_cast, rounding=None)
-bitcast = _special("bitcast", _infer_bitcast)  # Attribute: dtype.
-assume = _special("assume", _infer_assume)  # The operand, promised to be a multiple of `divisor`.
+cast = _special("cast", _infer_cast, _cast, rounding=None)
+bitcast = _special("bitcast", _infer_bitcast, _bitcast)  # Attribute: dtype.
+# The operand, promised to be a multiple of `divisor`.
+assume = _special("assume", _infer_assume, _assume)

@@ -5,10 +5,18 @@ Every access tests its bounds: what lies outside the array reads as padding and 
 "release" or "acq_rel", and `scope` is "none", "block", "cluster", "device" or "sys".
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from tilec.ir import dtypes
 from tilec.ir.core import Effect, Op, OpDef
+from tilec.ir.errors import TileRuntimeError
+from tilec.ir.numerics import Array, bits
+from tilec.ir.ops import elementwise
 from tilec.ir.ops.rules import array, is_index, require, tile
 from tilec.ir.types import ArrayType, ListType, TileType
 
@@ -30,14 +38,59 @@ def _infer_list_item(op: Op) -> ArrayType:
     return items.type.element
 
 
-extent = OpDef("extent", lambda op: TileType(array(op).index_dtype))  # Attribute: axis.
-stride = OpDef("stride", lambda op: TileType(array(op).index_dtype))  # Attribute: axis.
+def _extent(op: Op, x: Array) -> Array:
+    return np.array(x.shape[op.attrs["axis"]], op.result.dtype.numpy)
+
+
+def _stride(op: Op, x: Array) -> Array:
+    return np.array(x.strides[op.attrs["axis"]] // x.itemsize).astype(op.result.dtype.numpy)
+
+
+def _slice(op: Op, x: Array, start: Array, stop: Array) -> Array:
+    axis = op.attrs["axis"]
+    if not 0 <= start <= stop <= x.shape[axis]:
+        raise TileRuntimeError(f"the slice {start}:{stop} is outside axis {axis} of {x.shape}")
+    return np.asarray(x[(slice(None),) * axis + (slice(int(start), int(stop)),)])
+
+
+def _flatten(op: Op, x: Array) -> Array:
+    last = sum((n - 1) * step for n, step in zip(x.shape, x.strides, strict=True)) // x.itemsize
+    return as_strided(bits(x), (last + 1 if x.size else 0,), (x.itemsize,)).view(x.dtype)
+
+
+def _garbage(shape: tuple[int, ...], dtype: dtypes.DType) -> Array:
+    """An array whose values stand out if they are read: NaN, for most floats."""
+    x = np.empty(shape, dtype.numpy)
+    bits(x)[...] = 1 if dtype is dtypes.bool_ else (1 << dtype.bitwidth - 1) - 1
+    return x
+
+
+def _list_item(op: Op, items: Sequence[Array], index: Array) -> Array:
+    if not 0 <= int(index) < len(items):
+        raise TileRuntimeError(f"index {index} is outside a list of {len(items)} arrays")
+    return items[int(index)]
+
+
+extent = OpDef("extent", lambda op: TileType(array(op).index_dtype), _extent)  # Attribute: axis.
+stride = OpDef("stride", lambda op: TileType(array(op).index_dtype), _stride)  # Attribute: axis.
 # (array, start, stop), attribute axis, with 0 <= start <= stop <= extent.
-slice_ = OpDef("slice", _infer_slice)
+slice_ = OpDef("slice", _infer_slice, _slice)
 # The memory from an array's base to its last element, as one axis with a stride of 1.
-flatten = OpDef("flatten", lambda op: replace(array(op), ndim=1, index_dtype=dtypes.int64))
-list_length = OpDef("list_length", lambda op: TileType(dtypes.int32))
-list_item = OpDef("list_item", _infer_list_item)  # (list, index)
+flatten = OpDef(
+    "flatten", lambda op: replace(array(op), ndim=1, index_dtype=dtypes.int64), _flatten
+)
+list_length = OpDef(
+    "list_length", lambda op: TileType(dtypes.int32), lambda op, x: np.int32(len(x))
+)
+list_item = OpDef("list_item", _infer_list_item, _list_item)  # (list, index)
+# A dense, row-major array that is private to the block and starts with no values. Attributes: dtype
+# and shape. It stands only at the top level of a kernel. Its effect keeps any two of them apart.
+scratch = OpDef(
+    "scratch",
+    lambda op: ArrayType(op.attrs["dtype"], len(op.attrs["shape"])),
+    lambda op: _garbage(op.attrs["shape"], op.attrs["dtype"]),
+    Effect.OTHER,
+)
 
 
 def _check_window(op: Op, first_index: int, shape: tuple[int, ...]) -> None:
@@ -59,10 +112,42 @@ def _infer_store(op: Op) -> list[TileType]:
     return []
 
 
+def _window(op: Op, x: Array, index: Sequence[Array], shape: tuple[int, ...]) -> tuple[Any, Any]:
+    """Subscripts that select the part of a window that is inside `x`: from `x`, and from a tile."""
+    in_array, in_tile = [], []
+    for i, step, size, limit in zip(index, op.attrs["steps"], shape, x.shape, strict=True):
+        start = int(i) * step
+        low, high = max(start, 0), min(start + size, limit)
+        if high - low < size and not op.attrs["check_bounds"]:
+            raise _outside(f"the tile of shape {shape} at index {tuple(map(int, index))}", x)
+        in_array.append(slice(low, high) if low < high else slice(0))
+        in_tile.append(slice(low - start, high - start) if low < high else slice(0))
+    return (*in_array, ...), (*in_tile, ...)
+
+
+def _outside(what: str, x: Array) -> TileRuntimeError:
+    return TileRuntimeError(
+        f"{what} reaches outside an array of shape {x.shape}, and bounds are not checked"
+    )
+
+
+def _load(op: Op, x: Array, *index: Array) -> Array:
+    in_array, in_tile = _window(op, x, index, op.attrs["shape"])
+    result = np.full(op.attrs["shape"], op.attrs["padding"], x.dtype)
+    result[in_tile] = x[in_array]
+    return result
+
+
+def _store(op: Op, x: Array, value: Array, *index: Array) -> None:
+    in_array, in_tile = _window(op, x, index, value.shape)
+    x[in_array] = np.asarray(value)[in_tile]
+
+
 # A window, in the array's own axis order, that starts at element `index * steps`. The product
 # never wraps. Loading is (array, *index) with attributes shape, steps and padding, a number.
-load = OpDef("load", _infer_load, effect=Effect.READ, defaults=TILED | {"padding": 0})
-store = OpDef("store", _infer_store, effect=Effect.WRITE, defaults=TILED)  # (array, tile, *index)
+load = OpDef("load", _infer_load, _load, Effect.READ, defaults=TILED | {"padding": 0})
+# (array, tile, *index)
+store = OpDef("store", _infer_store, _store, Effect.WRITE, defaults=TILED)
 
 
 def _infer_indexed(op: Op, values: int = 1) -> TileType:
@@ -79,17 +164,94 @@ def _infer_scatter(op: Op) -> list[TileType]:
     return []
 
 
+def _select(op: Op, x: Array, mask: Array, indices: Sequence[Array]) -> tuple[Array, Any]:
+    """Which elements take part, and their subscript into `x[None]`, which has a rank to index."""
+    active = np.asarray(mask)
+    for index, limit in zip(indices, x.shape, strict=True):
+        inside = (index >= 0) & (index < limit)
+        if not op.attrs["check_bounds"] and np.any(stray := mask & ~inside):
+            raise _outside(f"index {tuple(int(np.asarray(i)[stray][0]) for i in indices)}", x)
+        active = active & inside
+    chosen = [np.asarray(index)[active].astype(np.int64) for index in indices]
+    return active, (np.zeros(np.count_nonzero(active), np.int64), *chosen)
+
+
+def _gather(op: Op, x: Array, mask: Array, padding: Array, *indices: Array) -> Array:
+    active, where = _select(op, x, mask, indices)
+    result = np.array(padding)
+    result[active] = x[None][where]
+    return result
+
+
+def _scatter(op: Op, x: Array, mask: Array, value: Array, *indices: Array) -> None:
+    active, where = _select(op, x, mask, indices)
+    x[None][where] = np.asarray(value)[active]
+
+
+def _update(op: Op, operands: Sequence[Array], count: int, combine: Callable[..., Array]) -> Array:
+    """Replace elements by `combine(old, *values)`, in rounds in which no address repeats."""
+    x, mask, *rest = (np.asarray(operand) for operand in operands)
+    active, where = _select(op, x, mask, rest[count:])
+    values = [value[active] for value in rest[:count]]
+    address = np.array((0, *x.strides)) @ np.stack(where)
+    order = np.argsort(address, kind="stable")
+    turn = np.arange(order.size) - np.searchsorted(address[order], address[order])
+    old = np.empty_like(values[0])
+    for group in np.split(order[np.argsort(turn)], np.cumsum(np.bincount(turn))[:-1]):
+        place = tuple(i[group] for i in where)
+        old[group] = x[None][place]
+        x[None][place] = combine(old[group], *(value[group] for value in values))
+    result = rest[0].copy()
+    result[active] = old
+    return result
+
+
+_COMBINE = {
+    "add": elementwise.add,
+    "min": elementwise.minimum,
+    "max": elementwise.maximum,
+    "and": elementwise.and_,
+    "or": elementwise.or_,
+    "xor": elementwise.xor,
+}
+
+
+def _atomic(op: Op, *operands: Array) -> Array:
+    if op.attrs["combine"] == "xchg":
+        return _update(op, operands, 1, lambda old, new: new)
+    kind = _COMBINE[op.attrs["combine"]]
+    step = Op(kind, [], kind.defaults, [], op.loc)
+    return _update(op, operands, 1, step.evaluate)
+
+
+def _atomic_cas(op: Op, *operands: Array) -> Array:
+    def swap(old: Array, expected: Array, desired: Array) -> Array:
+        return np.where(bits(old) == bits(expected), desired, old)
+
+    return _update(op, operands, 2, swap)
+
+
+def touched(op: Op, operands: Sequence[Array]) -> bytes:
+    """The present contents of the elements that an op is about to write."""
+    x = operands[0]
+    if op.kind is store:
+        return bytes(x[_window(op, x, operands[2:], operands[1].shape)[0]].tobytes())
+    _, where = _select(op, x, operands[1], operands[len(operands) - x.ndim :])
+    return bytes(x[None][where].tobytes())
+
+
 # These take (array, mask, value, *indices), all tiles of one shape. Indices count elements, and
 # a negative one is outside. For `gather` the value is the padding.
-gather = OpDef("gather", _infer_indexed, effect=Effect.READ, defaults=ACCESS)
-scatter = OpDef("scatter", _infer_scatter, effect=Effect.WRITE, defaults=ACCESS)
+gather = OpDef("gather", _infer_indexed, _gather, Effect.READ, defaults=ACCESS)
+scatter = OpDef("scatter", _infer_scatter, _scatter, Effect.WRITE, defaults=ACCESS)
 # Attribute combine: "add", "min", "max", "and", "or", "xor" or "xchg". Gives the old values, and
 # `value` where nothing was updated. Float "min" and "max" skip NaN.
-atomic = OpDef("atomic", _infer_indexed, effect=Effect.READ | Effect.WRITE, defaults=ATOMIC)
+atomic = OpDef("atomic", _infer_indexed, _atomic, Effect.READ | Effect.WRITE, defaults=ATOMIC)
 # (array, mask, expected, desired, *indices) compares bits. Gives `expected` where masked off.
 atomic_cas = OpDef(
     "atomic_cas",
     lambda op: _infer_indexed(op, 2),
-    effect=Effect.READ | Effect.WRITE,
+    _atomic_cas,
+    Effect.READ | Effect.WRITE,
     defaults=ATOMIC,
 )

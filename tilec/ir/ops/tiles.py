@@ -1,11 +1,16 @@
 """Ops that make tiles, rearrange them, or combine their elements."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from tilec.ir import dtypes
+import numpy as np
+
+from tilec.ir import dtypes, numerics
 from tilec.ir.core import Op, OpDef
+from tilec.ir.numerics import Array
 from tilec.ir.ops.rules import is_index, require, tile
-from tilec.ir.types import TileType, Type
+from tilec.ir.types import ArrayType, ListType, TileType, Type
 
 
 def _infer_constant(op: Op) -> TileType:
@@ -91,24 +96,82 @@ def _infer_mma(op: Op) -> TileType:
     return acc
 
 
-# Attributes: type, and value, a Python number that the dtype holds exactly.
-constant = OpDef("constant", _infer_constant)
-# Stands for a value, of any `type`, on a path that never reads it.
-undefined = OpDef("undefined", lambda op: op.attrs["type"])
-# 0, 1, ..., size - 1.
-iota = OpDef("iota", lambda op: TileType(dtypes.int32, (op.attrs["size"],)))
+def _constant(op: Op) -> Array:
+    found = op.attrs["type"]
+    value = np.array(op.attrs["value"], found.dtype.numpy)
+    return np.broadcast_to(value, found.shape) if found.shape else value
 
-broadcast = OpDef("broadcast", _infer_broadcast)  # Attribute: shape, of the operand's rank.
-reshape = OpDef("reshape", _infer_reshape)  # Attribute: shape.
-permute = OpDef("permute", _infer_permute)  # Attribute: axes.
-cat = OpDef("cat", _infer_cat)  # Attribute: axis.
+
+def _undefined(op: Op) -> Any:
+    found = op.attrs["type"]
+    if isinstance(found, ListType):
+        return []
+    shape = (0,) * found.ndim if isinstance(found, ArrayType) else found.shape
+    return np.zeros(shape, found.dtype.numpy)
+
+
+def _extract(op: Op, x: Array, *index: Array) -> Array:
+    shape = op.attrs["shape"]
+    starts = [int(i) * n for i, n in zip(index, shape, strict=True)]
+    if not all(0 <= start < n for start, n in zip(starts, x.shape, strict=True)):
+        return np.zeros(shape, x.dtype)
+    return np.asarray(x[tuple(slice(at, at + n) for at, n in zip(starts, shape, strict=True))])
+
+
+Combiner = Callable[..., Sequence[Array]]
+
+
+def _reduce(op: Op, *tiles: Array, combine: Combiner) -> list[Array]:
+    rows = [np.moveaxis(x, op.attrs["axis"], 0) for x in tiles]
+    while len(rows[0]) > 1:
+        rows = list(combine(*(x[::2] for x in rows), *(x[1::2] for x in rows)))
+    return [np.moveaxis(x, 0, op.attrs["axis"]) for x in rows]
+
+
+def _scan(op: Op, *tiles: Array, combine: Combiner) -> list[Array]:
+    direction = -1 if op.attrs["reverse"] else 1
+    rows = [np.moveaxis(x, op.attrs["axis"], 0)[::direction] for x in tiles]
+    for level in range(len(rows[0]).bit_length() - 1):
+        gap = 1 << level
+        tails = combine(*(x[:-gap] for x in rows), *(x[gap:] for x in rows))
+        rows = [np.concatenate([x[:gap], tail]) for x, tail in zip(rows, tails, strict=True)]
+    return [np.moveaxis(x[::direction], 0, op.attrs["axis"]) for x in rows]
+
+
+def _mma(op: Op, a: Array, b: Array, acc: Array) -> Array:
+    with np.errstate(all="ignore"):
+        # Sums of products of bytes stay far below 2**53, so float64 is exact for them.
+        total = a.astype(np.float64) @ b.astype(np.float64) + acc.astype(np.float64)
+    dtype = dtypes.FROM_NUMPY[acc.dtype]
+    return numerics.convert(total.astype(np.int64) if dtype.is_integer else total, dtype)
+
+
+# Attributes: type, and value, a Python number that the dtype holds exactly.
+constant = OpDef("constant", _infer_constant, _constant)
+# Stands for a value, of any `type`, on a path that never reads it.
+undefined = OpDef("undefined", lambda op: op.attrs["type"], _undefined)
+# 0, 1, ..., size - 1.
+iota = OpDef(
+    "iota",
+    lambda op: TileType(dtypes.int32, (op.attrs["size"],)),
+    lambda op: np.arange(op.attrs["size"], dtype=np.int32),
+)
+
+# Attribute: shape, of the operand's rank.
+broadcast = OpDef(
+    "broadcast", _infer_broadcast, lambda op, x: np.broadcast_to(x, op.attrs["shape"])
+)
+reshape = OpDef("reshape", _infer_reshape, lambda op, x: np.reshape(x, op.attrs["shape"]))
+permute = OpDef("permute", _infer_permute, lambda op, x: np.transpose(x, op.attrs["axes"]))
+cat = OpDef("cat", _infer_cat, lambda op, *xs: np.concatenate(xs, op.attrs["axis"]))
 # (x, *index), attribute shape. The index counts sub-tiles; one out of range gives zeros.
-extract = OpDef("extract", _infer_extract)
+extract = OpDef("extract", _infer_extract, _extract)
 
 # Both take several tiles and a block of pure scalar ops from (*left, *right) to their combination.
 # `reduce` combines in any order, and leaves `axis` with an extent of 1. `scan` is inclusive, and
-# `left` is what comes earlier in its direction.
-reduce = OpDef("reduce", _infer_reduce)
-scan = OpDef("scan", _infer_scan, defaults={"reverse": False})
+# `left` is what comes earlier in its direction. `evaluate` is also given `combine`, which
+# runs the block on whole arrays.
+reduce = OpDef("reduce", _infer_reduce, _reduce)
+scan = OpDef("scan", _infer_scan, _scan, defaults={"reverse": False})
 
-mma = OpDef("mma", _infer_mma)  # (a, b, acc) gives a @ b + acc.
+mma = OpDef("mma", _infer_mma, _mma)  # (a, b, acc) gives a @ b + acc.

@@ -1,0 +1,167 @@
+"""Runs a kernel on NumPy arrays: the definition of what tile IR means.
+
+Each block of the grid is a generator that pauses only at the back edge of a `while`, so a block
+that spins on another lets it run. A block whose loop state repeats while memory stands still is
+parked until memory changes. When only parked blocks are left, the kernel is deadlocked.
+"""
+
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilec.ir import ops
+from tilec.ir.core import Block, Effect, Kernel, Op, Value
+from tilec.ir.errors import TileRuntimeError
+from tilec.ir.numerics import Array, convert
+from tilec.ir.ops.memory import touched
+from tilec.ir.types import TileType
+
+TRIPS_PER_TURN = 64
+
+# Yields the loop in which the block is stuck, or None if it merely gives others a turn.
+Run = Generator[Op | None, None, list[Any]]
+
+
+@dataclass
+class _Launch:
+    grid: tuple[int, ...]
+    changes: int = 0  # Counts the writes that may have changed memory.
+    current: Op | None = None
+
+
+def run(kernel: Kernel, grid: Sequence[int], args: Sequence[Any]) -> None:
+    """Run every block. `args` goes with `kernel.params`; arrays are updated in place."""
+    launch = _Launch((*grid, 1, 1, 1)[:3])
+    values = [_argument(x, arg) for x, arg in zip(kernel.body.args, args, strict=True)]
+    positions = itertools.product(*map(range, reversed(launch.grid)))
+    try:
+        _schedule(launch, (_Frame(launch, p[::-1]).block(kernel.body, values) for p in positions))
+    except KeyboardInterrupt as interrupt:
+        if launch.current and launch.current.loc:
+            interrupt.add_note(f"The kernel was running\n{launch.current.loc.excerpt()}")
+        raise
+
+
+def _argument(param: Value, arg: Any) -> Any:
+    if not isinstance(param.type, TileType):
+        return arg
+    return convert(arg, param.dtype) if param.dtype.is_float else np.array(arg, param.dtype.numpy)
+
+
+def _schedule(launch: _Launch, unstarted: Iterator[Run]) -> None:
+    """Give each started block a turn, and start one more, until all have ended."""
+    live: dict[Run, tuple[Op, int] | None] = {}  # Where and when a block was parked.
+    while True:
+        live.update(dict.fromkeys(itertools.islice(unstarted, 1)))
+        if not live:
+            return
+        stuck: list[Op] = []
+        everyone = list(live.items())
+        for block, parked in everyone:
+            if parked and parked[1] == launch.changes:
+                stuck.append(parked[0])
+                continue
+            try:
+                loop = next(block)
+                live[block] = (loop, launch.changes) if loop else None
+            except StopIteration:
+                del live[block]
+        if len(stuck) == len(everyone):
+            raise TileRuntimeError(
+                f"deadlock: this loop never ends, as its state repeats and no block can change "
+                f"memory ({len(stuck)} still running)",
+                stuck[0].loc,
+            )
+
+
+class _Frame:
+    """The values of one block of the grid."""
+
+    def __init__(self, launch: _Launch, position: tuple[int, ...]) -> None:
+        self.launch, self.position = launch, position
+        self.values: dict[Value, Any] = {}
+        self.open_whiles = 0
+
+    def block(self, block: Block, args: Sequence[Any]) -> Run:
+        values = self.values
+        results: Sequence[Any]
+        values.update(zip(block.args, args, strict=True))
+        for op in block.ops:
+            self.launch.current = op
+            operands = [values[x] for x in op.operands]
+            if op.kind is ops.if_:
+                results = yield from self.block(op.blocks[0 if operands[0] else 1], ())
+            elif op.kind is ops.for_:
+                results = yield from self._for(op, *operands)
+            elif op.kind is ops.while_:
+                results = yield from self._while(op, operands)
+            else:
+                results = self._step(op, operands)
+            values.update(zip(op.results, results, strict=True))
+        return [values[x] for x in block.results]
+
+    def _for(self, op: Op, start: Array, stop: Array, step: Array, *initial: Any) -> Run:
+        if step <= 0:
+            raise TileRuntimeError(f"the step of a loop must be positive, but is {step}", op.loc)
+        carried = list(initial)
+        for index in range(int(start), int(stop), int(step)):
+            carried = yield from self.block(op.blocks[0], [np.array(index, start.dtype), *carried])
+        return carried
+
+    def _while(self, op: Op, carried: list[Any]) -> Run:
+        test, body = op.blocks
+        self.open_whiles += 1
+        # The state is compared with one saved at doubling intervals, which finds any cycle.
+        saved, saved_changes, age, interval = None, -1, 0, 1
+        for trip in itertools.count(1):
+            (go_on,) = yield from self.block(test, carried)
+            if not go_on:
+                break
+            carried = yield from self.block(body, carried)
+            state = [_state(x, value) for x, value in zip(body.args, carried, strict=True)]
+            age += 1
+            if saved_changes != self.launch.changes:
+                saved, saved_changes, age, interval = state, self.launch.changes, 0, 1
+            elif state == saved:
+                yield op
+            elif age >= interval:
+                saved, age, interval = state, 0, 2 * interval
+            if trip % TRIPS_PER_TURN == 0:
+                yield None
+        self.open_whiles -= 1
+        return carried
+
+    def _step(self, op: Op, operands: list[Any]) -> Sequence[Any]:
+        if op.kind is ops.bid or op.kind is ops.num_blocks:
+            source = self.position if op.kind is ops.bid else self.launch.grid
+            return [np.array(source[op.attrs["axis"]], np.int32)]
+        try:
+            if op.blocks:
+                return list(op.evaluate(*operands, combine=partial(self._combine, op.blocks[0])))
+            writes = Effect.WRITE in op.kind.effect
+            before = touched(op, operands) if writes and self.open_whiles else None
+            result = op.evaluate(*operands)
+            if writes and (before is None or before != touched(op, operands)):
+                self.launch.changes += 1
+        except TileRuntimeError as error:
+            raise TileRuntimeError(f"{error.message} (in block {self.position})", op.loc) from None
+        return [result] if op.results else []
+
+    def _combine(self, combiner: Block, *args: Array) -> list[Array]:
+        """Run a combiner's scalar ops on whole arrays."""
+        self.values.update(zip(combiner.args, args, strict=True))
+        for op in combiner.ops:
+            operands = [self.values[x] for x in op.operands]
+            self.values.update(zip(op.results, self._step(op, operands), strict=True))
+        return [np.broadcast_to(self.values[x], args[0].shape) for x in combiner.results]
+
+
+def _state(x: Value, value: Any) -> Any:
+    """Something that is equal for equal values. An array is known by where it lies."""
+    if isinstance(x.type, TileType):
+        return value.tobytes()
+    return (value.ctypes.data, value.shape) if isinstance(value, np.ndarray) else id(value)
