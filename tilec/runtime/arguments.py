@@ -1,0 +1,282 @@
+"""Checks a launch's arguments against the kernel, and splits them in two.
+
+The specs select a compiled variant, and the leaves are the run-time values that it receives:
+
+    (x, (3, y), 128)  ->  specs:  array, tuple of int32 and array, the constant 128
+                          leaves: x, 3, y
+"""
+
+import enum
+import math
+import numbers
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
+from types import FunctionType, NoneType
+from typing import Any
+
+import numpy as np
+
+from tilec.frontend.kernel import kernel as SourceKernel
+from tilec.frontend.signature import (
+    Annotation,
+    ArrayAnnotation,
+    ArraySpec,
+    ConstantSpec,
+    DataclassSpec,
+    ListSpec,
+    ScalarSpec,
+    Spec,
+    TupleSpec,
+)
+from tilec.ir import dtypes
+from tilec.ir.core import Kernel, Param
+from tilec.ir.dtypes import DType
+from tilec.ir.types import ArrayFacts, ArrayType, ListType, TileType, Type
+from tilec.runtime import facts
+from tilec.runtime.arrays import LEGACY_STREAM, View, is_array, view_of
+from tilec.runtime.errors import TileArgumentError, bad_argument
+from tilec.runtime.parameters import Leaf, views_in
+
+AnyKernel = SourceKernel | Kernel
+
+MAX_NESTING = 64
+_CONSTANT_ONLY = (NoneType, str, enum.Enum, DType, np.dtype, type, FunctionType)
+
+
+@dataclass(frozen=True)
+class Call:
+    specs: tuple[Spec, ...]  # One for each argument.
+    leaves: list[Leaf]  # One for each parameter of the IR kernel.
+
+    @property
+    def views(self) -> list[View]:
+        return [view for leaf in self.leaves for view in views_in(leaf)]
+
+
+def read_arguments(kernel: AnyKernel, args: Any, stream: int = LEGACY_STREAM) -> Call:
+    if not isinstance(kernel, AnyKernel):
+        hint = "decorate the function with @tilec.kernel" if callable(kernel) else None
+        raise TileArgumentError(f"{kernel!r} is not a kernel", hint=hint)
+    if not isinstance(args, tuple | list):
+        raise TileArgumentError(f"the arguments must be a tuple, not {_kind(args)}")
+    reader = _Reader(stream)
+    if isinstance(kernel, Kernel):
+        _check_count(kernel.name, [param.name for param in kernel.params], args)
+        specs = list(map(reader.typed, args, kernel.params, (x.type for x in kernel.body.args)))
+    else:
+        _check_count(kernel.__name__, [p.name for p in kernel.parameters], args)
+        pairs = zip(args, kernel.parameters, strict=True)
+        specs = [reader.annotated(value, p.name, p.annotation) for value, p in pairs]
+    groups = iter(facts.alias_groups(list(map(views_in, reader.leaves))))
+    return Call(tuple(_with_groups(spec, groups) for spec in specs), reader.leaves)
+
+
+def _check_count(kernel: str, names: list[str], args: Sequence[Any]) -> None:
+    if len(args) != len(names):
+        takes = f"{len(names)} argument{'s' * (len(names) != 1)} ({', '.join(names)})"
+        raise TileArgumentError(f"kernel {kernel} takes {takes}, but the launch passes {len(args)}")
+
+
+def _kind(value: object) -> str:
+    return "None" if value is None else f"a value of type {type(value).__name__}"
+
+
+def _with_groups(spec: Spec, groups: Iterator[tuple[int, ...]]) -> Spec:
+    """Hand each leaf of `spec` its alias groups, which are known only once all are read."""
+    if isinstance(spec, TupleSpec | DataclassSpec):
+        return replace(spec, items=tuple(_with_groups(item, groups) for item in spec.items))
+    if isinstance(spec, ListSpec):
+        element = _with_groups(spec.element, groups)
+        assert isinstance(element, ArraySpec)
+        return ListSpec(element)
+    if isinstance(spec, ConstantSpec) or not (own := next(groups)):
+        return spec
+    assert isinstance(spec, ArraySpec)
+    return replace(spec, facts=replace(spec.facts, alias_groups=own))
+
+
+class _Reader:
+    def __init__(self, stream: int) -> None:
+        self.stream = stream
+        self.leaves: list[Leaf] = []
+
+    def annotated(self, value: Any, name: str, note: Annotation, depth: int = 0) -> Spec:
+        """Read an argument of a decorated function, whose type follows from the value."""
+        if isinstance(value, tuple) or _is_record(value):
+            return self._aggregate(value, name, note, depth)
+        if note.constant:
+            return ConstantSpec(_constant(value, name))
+        if isinstance(value, list):
+            _check_annotation(name, note, "a list", note.element)
+            return ListSpec(_array_spec(self._list(value, name), note.element))
+        if not isinstance(value, np.generic | type) and is_array(value):
+            _check_annotation(name, note, "an array", note.array)
+            return _array_spec([self._array(value, name)], note.array)
+        dtype = _scalar_dtype(value, name, note)
+        self.leaves.append(_scalar(value, name, dtype))
+        return ScalarSpec(dtype)
+
+    def _aggregate(self, value: Any, name: str, note: Annotation, depth: int) -> Spec:
+        if depth == MAX_NESTING:
+            raise bad_argument(name, f"is nested more than {MAX_NESTING} deep")
+        is_tuple = isinstance(value, tuple)
+        if not is_tuple and not value.__dataclass_params__.frozen:
+            raise bad_argument(name, "is a mutable dataclass", "use @dataclass(frozen=True)")
+        try:
+            notes = note.members(len(value)) if is_tuple else note.fields(type(value))
+        except TypeError as error:
+            raise bad_argument(name, f"does not fit: {error}") from None
+        items = tuple(
+            self.annotated(member, name + path, member_note, depth + 1)
+            for (path, member), member_note in zip(members(value), notes, strict=True)
+        )
+        return TupleSpec(items) if is_tuple else DataclassSpec(type(value), items)
+
+    def typed(self, value: Any, param: Param, type: Type) -> Spec:
+        """Read an argument of an IR kernel, whose type is settled."""
+        name = param.name
+        if isinstance(type, TileType):
+            self.leaves.append(_scalar(value, name, type.dtype))
+            return ScalarSpec(type.dtype)
+        if isinstance(type, ListType):
+            if not isinstance(value, list):
+                raise bad_argument(name, f"must be a list of arrays, not {_kind(value)}")
+            return ListSpec(_typed_array_spec(self._list(value, name), type.element, param.facts))
+        return _typed_array_spec([self._array(value, name)], type, param.facts)
+
+    def _view(self, value: Any, name: str) -> View:
+        if not is_array(value):
+            raise bad_argument(name, f"must be an array, not {_kind(value)}")
+        return view_of(value, name, self.stream)
+
+    def _array(self, value: Any, name: str) -> View:
+        self.leaves.append(view := self._view(value, name))
+        return view
+
+    def _list(self, values: list[Any], name: str) -> list[View]:
+        if not values:
+            raise bad_argument(name, "is an empty list, so its arrays have no type")
+        views = [self._view(value, f"{name}[{i}]") for i, value in enumerate(values)]
+        for view in views:
+            _check_type(view, views[0].dtype, len(views[0].shape), f"like {name}[0]")
+        self.leaves.append(views)
+        return views
+
+
+def _is_record(value: object) -> bool:
+    return is_dataclass(value) and not isinstance(value, type | DType) and not is_array(value)
+
+
+def members(value: Any) -> list[tuple[str, Any]]:
+    """The parts of a tuple or dataclass, each with the Python that selects it."""
+    if isinstance(value, tuple):
+        return [(f"[{i}]", item) for i, item in enumerate(value)]
+    return [(f".{field.name}", getattr(value, field.name)) for field in fields(value)]
+
+
+def _check_annotation(name: str, note: Annotation, kind: str, fitting: object) -> None:
+    """An annotation that asks only for other kinds of value is a mistake, not a no-op."""
+    if not fitting and note != Annotation():
+        raise bad_argument(name, f"is {kind}, which its annotation does not allow")
+
+
+def _constant(value: Any, name: str) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if not isinstance(value, (int, float, *_CONSTANT_ONLY)):
+        problem = f"is marked Constant, so it cannot be {_kind(value)}"
+        raise bad_argument(name, problem, "pass a number, string, None, enum member or dtype")
+    return value
+
+
+def _scalar_dtype(value: Any, name: str, note: Annotation) -> DType:
+    if isinstance(value, _CONSTANT_ONLY):
+        problem = f"is {_kind(value)}, which exists only at compile time"
+        raise bad_argument(name, problem, "annotate the parameter with tilec.Constant")
+    if not isinstance(value, numbers.Real | np.bool_) and not _is_numpy_float(value):
+        hint = "pass an array, a number, a list of arrays, a tuple or a frozen dataclass"
+        raise bad_argument(name, f"is {_kind(value)}, which a kernel cannot take", hint)
+    _check_annotation(name, note, "a number", note.scalar)
+    if isinstance(value, bool | np.bool_):
+        return dtypes.bool_
+    return (note.scalar or dtypes.int32) if isinstance(value, numbers.Integral) else dtypes.float32
+
+
+def _is_numpy_float(value: object) -> bool:
+    dtype = dtypes.FROM_NUMPY.get(value.dtype) if isinstance(value, np.generic) else None
+    return dtype is not None and dtype.is_float
+
+
+def _scalar(value: Any, name: str, dtype: DType) -> np.generic:
+    if dtype.is_float:
+        fits = isinstance(value, numbers.Real) or _is_numpy_float(value)
+    else:
+        fits = isinstance(value, numbers.Integral if dtype.is_integer else bool | np.bool_)
+    if not fits:
+        raise bad_argument(name, f"must be a scalar of type {dtype}, not {_kind(value)}")
+    if dtype.is_integer and not dtype.limits[0] <= int(value) <= dtype.limits[1]:
+        hint = "annotate the parameter with tilec.ScalarInt64" if dtype is dtypes.int32 else None
+        shown = value if int(value).bit_length() < 200 else "a huge integer"
+        raise bad_argument(name, f"is {shown}, which does not fit in {dtype}", hint)
+    with np.errstate(over="ignore"):  # A float that is too large rounds to infinity.
+        scalar: np.generic = dtype.numpy.type(float(value) if dtype.is_float else int(value))
+    return scalar
+
+
+def _check_type(view: View, dtype: DType, ndim: int, reason: str) -> None:
+    if (view.dtype.numpy, len(view.shape)) != (dtype.numpy, ndim):
+        has = f"has dtype {view.dtype} and rank {len(view.shape)}"
+        raise bad_argument(view.name, f"{has}, but needs {dtype} and rank {ndim} {reason}")
+
+
+def _check_index_range(views: Sequence[View], index_dtype: DType) -> None:
+    for view in views:
+        if (largest := max(view.shape + view.strides, default=0)) > index_dtype.limits[1]:
+            problem = f"has an extent or stride of {largest}, which does not fit in {index_dtype}"
+            raise bad_argument(view.name, problem, "annotate it with tilec.IndexedWithInt64")
+
+
+def _array_spec(views: Sequence[View], note: ArrayAnnotation | None) -> ArraySpec:
+    first, index_dtype = views[0], note.index_dtype if note else dtypes.int32
+    _check_index_range(views, index_dtype)
+    type, known = ArrayType(first.dtype, len(first.shape), index_dtype), facts.facts_of(views)
+    if note is None:
+        return ArraySpec(type, known)
+    try:
+        shape_axes, stride_axes = note.static_axes(type.ndim)
+    except TypeError as error:
+        raise bad_argument(first.name, f"does not fit: {error}") from None
+    fixed = replace(
+        ArrayFacts.unknown(type),
+        extents=tuple(n if i in shape_axes else None for i, n in enumerate(first.shape)),
+        strides=tuple(n if i in stride_axes else None for i, n in enumerate(first.strides)),
+    )
+    return ArraySpec(type, _with_promises(known, fixed, views), shape_axes, stride_axes)
+
+
+def _typed_array_spec(
+    views: Sequence[View], type: ArrayType, promised: ArrayFacts | None
+) -> ArraySpec:
+    _check_type(views[0], type.dtype, type.ndim, "for this kernel")
+    _check_index_range(views, type.index_dtype)
+    known = facts.facts_of(views)
+    return ArraySpec(type, _with_promises(known, promised, views) if promised else known)
+
+
+def _with_promises(known: ArrayFacts, promised: ArrayFacts, views: Sequence[View]) -> ArrayFacts:
+    """Check `promised` against the arrays, and add it to what is `known` of them."""
+    for view in views:
+        if expected := facts.broken_promise(promised, view):
+            raise bad_argument(view.name, f"must have {expected}")
+
+    def values(new: tuple[int | None, ...], old: tuple[int | None, ...]) -> tuple[int | None, ...]:
+        return tuple(b if a is None else a for a, b in zip(new, old, strict=True))
+
+    return replace(
+        known,
+        extents=values(promised.extents, known.extents),
+        strides=values(promised.strides, known.strides),
+        extent_divisors=tuple(map(math.lcm, promised.extent_divisors, known.extent_divisors)),
+        stride_divisors=tuple(map(math.lcm, promised.stride_divisors, known.stride_divisors)),
+        alignment=max(promised.alignment, known.alignment),
+    )

@@ -1,0 +1,191 @@
+"""Reads an array of any library into one description, a `View`.
+
+A view that exists is usable: its dtype is the language's, its base is aligned to its elements,
+and its strides are whole, non-negative numbers of elements.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tilec.ir import dtypes
+from tilec.ir.dtypes import DType
+from tilec.runtime import dlpack
+from tilec.runtime.errors import bad_argument
+
+LEGACY_STREAM = 1  # CUDA's default stream; what 0 means depends on the environment.
+
+
+@dataclass(slots=True)
+class View:
+    name: str
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # In elements.
+    dtype: DType
+    owner: Any  # Keeps the memory alive.
+    readonly: bool = False
+    on_gpu: bool = False
+    ordinal: int | None = None  # Which GPU, if the library says.
+    pending_on: int | None = None  # A stream whose work must finish before the array is used.
+
+    @property
+    def span(self) -> int:
+        """Bytes from the base to the end of the last element."""
+        if 0 in self.shape:
+            return 0
+        last = sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.dtype.itemsize
+
+    def numpy(self) -> np.ndarray[Any, Any]:
+        """The same host memory as a NumPy array."""
+        if not self.span:
+            return np.empty(self.shape, self.dtype.numpy)
+        interface = {
+            "version": 3,
+            "data": (self.address, self.readonly),
+            "shape": self.shape,
+            "strides": tuple(step * self.dtype.itemsize for step in self.strides),
+            "typestr": f"<u{self.dtype.itemsize}",
+        }
+        holder = SimpleNamespace(__array_interface__=interface, owner=self.owner)
+        return np.asarray(holder).view(self.dtype.numpy)
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_array(value: object) -> bool:
+    return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+
+
+def view_of(value: Any, name: str, stream: int = LEGACY_STREAM) -> View:
+    """Describe `value`. A DLPack producer orders its pending work before `stream`."""
+    if isinstance(value, np.ndarray):
+        return _from_numpy(value, name)
+    if is_torch(value):
+        return _from_torch(value, name)
+    if (interface := cuda_interface(value)) is not None:
+        return _from_cuda_interface(value, interface, name)
+    return _from_dlpack(value, name, stream)
+
+
+def cuda_interface(value: Any) -> dict[str, Any] | None:
+    """The CUDA array interface, unless DLPack serves better: it alone can name a bfloat16."""
+    if not hasattr(value, "__dlpack__"):
+        return value.__cuda_array_interface__  # type: ignore[no-any-return]
+    try:
+        interface: dict[str, Any] = value.__cuda_array_interface__
+    except (AttributeError, RuntimeError, TypeError):
+        return None
+    return None if "V" in interface["typestr"] else interface
+
+
+def _from_numpy(array: np.ndarray[Any, Any], name: str) -> View:
+    if isinstance(array, np.ma.MaskedArray):
+        raise bad_argument(name, "is a masked array", "pass its .filled() values")
+    dtype = _dtype(array.dtype, name)
+    strides = _strides(name, array.shape, array.strides, dtype.itemsize)
+    readonly = not array.flags.writeable
+    return _aligned(View(name, array.ctypes.data, array.shape, strides, dtype, array, readonly))
+
+
+@functools.cache
+def torch_dtypes() -> dict[Any, DType]:
+    torch = sys.modules["torch"]
+    return {getattr(torch, d.name.rstrip("_"), None): d for d in dtypes.ALL}
+
+
+def _from_torch(tensor: Any, name: str) -> View:
+    if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested:
+        raise bad_argument(name, "is a sparse or nested tensor", "pass a dense one")
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise bad_argument(name, f"is on the device '{tensor.device}'", "move it to cuda or cpu")
+    if tensor.dtype not in torch_dtypes():
+        raise bad_argument(name, f"has the dtype {tensor.dtype}, which kernels do not support")
+    if tensor.is_neg():
+        raise bad_argument(name, "is a lazily negated tensor", "pass its .resolve_neg()")
+    shape = tuple(tensor.shape)
+    strides = _strides(name, shape, tensor.stride())
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError as error:
+        raise bad_argument(name, f"has no memory of its own: {error}") from None
+    view = View(name, address, shape, strides, torch_dtypes()[tensor.dtype], tensor)
+    if tensor.is_cuda:
+        view.on_gpu, view.ordinal = True, tensor.get_device()
+    return _aligned(view)
+
+
+def _from_cuda_interface(value: Any, interface: dict[str, Any], name: str) -> View:
+    try:
+        address, readonly = interface["data"]
+        shape = tuple(map(int, interface["shape"]))
+        numpy_dtype = np.dtype(interface["typestr"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise bad_argument(name, f"has a malformed CUDA array interface ({error!r})") from None
+    if interface.get("mask") is not None:
+        raise bad_argument(name, "is a masked array")
+    dtype = _dtype(numpy_dtype, name)
+    strides = _strides(name, shape, interface.get("strides"), dtype.itemsize)
+    view = View(name, address or 0, shape, strides, dtype, value, bool(readonly), on_gpu=True)
+    view.pending_on = interface.get("stream")
+    return _aligned(view)
+
+
+def _from_dlpack(value: Any, name: str, stream: int) -> View:
+    try:
+        tensor = dlpack.read(value, stream)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise bad_argument(name, f"cannot be read through DLPack: {error}") from None
+    strides = _strides(name, tensor.shape, tensor.strides)
+    view = View(name, tensor.address, tensor.shape, strides, tensor.dtype, tensor, tensor.readonly)
+    view.on_gpu, view.ordinal = tensor.ordinal is not None, tensor.ordinal
+    return _aligned(view)
+
+
+def _dtype(dtype: np.dtype[Any], name: str) -> DType:
+    if not dtype.isnative:
+        raise bad_argument(name, "is byte-swapped", "convert it to the machine's byte order")
+    if dtype not in dtypes.FROM_NUMPY:
+        raise bad_argument(name, f"has the dtype {dtype}, which kernels do not support")
+    return dtypes.FROM_NUMPY[dtype]
+
+
+def _strides(
+    name: str, shape: Sequence[int], given: Sequence[int] | None, unit: int = 1
+) -> tuple[int, ...]:
+    """Strides in elements, from ones that count `unit` for each element; None means row-major."""
+    if min(shape, default=0) < 0 or (given is not None and len(given) != len(shape)):
+        raise bad_argument(name, f"has the impossible shape {shape} with strides {given}")
+    strides, dense = [], 1
+    for axis in reversed(range(len(shape))):
+        step, rest = (dense, 0) if given is None else divmod(given[axis], unit)
+        if (shape[axis] == 1 or 0 in shape) and (step <= 0 or rest):
+            step = dense  # No address depends on it, and libraries leave any number there.
+        elif step < 0 or rest:
+            problem = "a negative stride" if step < 0 else "a stride that splits its elements"
+            raise bad_argument(name, f"has {problem} on axis {axis}", "pass a contiguous copy")
+        strides.append(step)
+        dense = max(step * shape[axis], dense)
+    return tuple(reversed(strides))
+
+
+def _aligned(view: View) -> View:
+    if 0 in view.shape:
+        view.address = 0
+    elif not view.address:
+        raise bad_argument(view.name, "has elements but no memory")
+    elif view.address % view.dtype.itemsize:
+        problem = f"is misaligned: its address is not a multiple of {view.dtype.itemsize}"
+        raise bad_argument(view.name, problem, "pass a copy")
+    return view

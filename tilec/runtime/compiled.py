@@ -1,0 +1,66 @@
+"""Compiling without launching, to look at each stage of a kernel. None of it needs a GPU."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from tilec.codegen.program import Options
+from tilec.ir.text import to_text
+from tilec.runtime import devices, ptxas
+from tilec.runtime.arguments import AnyKernel, read_arguments
+from tilec.runtime.cuda import driver
+from tilec.runtime.report import describe
+from tilec.runtime.variants import Variant, variant_for
+
+
+class CompiledKernel:
+    """A kernel compiled for one target and one kind of arguments.
+
+    `ptxas` runs only when `cubin`, `ptxas_log`, `assembly` or the report is asked for.
+    """
+
+    def __init__(self, variant: Variant, options: Options) -> None:
+        self._variant, self.options = variant, options
+        self.program = variant.program(options)
+        self.llvm_ir, self.ptx = self.program.llvm_ir, self.program.ptx
+        self.threads, self.shared_bytes = self.program.threads, self.program.shared_bytes
+
+    def __repr__(self) -> str:
+        return f"<compiled kernel {self._variant.ir.name} for {self.program.target}>"
+
+    @property
+    def ir(self) -> str:
+        """The tile IR that the code generator received, as text."""
+        return to_text(self._variant.optimised)
+
+    @functools.cached_property
+    def assembly(self) -> ptxas.Assembly:
+        """Has `registers`, `spill_bytes`, `stack_bytes` and `notes`."""
+        return ptxas.assemble(self.ptx, self.program.target)
+
+    @property
+    def cubin(self) -> bytes:
+        return self.assembly.cubin
+
+    @property
+    def ptxas_log(self) -> str:
+        return self.assembly.log
+
+    def report(self) -> str:
+        """The kernel's resources and occupancy, and what the compiler chose or declined."""
+        return describe(self._variant.ir.name, self.program, self.options, self.assembly)
+
+
+def compile(kernel: AnyKernel, args: Sequence[Any], arch: str | None = None) -> CompiledKernel:
+    """Compile `kernel` as a launch with `args` would, without reading or writing their elements.
+
+    `arch` is a target such as "sm_90"; by default it is the current device's.
+    """
+    sm = _current_target() if arch is None else devices.read_arch(arch)
+    variant = variant_for(kernel, read_arguments(kernel, args).specs)
+    return CompiledKernel(variant, variant.options(sm))
+
+
+def _current_target() -> int:
+    device = devices.current_device()
+    return devices.target_for(driver.default_gpu()) if device.kind == "cuda" else device.sm

@@ -1,0 +1,48 @@
+"""Streams of any library as driver handles, and the ordering of work between them."""
+
+import sys
+from typing import Any
+
+from tilec.runtime.arrays import LEGACY_STREAM
+from tilec.runtime.cuda.driver import api, call
+from tilec.runtime.errors import TileArgumentError
+
+
+def handle_of(stream: Any) -> int:
+    if stream is None:
+        return LEGACY_STREAM
+    if hasattr(stream, "__cuda_stream__"):
+        protocol = stream.__cuda_stream__
+        _, handle = protocol() if callable(protocol) else protocol
+    elif type(stream).__name__ == "CUstream":
+        handle = int(stream)
+    else:
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if type(handle) is not int or not 0 <= handle < 2**64:
+        hint = "the order is launch(stream, grid, kernel, args), and the stream may be None"
+        raise TileArgumentError(f"{stream!r} is not a CUDA stream", hint=hint)
+    return handle or LEGACY_STREAM
+
+
+def torch_stream(ordinal: int) -> int:
+    """torch's current stream. The public way builds an object, which costs more than a launch."""
+    return sys.modules["torch"]._C._cuda_getCurrentRawStream(ordinal) or LEGACY_STREAM
+
+
+def wait_for(producer: int, stream: int) -> None:
+    """Make `stream` wait for all that is now queued on `producer`."""
+    event = call("cuEventCreate", api().CUevent_flags.CU_EVENT_DISABLE_TIMING)
+    try:
+        call("cuEventRecord", event, producer)
+        call("cuStreamWaitEvent", stream, event, 0)
+    finally:
+        api().cuEventDestroy(event)
+
+
+def is_capturing(stream: int) -> bool:
+    return stream != LEGACY_STREAM and bool(call("cuStreamIsCapturing", stream))
+
+
+def refuse_capture(stream: int, what: str, hint: str) -> None:
+    if is_capturing(stream):
+        raise TileArgumentError(f"{what} cannot be captured in a CUDA graph", hint=hint)

@@ -1,0 +1,100 @@
+"""Runs a launch on the CPU, in place: the IR on the interpreter, or the PTX on the simulator."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilec.ir.core import Kernel
+from tilec.ir.errors import Loc, TileRuntimeError
+from tilec.runtime import parameters
+from tilec.runtime.arrays import View
+from tilec.runtime.devices import device
+from tilec.runtime.errors import bad_argument
+from tilec.runtime.parameters import POINTER, Grid, Leaf, map_views, views_in
+from tilec.runtime.variants import Variant
+
+# Blocks that share out the grid of a kernel with a workspace. Few, so that each takes several.
+RESIDENT_BLOCKS = 4
+
+
+def run(where: device, variant: Variant, grid: Grid, leaves: Sequence[Leaf]) -> None:
+    _check_overlaps(variant, leaves)
+    if where.kind == "sim":
+        _simulate(where, variant, grid, leaves)
+    else:
+        from tilec.ir import interpreter
+
+        # The IR as the front end made it, so that this device is an oracle for the passes too.
+        interpreter.run(variant.ir, grid, map_views(leaves, View.numpy))
+
+
+def _check_overlaps(variant: Variant, leaves: Sequence[Leaf]) -> None:
+    """A GPU would give wrong values silently, as accesses to separate arguments are reordered."""
+    groups = [set(p.facts.alias_groups) if p.facts else set() for p in variant.ir.params]
+    for written, other in itertools.product(sorted(variant.written), range(len(leaves))):
+        if written == other or groups[written] & groups[other]:
+            continue
+        for a, b in itertools.product(views_in(leaves[written]), views_in(leaves[other])):
+            if _share_memory(a, b):
+                hint = "pass a copy, or pass one array and slice it inside the kernel"
+                raise bad_argument(a.name, f"is written, and overlaps argument '{b.name}'", hint)
+
+
+def _share_memory(a: View, b: View) -> bool:
+    if a.address + a.span <= b.address or b.address + b.span <= a.address:
+        return False
+    try:
+        return np.shares_memory(a.numpy(), b.numpy(), max_work=100_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return False
+
+
+def _simulate(where: device, variant: Variant, grid: Grid, leaves: Sequence[Leaf]) -> None:
+    from tilec import sim
+
+    program = variant.program(variant.options(where.sm))
+    memory = [view.numpy() for leaf in leaves for view in views_in(leaf)]
+    args: list[Any] = []
+    for leaf, value in zip(leaves, variant.ir.body.args, strict=True):
+        fields = parameters.pack(leaf, value.type)
+        if isinstance(leaf, list):
+            memory.append(parameters.list_table(leaf))
+            fields[0] = POINTER.pack(memory[-1].ctypes.data)
+        args += fields
+    for recipe in program.tensor_maps:
+        (view,) = views_in(leaves[recipe.param])
+        args.append(sim.TensorMap(view.numpy().transpose(recipe.axes), recipe.box, recipe.swizzle))
+    launched = parameters.launched_grid(program, grid, RESIDENT_BLOCKS)
+    if program.workspace_bytes:
+        memory.append(parameters.host_buffer(launched[0] * program.workspace_bytes))
+        memory[-1].fill(0xFF)  # A GPU's workspace holds anything; this reads as NaN.
+        args += parameters.pack_workspace(memory[-1].ctypes.data, grid)
+    try:
+        where.counters = sim.run_ptx(
+            program.ptx,
+            grid=launched,
+            block=(program.threads, 1, 1),
+            args=args,
+            shared_bytes=program.shared_bytes,
+            check=where.check,
+            seed=where.seed,
+            entry=program.symbol,
+            memory=memory,
+        )
+    except sim.SimError as error:
+        raise TileRuntimeError(error.message, _locate(variant.ir, error.source)) from error
+
+
+def _locate(kernel: Kernel, source: tuple[str, int, int] | None) -> Loc | None:
+    """The IR's location for a position in the PTX's line table, which knows no spans or calls."""
+    if source is None:
+        return None
+    filename, line, column = source
+    on_line = [op.loc for op in kernel.body.walk() if op.loc and op.loc.line == line]
+    return min(
+        on_line,
+        key=lambda loc: (loc.filename != filename, abs(loc.col + 1 - column)),
+        default=Loc(filename, line, function=kernel.name),
+    )

@@ -1,0 +1,126 @@
+"""`launch` and `bind`: check everything, choose the device, and run the kernel there."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilec.runtime import devices, host
+from tilec.runtime.arguments import AnyKernel, Call, read_arguments
+from tilec.runtime.arrays import is_torch
+from tilec.runtime.cuda import driver, staging, streams, warm
+from tilec.runtime.cuda.plan import Plan
+from tilec.runtime.errors import bad_argument
+from tilec.runtime.parameters import Grid, read_grid, views_in
+from tilec.runtime.variants import Variant, variant_for
+
+
+@dataclass(frozen=True)
+class Request:
+    """A launch whose arguments have passed every check."""
+
+    device: devices.device
+    stream: int
+    grid: Grid
+    variant: Variant
+    call: Call
+
+    @property
+    def stays_on_gpu(self) -> bool:
+        return self.device.kind == "cuda" and all(view.on_gpu for view in self.call.views)
+
+
+def launch(
+    stream: Any,
+    grid: Sequence[int],
+    kernel: AnyKernel,
+    kernel_args: Sequence[Any],
+    /,
+    *,
+    programmatic_dependent_launch: bool = False,
+) -> None:
+    """Run `kernel` once for each block of `grid`, a tuple of one to three extents.
+
+    `stream` is a CUDA stream of any library, its handle, or None for the default one (torch's
+    current stream, with torch tensors). With arrays on a GPU the launch is queued; with host arrays
+    it has finished on return. `programmatic_dependent_launch` lets the kernel start before the one
+    ahead of it in the stream has ended, on sm_90 and later.
+    """
+    try:
+        repeat = kernel._launchers[(*map(type, kernel_args),)]  # type: ignore[union-attr]
+    except (AttributeError, KeyError, TypeError):
+        pass
+    else:
+        if repeat(stream, grid, kernel_args, programmatic_dependent_launch):
+            return
+    request = prepare(stream, grid, kernel, kernel_args)
+    if 0 in request.grid:
+        return
+    if not request.stays_on_gpu:
+        run(request, programmatic_dependent_launch)
+        return
+    plan = _plan(request, programmatic_dependent_launch)
+    plan.bound()()
+    warm.remember(kernel, request.call, plan, stream, grid, kernel_args)
+
+
+def bind(
+    stream: Any,
+    grid: Sequence[int],
+    kernel: AnyKernel,
+    kernel_args: Sequence[Any],
+    /,
+    *,
+    programmatic_dependent_launch: bool = False,
+) -> Callable[[], None]:
+    """Do all the work of `launch` now, and return a function that only starts the kernel.
+
+    The function keeps the arrays alive, and uses the memory that they have at this moment.
+    """
+    request = prepare(stream, grid, kernel, kernel_args)
+    if 0 in request.grid:
+        return lambda: None
+    if request.stays_on_gpu:
+        return _plan(request, programmatic_dependent_launch).bound(keep=request)
+    return functools.partial(run, request, programmatic_dependent_launch)
+
+
+def prepare(stream: Any, grid: Any, kernel: AnyKernel, args: Any) -> Request:
+    handle, extents = streams.handle_of(stream), read_grid(grid)
+    call = read_arguments(kernel, args, handle)
+    on_gpu = [view for view in call.views if view.on_gpu]
+    tensors = [view.owner for view in on_gpu if is_torch(view.owner)]
+    if stream is None and tensors:
+        handle = streams.torch_stream(tensors[0].get_device())
+        if len(tensors) < len(on_gpu):  # The other libraries must order their work before it.
+            call = read_arguments(kernel, args, handle)
+
+    variant = variant_for(kernel, call.specs)
+    for position in sorted(variant.written):
+        for view in views_in(call.leaves[position]):
+            if view.readonly:
+                raise bad_argument(view.name, "is read-only, but the kernel writes to it")
+
+    if (device := devices.chosen_device()) is None:
+        device = devices.device("cuda") if on_gpu else devices.current_device()
+        if device.kind == "sim":
+            devices.announce_simulator()
+    return Request(device, handle, extents, variant, call)
+
+
+def _plan(request: Request, overlap: bool) -> Plan:
+    context = driver.context_for(request.call.views, request.stream)
+    leaves = request.call.leaves
+    return Plan(context, request.stream, request.grid, request.variant, leaves, overlap)
+
+
+def run(request: Request, overlap: bool = False) -> None:
+    """Run a launch to its end, moving any array that is not where the device needs it."""
+    variant, leaves = request.variant, request.call.leaves
+    if request.device.kind == "cuda":
+        context = driver.context_for(request.call.views, request.stream)
+        with staging.on_gpu(context, request.stream, leaves, variant.written) as moved:
+            Plan(context, request.stream, request.grid, variant, moved, overlap).bound()()
+    else:
+        with staging.on_host(request.stream, leaves, variant.written) as moved:
+            host.run(request.device, variant, request.grid, moved)

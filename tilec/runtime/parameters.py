@@ -1,0 +1,84 @@
+"""A launch's grid and arguments as the PTX entry takes them; `codegen.program` gives the order.
+
+The GPU and the simulator both receive what this module makes.
+"""
+
+import math
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilec.codegen.program import Program
+from tilec.ir.types import ArrayType, Type
+from tilec.runtime.arrays import View
+from tilec.runtime.errors import TileArgumentError
+
+# One run-time argument, parallel to a parameter of the IR kernel.
+Leaf = np.generic | View | list[View]
+Grid = tuple[int, int, int]
+
+GRID_LIMITS = (2**31 - 1, 65535, 65535)
+POINTER = struct.Struct("Q")
+ALIGNMENT = 256  # Of the memory that CUDA allocates.
+
+
+def read_grid(grid: Any) -> Grid:
+    try:
+        extents = [operator.index(n) for n in grid]
+    except TypeError:
+        extents = []
+    if not 1 <= len(extents) <= 3:
+        raise TileArgumentError(f"the grid must be a tuple of one to three integers, not {grid!r}")
+    x, y, z = *extents, *[1] * (3 - len(extents))
+    for axis, (extent, limit) in enumerate(zip((x, y, z), GRID_LIMITS, strict=True)):
+        if not 0 <= extent <= limit:
+            raise TileArgumentError(f"axis {axis} of the grid is {extent}, outside 0 to {limit}")
+    return x, y, z
+
+
+def views_in(leaf: Leaf) -> list[View]:
+    return [leaf] if isinstance(leaf, View) else leaf if isinstance(leaf, list) else []
+
+
+def map_views(leaves: Sequence[Leaf], change: Callable[[View], Any]) -> list[Any]:
+    def apply(leaf: Leaf) -> Any:
+        if isinstance(leaf, list):
+            return [change(view) for view in leaf]
+        return change(leaf) if isinstance(leaf, View) else leaf
+
+    return [apply(leaf) for leaf in leaves]
+
+
+def list_table(views: Sequence[View]) -> np.ndarray[Any, Any]:
+    """The memory that a list parameter points to."""
+    return np.array([(v.address, *v.shape, *v.strides) for v in views], np.uint64)
+
+
+def pack(leaf: Leaf, type: Type) -> list[bytes]:
+    """The entry's parameters for one argument. A list's pointer is null until its table exists."""
+    if isinstance(leaf, list):
+        return [POINTER.pack(0), struct.pack("i", len(leaf))]
+    if isinstance(leaf, View):
+        assert isinstance(type, ArrayType)
+        size = type.index_dtype.itemsize
+        fields = (n.to_bytes(size, "little") for n in (*leaf.shape, *leaf.strides))
+        return [POINTER.pack(leaf.address), *fields]
+    return [leaf.tobytes()]
+
+
+def pack_workspace(address: int, grid: Grid) -> list[bytes]:
+    return [POINTER.pack(address), *(struct.pack("i", n) for n in grid)]
+
+
+def launched_grid(program: Program, grid: Grid, resident_blocks: int) -> Grid:
+    """With a workspace, only as many blocks start as can run at once, and they share the grid."""
+    return (min(math.prod(grid), resident_blocks), 1, 1) if program.workspace_bytes else grid
+
+
+def host_buffer(size: int, phase: int = 0) -> np.ndarray[Any, Any]:
+    """`size` bytes whose address is `phase` past a multiple of `ALIGNMENT`."""
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    return raw[(phase - raw.ctypes.data) % ALIGNMENT :][:size]

@@ -1,0 +1,89 @@
+"""Times a kernel on a GPU with CUDA events."""
+
+import contextlib
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilec.runtime.arguments import AnyKernel
+from tilec.runtime.cuda import driver, staging, streams
+from tilec.runtime.cuda.driver import Context, api, call
+from tilec.runtime.cuda.plan import Plan
+from tilec.runtime.errors import TileArgumentError
+from tilec.runtime.launching import Request, prepare
+from tilec.runtime.parameters import views_in
+
+MIN_RUNS, MAX_RUNS = 5, 200
+BUDGET_SECONDS = 0.05  # Of kernel time, for all the runs together.
+
+
+def benchmark(
+    stream: Any, grid: Sequence[int], kernel: AnyKernel, kernel_args: Sequence[Any], /
+) -> float:
+    """The median seconds that a launch takes on the GPU, starting with a cold L2 cache.
+
+    Host arrays are copied beforehand, and every array ends as it began.
+    """
+    return statistics.median(time_runs(prepare(stream, grid, kernel, kernel_args), flush_l2=True))
+
+
+def time_runs(request: Request, flush_l2: bool) -> list[float]:
+    """The seconds of each of several runs, which all start from the same array contents."""
+    if request.device.kind != "cuda":
+        raise TileArgumentError(f"only a GPU can be timed, but the device is {request.device.name}")
+    if 0 in request.grid:
+        raise TileArgumentError("an empty grid cannot be timed")
+    stream, variant = request.stream, request.variant
+    context = driver.context_for(request.call.views, stream)
+    with context.current(), contextlib.ExitStack() as cleanup:
+        streams.refuse_capture(stream, "a timing", "time or tune the kernel before the capture")
+        leaves = cleanup.enter_context(staging.on_gpu(context, stream, request.call.leaves, ()))
+        start = Plan(context, stream, request.grid, variant, leaves).bound()
+        call("cuCtxSynchronize")  # Other streams may still be producing the arrays.
+        spans = {
+            (v.address, v.span) for i in variant.written for v in views_in(leaves[i]) if v.span
+        }
+        restore = _snapshot(spans, stream, cleanup)
+        flush = _flusher(context, stream, cleanup) if flush_l2 else lambda: None
+        before, after = (call("cuEventCreate", 0) for _ in range(2))
+        cleanup.callback(api().cuEventDestroy, before)
+        cleanup.callback(api().cuEventDestroy, after)
+
+        def run() -> float:
+            flush()  # It also keeps the GPU busy while the launch is queued.
+            call("cuEventRecord", before, stream)
+            start()
+            call("cuEventRecord", after, stream)
+            restore()
+            call("cuStreamSynchronize", stream)
+            return float(call("cuEventElapsedTime", before, after)) / 1000
+
+        warm_up = max(run(), 1e-9)
+        return [run() for _ in range(min(max(int(BUDGET_SECONDS / warm_up), MIN_RUNS), MAX_RUNS))]
+
+
+def _allocate(size: int, cleanup: contextlib.ExitStack) -> int:
+    address = int(call("cuMemAlloc", size))
+    cleanup.callback(api().cuMemFree, address)
+    return address
+
+
+def _snapshot(
+    spans: set[tuple[int, int]], stream: int, cleanup: contextlib.ExitStack
+) -> Callable[[], None]:
+    """Copy each (address, size), and return a function that puts the copies back."""
+    copies = [(address, _allocate(size, cleanup), size) for address, size in spans]
+    for address, copy, size in copies:
+        call("cuMemcpyDtoDAsync", copy, address, size, stream)
+
+    def restore() -> None:
+        for address, copy, size in copies:
+            call("cuMemcpyDtoDAsync", address, copy, size, stream)
+
+    return restore
+
+
+def _flusher(context: Context, stream: int, cleanup: contextlib.ExitStack) -> Callable[[], None]:
+    size = 2 * context.gpu.l2_bytes
+    address = _allocate(size, cleanup)
+    return lambda: call("cuMemsetD8Async", address, 0, size, stream)

@@ -1,0 +1,106 @@
+"""The forms of one kernel that this process has needed: IR for each set of specs, and programs
+for each target.
+
+The front end runs once per process and set of specs. Only its output is looked up on disk, so an
+edited helper or global can never bring back stale code.
+"""
+
+import dataclasses
+import functools
+import json
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from tilec import frontend
+from tilec.codegen.program import Options, Program, Remark, TensorMapRecipe
+from tilec.frontend.kernel import Hints
+from tilec.frontend.signature import ArraySpec, ListSpec, Spec
+from tilec.ir import passes
+from tilec.ir.analysis.aliasing import written_params
+from tilec.ir.core import Kernel, Param
+from tilec.ir.text import to_text
+from tilec.runtime import cache, devices
+from tilec.runtime.arguments import AnyKernel
+
+# Held while compiling or loading, so that racing threads do the work once.
+lock = threading.RLock()
+
+
+class Variant:
+    """A kernel for one set of specs."""
+
+    def __init__(self, ir: Kernel, hints: Hints) -> None:
+        self.ir, self.hints = ir, hints
+        self.written = written_params(ir)
+        self._programs: dict[Options, Program] = {}
+
+    @functools.cached_property
+    def optimised(self) -> Kernel:
+        return passes.optimise(self.ir)
+
+    def options(self, sm: int) -> Options:
+        """What a launch on this target asks of the code generator, under the current settings."""
+        hints = self.hints.for_target(sm)
+        return Options(
+            sm,
+            opt_level=min(hints["opt_level"], devices.max_opt_level()),
+            occupancy=hints["occupancy"],
+            num_worker_warps=hints["num_worker_warps"],
+            bounded_waits=devices.bounded_waits(),
+        )
+
+    def program(self, options: Options) -> Program:
+        if options not in self._programs:
+            with lock:
+                if options not in self._programs:
+                    self._programs[options] = self._find_or_generate(options)
+        return self._programs[options]
+
+    def _find_or_generate(self, options: Options) -> Program:
+        if cache.folder() is None:
+            return _generate(self.optimised, options)
+        key = cache.digest(to_text(self.ir, locations=True), options, cache.compiler_digest())
+        if (entry := cache.read("program", key)) is not None:
+            return _read_program(json.loads(entry))
+        program = _generate(self.optimised, options)
+        cache.write("program", key, json.dumps(dataclasses.asdict(program)).encode())
+        return program
+
+
+def _generate(kernel: Kernel, options: Options) -> Program:
+    from tilec.codegen.driver import generate  # This loads LLVM, which a cache hit never needs.
+
+    return generate(kernel, options)
+
+
+def _read_program(data: dict[str, Any]) -> Program:
+    def frozen(fields: dict[str, Any]) -> dict[str, Any]:
+        return {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
+
+    data["tensor_maps"] = [TensorMapRecipe(**frozen(recipe)) for recipe in data["tensor_maps"]]
+    data["remarks"] = [Remark(**frozen(remark)) for remark in data["remarks"]]
+    return Program(**frozen(data))
+
+
+def variant_for(kernel: AnyKernel, specs: tuple[Spec, ...]) -> Variant:
+    # Kept on the kernel, so that dropping a kernel drops all that was compiled for it.
+    known: dict[tuple[Spec, ...], Variant] = vars(kernel).setdefault("_specialisations", {})
+    if (variant := known.get(specs)) is None:
+        with lock:
+            if specs not in known:
+                hints = getattr(kernel, "hints", None) or Hints()
+                known[specs] = Variant(_build(kernel, specs), hints)
+            variant = known[specs]
+    return variant
+
+
+def _build(kernel: AnyKernel, specs: Sequence[Spec]) -> Kernel:
+    if not isinstance(kernel, Kernel):
+        return frontend.build_ir(kernel, specs)
+    elements = [spec.element if isinstance(spec, ListSpec) else spec for spec in specs]
+    params = [
+        Param(param.name, spec.facts if isinstance(spec, ArraySpec) else None)
+        for param, spec in zip(kernel.params, elements, strict=True)
+    ]
+    return Kernel(kernel.name, params, kernel.body)
