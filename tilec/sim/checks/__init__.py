@@ -1,0 +1,1 @@
+"""The race checks. They watch accesses and synchronisation, and never change a value."""

@@ -1,0 +1,153 @@
+"""Races in shared memory, and reads of bytes that nothing wrote.
+
+Each cell remembers its last write, and its last read by each agent. Cells start 16 bytes wide and
+split when a narrower access comes, so the copies and `ldmatrix` of a main loop stay cheap.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from tilec.sim.checks.clocks import FENCED, ORDERED, THREADS, Clocks, remedy
+from tilec.sim.errors import SimError, Site
+from tilec.sim.lanes import WARP, Array
+
+
+class Access(NamedTuple):
+    """Aligned pieces of one size, each with the thread that issued it."""
+
+    site: Site
+    warp: Array
+    lane: Array
+    offset: Array  # into the shared memory of the whole batch
+    size: int
+    kind: Hashable = THREADS
+    async_proxy: bool = False
+
+
+class SharedRaces:
+    def __init__(self, clocks: Clocks, block_bytes: int):
+        self.clocks, self.block_bytes = clocks, block_bytes
+        self.cell_bytes = 16
+        cells = clocks.blocks * block_bytes // self.cell_bytes
+        self.written = np.zeros(cells, np.int64)
+        self.writer = np.zeros(cells, np.int16)
+        self.reads: dict[Hashable, Array] = {}  # by kind: a stamp per warp of a block and cell
+
+    def read(self, access: Access) -> None:
+        piece, cells = self._locate(access)
+        written = self._check_last_write(access, piece, cells, "reads")
+        if np.count_nonzero(written) < written.size:
+            row = int((written == 0).any(1).argmax())
+            raise SimError(f"{self._subject(access, row, 'reads')}, which nothing has written")
+        warps = self.clocks.warps_per_block
+        if access.kind not in self.reads:
+            self.clocks.column(access.kind)
+            self.reads[access.kind] = np.zeros((warps, len(self.written)), np.int64)
+        rows = access.warp % warps * (len(self.written) // cells) + piece
+        _fill(self.reads[access.kind], rows, cells, self.clocks.tick(access.site) + access.lane)
+
+    def write(self, access: Access, unchanged: Callable[[], Array] | None = None) -> None:
+        """`unchanged` says which pieces get the value that they hold already."""
+        clocks, warps = self.clocks, self.clocks.warps_per_block
+        first = clocks.column(access.kind)
+        piece, cells = self._locate(access)
+        self._check_last_write(access, piece, cells, "writes", unchanged)
+        for kind, stamps in self.reads.items():
+            column = clocks.columns[kind]
+            read = stamps.reshape(warps, -1, cells).take(piece, axis=1)
+            known = clocks.known[:, ORDERED, column : column + warps].T.take(access.warp, axis=1)
+            unordered = read > known[:, :, None]
+            if unordered.any():
+                reader, row, _ = unordered.nonzero()
+                self._judge(access, "writes", row, read[unordered], column + reader, "read")
+        agents = first + access.warp % warps * isinstance(access.kind, str)
+        _fill(self.written, piece, cells, clocks.tick(access.site) + access.lane)
+        _fill(self.writer, piece, cells, agents.astype(np.int16))
+
+    def _locate(self, access: Access) -> tuple[Array, int]:
+        """Each piece's number, and the cells in a piece."""
+        if access.size < self.cell_bytes:
+            parts, self.cell_bytes = self.cell_bytes // access.size, access.size
+            self.written, self.writer = _split(self.written, parts), _split(self.writer, parts)
+            self.reads = {kind: _split(stamps, parts) for kind, stamps in self.reads.items()}
+        return access.offset >> (access.size.bit_length() - 1), access.size // self.cell_bytes
+
+    def _check_last_write(
+        self,
+        access: Access,
+        piece: Array,
+        cells: int,
+        verb: str,
+        unchanged: Callable[[], Array] | None = None,
+    ) -> Array:
+        written = self.written.reshape(-1, cells).take(piece, axis=0)
+        writer = self.writer.reshape(-1, cells).take(piece, axis=0)
+        plane = FENCED if access.async_proxy else ORDERED
+        clock = (access.warp * 2 + plane) * self.clocks.width
+        unordered = written > self.clocks.known.take(clock[:, None] + writer)
+        if unordered.any():
+            row, stamp = unordered.nonzero()[0], written[unordered]
+            self._judge(access, verb, row, stamp, writer[unordered], "write", unchanged)
+        return written
+
+    def _judge(
+        self,
+        access: Access,
+        verb: str,
+        row: Array,
+        stamp: Array,
+        agent: Array,
+        earlier: str,
+        unchanged: Callable[[], Array] | None = None,
+    ) -> None:
+        """Raise for the first unordered pair of accesses that has no excuse."""
+        clocks, warp = self.clocks, access.warp[row]
+        own_warp = agent == warp % clocks.warps_per_block
+        own_thread = own_warp & (stamp % WARP == access.lane[row])
+        needs_fence = access.async_proxy and earlier == "write"
+        guilty = ~own_thread | needs_fence
+        if not guilty.any():
+            return
+        for time in np.unique(stamp[guilty] // WARP):
+            site = clocks.sites[time]
+            if site.strong and access.site.strong:
+                continue
+            pairs = guilty & (stamp // WARP == time)
+            if site is access.site and unchanged:
+                pairs &= ~unchanged()[row]
+            if not pairs.any():
+                continue
+            i = int(pairs.argmax())
+            kind, who = clocks.describe(int(agent[i]))
+            missing = remedy(kind)
+            if own_thread[i] or stamp[i] <= clocks.known[warp[i], ORDERED, agent[i]]:
+                missing = "fence.proxy.async"
+            elif own_warp[i]:
+                who, missing = f"lane {stamp[i] % WARP} of the same warp", "bar.warp.sync"
+            raise SimError(
+                f"race in shared memory: {self._subject(access, row[i], verb)}, unordered with "
+                f"the {earlier} by {site} in {who}; it needs {missing} between them"
+            )
+
+    def _subject(self, access: Access, row: int, verb: str) -> str:
+        warp = access.warp[row] % self.clocks.warps_per_block
+        offset = access.offset[row] % self.block_bytes
+        return f"{access.site} in warp {warp} {verb} shared address {offset}"
+
+
+def _split(cells: Array, parts: int) -> Array:
+    if not cells.any():  # fresh zeros cost nothing until they are touched
+        return np.zeros((*cells.shape[:-1], cells.shape[-1] * parts), cells.dtype)
+    return cells.repeat(parts, axis=-1)
+
+
+def _fill(table: Array, rows: Array, cells: int, values: Array) -> None:
+    """Set `cells` consecutive entries for each row, as one wide element for speed."""
+    wide = f"V{cells * table.itemsize}"
+    table.reshape(-1).view(wide).put(
+        rows, (values.repeat(cells) if cells > 1 else values).view(wide)
+    )

@@ -1,0 +1,64 @@
+"""Hazards on the registers that `wgmma` uses while other instructions go on.
+
+An accumulator may not be touched, nor an A register written, until `wgmma.wait_group` has covered
+the product; and a write of either needs `wgmma.fence` before the next product. A plain `mov` is
+no use of a register, since ptxas coalesces it: the copy inherits the state of the original.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tilec.sim.checks.clocks import WGMMA, Clocks
+from tilec.sim.errors import SimError, Site
+from tilec.sim.lanes import Array
+
+_ACCUMULATING, _READING, _WRITTEN = range(3)
+
+
+class WgmmaRegisters:
+    def __init__(self, clocks: Clocks, registers: int):
+        self.clocks = clocks
+        # For each register and warp: the stamps of its last product as D, as A, and its last write.
+        self.stamps = np.zeros((3, registers, clocks.warp_count), np.int64)
+        self.fenced = np.full(clocks.warp_count, -1, np.int64)
+
+    def fence(self, warps: Array) -> None:
+        self.fenced[warps] = self.clocks.now
+
+    def issue(self, site: Site, warps: Array, accumulators: list[int], a: list[int]) -> None:
+        if (self.fenced[warps] < 0).any():
+            raise SimError("the warp's first wgmma needs a wgmma.fence before it")
+        written = self.stamps[_WRITTEN, accumulators + a][:, warps]
+        late = written[written > self.fenced[warps]]
+        if len(late):
+            raise SimError(
+                f"{site} uses a register that {self.clocks.site_of(late[0])} wrote, "
+                "with no wgmma.fence between them"
+            )
+        self._check_idle(site, warps, _ACCUMULATING, a)
+        stamp = self.clocks.tick(site)
+        self.stamps[_ACCUMULATING][np.ix_(accumulators, warps)] = stamp
+        if a:
+            self.stamps[_READING][np.ix_(a, warps)] = stamp
+
+    def use(self, site: Site, warps: Array, reads: list[int], writes: list[int]) -> None:
+        self._check_idle(site, warps, _ACCUMULATING, reads + writes)
+        if writes:
+            self._check_idle(site, warps, _READING, writes)
+            stamp = self.clocks.tick(site)
+            for register in writes:
+                self.stamps[_WRITTEN, register, warps] = stamp
+
+    def copy(self, warps: Array, target: int, source: int) -> None:
+        self.stamps[:, target, warps] = self.stamps[:, source, warps]
+
+    def _check_idle(self, site: Site, warps: Array, role: int, registers: list[int]) -> None:
+        issued = self.stamps[role].take(registers, axis=0).take(warps, axis=1)
+        busy = issued > self.clocks.completed(WGMMA, warps)
+        if busy.any():
+            what = "uses an accumulator" if role == _ACCUMULATING else "overwrites an A register"
+            raise SimError(
+                f"{site} {what} of {self.clocks.site_of(issued[busy][0])}, which may still be "
+                "running; it needs wgmma.commit_group and wgmma.wait_group between them"
+            )

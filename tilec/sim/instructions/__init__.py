@@ -1,0 +1,33 @@
+"""The meaning of each opcode. Importing a module enters its rules in `RULES`."""
+
+from tilec.sim.instructions import (
+    atomics,
+    compare,
+    control,
+    convert,
+    copies,
+    floating,
+    integer,
+    matrix,
+    memory,
+    printing,
+    sync,
+    warp,
+    wgmma,
+)
+
+__all__ = [
+    "atomics",
+    "compare",
+    "control",
+    "convert",
+    "copies",
+    "floating",
+    "integer",
+    "matrix",
+    "memory",
+    "printing",
+    "sync",
+    "warp",
+    "wgmma",
+]

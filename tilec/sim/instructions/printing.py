@@ -1,0 +1,104 @@
+"""The two functions that the driver supplies: `vprintf` and `__assertfail`."""
+
+from __future__ import annotations
+
+import re
+import struct
+import sys
+
+import numpy as np
+
+from tilec.sim.errors import SimError
+from tilec.sim.instructions.control import first_thread
+from tilec.sim.instructions.decoding import Address, Instruction, rule
+from tilec.sim.lanes import Lanes
+from tilec.sim.machine.batch import Batch, Step
+from tilec.sim.ptx.syntax import split
+
+_CONVERSION = re.compile(r"%([-+ #0]*)(\d*)(\.\d*)?(hh|h|ll|l|z)?([diuoxXcpsfFeEgG%])")
+_INTEGER_BYTES = {"hh": 1, "h": 2, None: 4, "l": 8, "ll": 8, "z": 8}
+
+
+def call_parts(texts: list[str]) -> tuple[list[str], str, list[str]]:
+    """The results, the function and the arguments of a `call`."""
+    parts = texts if texts and texts[0][0] == "(" else ["()", *texts]
+    if len(parts) not in (2, 3):
+        raise SimError("only direct calls are supported")
+    return split(parts[0][1:-1]), parts[1], split("".join(parts[2:])[1:-1])
+
+
+@rule("call")
+def external_call(ins: Instruction) -> Step:
+    ins.flag("uni")
+    results, name, arguments = call_parts(ins.texts)
+    outputs, inputs = ([ins.address(f"[{x}]", "param") for x in xs] for xs in (results, arguments))
+    if (name, len(inputs)) == ("vprintf", 2):
+        return lambda batch: _print(batch, inputs, outputs)
+    if (name, len(inputs)) == ("__assertfail", 5):
+        return lambda batch: _fail(batch, inputs)
+    raise SimError(f"call to `{name}`, which the PTX does not define")
+
+
+def _parameter(batch: Batch, where: Address, size: int) -> list[int]:
+    data = batch.local.load(batch.site, batch.lanes, where.of(batch), size)
+    return list(map(int, data.view(f"i{size}").ravel()))
+
+
+class _Reader:
+    """Reads memory through generic addresses on behalf of one thread."""
+
+    def __init__(self, batch: Batch, thread: int, strings: dict[int, str]):
+        self.batch, self.strings = batch, strings
+        self.lanes = Lanes(np.arange(batch.size) == thread)
+
+    def read(self, address: int, size: int) -> bytes:
+        at = np.array([address], np.int64)
+        return self.batch.spaces["generic"].load(self.batch.site, self.lanes, at, size).tobytes()
+
+    def string(self, address: int) -> str:
+        if address not in self.strings:
+            text = bytearray()
+            while (byte := self.read(address + len(text), 1)) != b"\0":
+                text += byte
+            self.strings[address] = text.decode(errors="replace")
+        return self.strings[address]
+
+    def format(self, template: int, arguments: int) -> str:
+        def convert(match: re.Match[str]) -> str:
+            nonlocal arguments
+            flags, width, precision, length, kind = match.groups()
+            if kind == "%":
+                return "%"
+            size = 8 if kind in "psfFeEgG" else max(_INTEGER_BYTES[length], 4)
+            arguments += -arguments % size + size
+            raw = self.read(arguments - size, size)
+            value: object = int.from_bytes(raw, "little")
+            if kind in "fFeEgG":
+                (value,) = struct.unpack("d", raw)
+            elif kind == "s":
+                value = self.string(int.from_bytes(raw, "little", signed=True))
+            elif kind == "p":
+                flags, kind = flags + "#", "x"
+            else:
+                kept = 1 if kind == "c" else _INTEGER_BYTES[length]
+                value = int.from_bytes(raw[:kept], "little", signed=kind in "di")
+            return f"%{flags}{width}{precision or ''}{kind}" % value
+
+        return _CONVERSION.sub(convert, self.string(template))
+
+
+def _print(batch: Batch, inputs: list[Address], outputs: list[Address]) -> None:
+    templates, arguments = (_parameter(batch, where, 8) for where in inputs)
+    strings: dict[int, str] = {}
+    for thread, template, block in zip(batch.lanes.index, templates, arguments, strict=True):
+        sys.stdout.write(_Reader(batch, thread, strings).format(template, block))
+    for where in outputs:
+        status = np.zeros((batch.lanes.count, 4), np.uint8)
+        batch.local.store(batch.site, batch.lanes, where.of(batch), status)
+
+
+def _fail(batch: Batch, inputs: list[Address]) -> None:
+    reader = _Reader(batch, batch.lanes.index[0], {0: ""})
+    message, file = (reader.string(_parameter(batch, where, 8)[0]) for where in inputs[:2])
+    line = _parameter(batch, inputs[2], 4)[0]
+    raise SimError(f"assertion failed in {first_thread(batch)}: {message} ({file}:{line})")

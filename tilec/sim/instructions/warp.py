@@ -1,0 +1,141 @@
+"""Instructions through which the lanes of a warp exchange values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilec.sim.errors import SimError
+from tilec.sim.instructions.decoding import Instruction, rule
+from tilec.sim.lanes import WARP, Array, ballot
+from tilec.sim.machine.batch import Batch, Step
+from tilec.sim.ptx.types import integer_dtype
+
+_LANES = np.arange(WARP, dtype=np.int32)
+
+
+def sync_lanes(batch: Batch) -> None:
+    if batch.clocks:
+        batch.clocks.sync_lanes(batch.lanes)
+
+
+def _members(ins: Instruction, text: str) -> Callable[[Batch], Array]:
+    """Decode a member mask. The result gives, for each thread, the lanes that take part."""
+    ins.need("sync")
+    ins.converge(text)
+    slot = ins.source(text, "b32")
+
+    def taking_part(batch: Batch) -> Array:
+        sync_lanes(batch)
+        return np.asarray(batch.registers[slot] & batch.lanes.ballots.repeat(WARP))
+
+    return taking_part
+
+
+@rule("shfl")
+def shuffle(ins: Instruction) -> Step:
+    mode, t = ins.need("up", "down", "bfly", "idx"), ins.need("b32")
+    ins.need("sync")
+    names, *texts, mask = ins.operands(5)
+    ins.converge(mask)
+    value, distance, limits = (ins.source(text, t) for text in texts)
+    target, *valid = map(ins.target, names.split("|"), (t, "pred"))
+
+    def step(batch: Batch) -> None:
+        sync_lanes(batch)
+        b, c = (batch.registers[slot].view(np.int32) for slot in (distance, limits))
+        b, c = (x.reshape(-1, WARP) if len(x) > 1 else x for x in (b & 31, c))
+        segment = c >> 8 & 31
+        first = _LANES & segment
+        last = first | c & 31 & ~segment
+        if mode == "up":
+            lane = _LANES - b
+        else:
+            lane = (
+                _LANES + b
+                if mode == "down"
+                else _LANES ^ b
+                if mode == "bfly"
+                else first | b & ~segment
+            )
+        in_range = lane >= last if mode == "up" else lane <= last
+        source = np.where(in_range, lane, _LANES) + np.arange(0, batch.size, WARP)[:, None]
+        result = batch.full(value).take(source.ravel())
+        if not batch.lanes.whole_warps:  # a lane that does not take part gives an undefined value
+            result[~batch.lanes.mask.take(source.ravel())] = 2**32 - 1
+        batch.registers[target] = result
+        for slot in valid:
+            batch.registers[slot] = np.broadcast_to(in_range, source.shape).ravel()
+
+    return step
+
+
+@rule("vote")
+def vote(ins: Instruction) -> Step:
+    mode = ins.need("all", "any", "uni", "ballot")
+    t = ins.need("b32" if mode == "ballot" else "pred")
+    name, source, mask = ins.operands(3)
+    members, predicate, target = (
+        _members(ins, mask),
+        ins.source(source, "pred"),
+        ins.target(name, t),
+    )
+
+    def step(batch: Batch) -> None:
+        voters = members(batch)
+        ayes = ballot(batch.full(predicate)).repeat(WARP) & voters
+        results = {"all": ayes == voters, "any": ayes != 0, "ballot": ayes}
+        batch.registers[target] = results.get(mode, results["all"] | ~results["any"])
+
+    return step
+
+
+@rule("redux")
+def reduce(ins: Instruction) -> Step:
+    operations: dict[str, Any] = {"add": np.add, "min": np.minimum, "max": np.maximum}
+    operations |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+    operation, t = operations[ins.need(*operations)], ins.need("u32", "s32", "b32")
+    name, source, mask = ins.operands(3)
+    members, value, target = _members(ins, mask), ins.source(source, t), ins.target(name, t)
+    dtype = integer_dtype(t)
+
+    def step(batch: Batch) -> None:
+        lanes = batch.lanes
+        teams = lanes.warp << 32 | lanes.pick(members(batch))
+        order = np.argsort(teams, kind="stable")
+        _, starts, team = np.unique(teams[order], return_index=True, return_inverse=True)
+        values = batch.pick(value).view(dtype)
+        result = np.empty_like(values)
+        result[order] = operation.reduceat(values[order], starts, dtype=dtype)[team]
+        batch.registers[target] = lanes.spread(result.view(np.uint32))
+
+    return step
+
+
+@rule("elect")
+def elect(ins: Instruction) -> Step:
+    names, mask = ins.operands(2)
+    if names.count("|") != 1:
+        raise SimError("elect.sync gives a lane and a predicate, as in `%r|%p`")
+    members = _members(ins, mask)
+    leader, elected = map(ins.target, names.split("|"), ("b32", "pred"))
+
+    def step(batch: Batch) -> None:
+        voters = members(batch)
+        lowest = np.bitwise_count(~voters & voters - 1).astype(np.uint32)
+        batch.registers[leader] = lowest
+        batch.registers[elected] = (lowest.reshape(-1, WARP) == _LANES).ravel()
+
+    return step
+
+
+@rule("activemask")
+def active_mask(ins: Instruction) -> Step:
+    target = ins.target(ins.operands(1)[0], ins.need("b32"))
+
+    def step(batch: Batch) -> None:
+        batch.registers[target] = batch.lanes.ballots.repeat(WARP)
+
+    return step

@@ -1,0 +1,105 @@
+"""`wgmma`: a warpgroup multiplies 64 rows by up to 256 columns, over 32 bytes of K."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tilec.sim.checks.clocks import WGMMA
+from tilec.sim.checks.shared_races import Access
+from tilec.sim.errors import SimError
+from tilec.sim.instructions.copies import UNIT, group_step
+from tilec.sim.instructions.decoding import Instruction, Together, rule
+from tilec.sim.instructions.fragments import ELEMENT_BYTES, accumulate, compatible, operand, values
+from tilec.sim.instructions.matrix import aligned
+from tilec.sim.lanes import Array
+from tilec.sim.machine.batch import Batch, Step
+from tilec.sim.machine.host_memory import read_pieces
+from tilec.sim.ptx.types import integer
+from tilec.sim.tensor_map import swizzled
+
+GROUP_WARPS, GROUP_THREADS = 4, 128
+ROWS, K_BYTES = 64, 32
+_WIDTHS = np.array([UNIT, 128, 64, 32])  # of the swizzle, by the descriptor's top two bits
+
+
+@rule("wgmma")
+def warpgroup_instruction(ins: Instruction) -> Step:
+    if ins.flag("mma_async"):
+        return _multiply(ins)
+    aligned(ins)
+    if not ins.flag("fence"):
+        return group_step(ins, [WGMMA])
+    ins.operands(0)
+    return lambda batch: batch.wgmma.fence(batch.lanes.warps) if batch.wgmma else None
+
+
+def _multiply(ins: Instruction) -> Step:
+    aligned(ins, Together.WARPGROUP)
+    d, a, b = ins.need("f16", "f32", "s32"), ins.need(*ELEMENT_BYTES), ins.need(*ELEMENT_BYTES)
+    if not compatible(a, b, d):
+        raise ins.unknown()
+    shapes = {f"m64n{n}k{K_BYTES // ELEMENT_BYTES[a]}": n for n in range(8, 257, 8)}
+    columns, saturate = shapes[ins.need(*shapes)], d == "s32" and ins.flag("satfinite")
+    in_registers = ins.operands(4, 8)[1][0] == "{"
+    scales, flags = 2 * (d != "s32"), (2 - in_registers) * (ELEMENT_BYTES[a] == 2)
+    d_text, a_text, b_text, keep_text, *options = ins.operands(4 + scales + flags)
+    signs, transposes = (list(map(integer, x)) for x in (options[:scales], options[scales:]))
+    if not {*signs} <= {1, -1} or not {*transposes} <= {0, 1}:
+        raise SimError("wgmma's scales must be 1 or -1, and its transposes 0 or 1")
+    a_transposed, b_transposed = [0, 0, *transposes][-2:]
+    count = columns // (4 if d == "f16" else 2)
+    ins.sources(d_text, "b32", count)
+    slots = ins.targets(d_text, "b32", count)
+    a_slots = ins.sources(a_text, "b32", 4) if in_registers else [ins.source(a_text, "b64")]
+    b_slot, keep = ins.source(b_text, "b64"), ins.source(keep_text, "pred")
+    ins.product = slots, a_slots * in_registers
+
+    def step(batch: Batch) -> None:
+        if in_registers:
+            left = operand(batch.pick_all(a_slots), 16, a).reshape(
+                -1, ROWS, K_BYTES // ELEMENT_BYTES[a]
+            )
+        else:
+            left = _read_matrix(batch, a_slots[0], ROWS, a, a_transposed)
+        right = _read_matrix(batch, b_slot, columns, b, b_transposed)
+        product = (-left if signs.count(-1) == 1 else left) @ right.transpose(0, 2, 1)
+        old, kept = batch.pick_all(slots), batch.pick(keep)
+        if not kept.all():
+            old *= kept
+        batch.put_all(slots, accumulate(product.reshape(-1, 16, columns), old, d, d, saturate))
+
+    return step
+
+
+def _read_matrix(batch: Batch, descriptor: int, rows: int, name: str, transposed: int) -> Array:
+    """An operand in shared memory, indexed by warpgroup, M or N, and K."""
+    copies = batch.pick(descriptor).reshape(-1, GROUP_THREADS)
+    if (copies != copies[:, :1]).any():
+        raise SimError("the threads of a warpgroup give wgmma different descriptors")
+    address = _unit_addresses(copies[:, 0].view(np.int64), rows, transposed)
+    shared, warps = batch.shared, batch.lanes.warps.reshape(-1, GROUP_WARPS)
+    offset = shared.offsets(warps[:, :1, None], address, UNIT)
+    if shared.races:  # each warp may read the whole operand, until its own wait
+        each = offset.reshape(len(warps), -1).repeat(GROUP_WARPS, axis=0)
+        warp = warps.repeat(each.shape[1])
+        lane = np.zeros_like(warp)
+        shared.races.read(Access(batch.site, warp, lane, each.ravel(), UNIT, WGMMA, True))
+    data = read_pieces(shared.bytes, offset, UNIT).reshape(*address.shape[:2], -1)
+    return values(data, name).transpose(0, 2, 1) if transposed else values(data, name)
+
+
+def _unit_addresses(descriptors: Array, rows: int, transposed: int) -> Array:
+    """The manual's canonical layouts: indexed by warpgroup, strided axis and contiguous unit."""
+    fields = descriptors[:, None, None]
+    start, leading, stride = ((fields >> shift & 0x3FFF) * UNIT for shift in (0, 16, 32))
+    width = _WIDTHS[fields >> 62 & 3]
+    plain = width == UNIT
+    if (fields >> 49 & 7)[~plain].any():
+        raise SimError("a wgmma descriptor's base offset must be 0: align the tile to its swizzle")
+    if transposed:
+        line, byte = np.arange(16)[:, None], np.arange(0, 2 * rows, UNIT)
+        stride, leading = np.where(plain, leading, stride), np.where(plain, stride, leading)
+    else:
+        line, byte = np.arange(rows)[:, None], np.arange(0, K_BYTES, UNIT)
+    down = start + line // 8 * stride + line % 8 * width
+    return swizzled(down + (byte // width * leading + byte % width), width)

@@ -1,0 +1,197 @@
+"""`run_ptx`: check a launch against its kernel, lay out its memory, and run it."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilec.sim.counters import Counters, Meter
+from tilec.sim.errors import SimError
+from tilec.sim.executor import run_grid
+from tilec.sim.lanes import Array
+from tilec.sim.machine.batch import Dim3, Launch
+from tilec.sim.machine.host_memory import HostMemory
+from tilec.sim.program import Program, load_program
+from tilec.sim.ptx.floats import FORMATS
+from tilec.sim.ptx.syntax import Variable
+from tilec.sim.ptx.types import BITS, UNSIGNED, integer, literal
+from tilec.sim.tensor_map import TensorMap
+
+MAX_GRID = (2**31 - 1, 65535, 65535)
+MAX_BLOCK, MAX_THREADS = (1024, 1024, 64), 1024
+MAX_SHARED_BYTES = 227 * 1024  # the most that any GPU gives a block
+MAX_LOCAL_BYTES = 512 * 1024
+MAX_VARIABLE_BYTES = 2**32
+
+
+def run_ptx(
+    ptx: str,
+    *,
+    grid: Sequence[int],
+    block: Sequence[int],
+    args: Sequence[Any],
+    shared_bytes: int = 0,
+    check: bool = True,
+    seed: int = 0,
+    entry: str | None = None,
+    memory: Iterable[Array] = (),
+) -> Counters:
+    """Run a kernel on the CPU, and return what it cost. Any fault raises `SimError`.
+
+    Args:
+        ptx: The module's text.
+        grid: One to three sizes, in blocks.
+        block: One to three sizes, in threads.
+        args: One per parameter. A NumPy array is passed as its address and updated in place; a
+            scalar is converted to the parameter's type; `bytes` are the parameter's raw bytes; a
+            `TensorMap` fills a parameter of 128 bytes.
+        shared_bytes: Dynamic shared memory per block.
+        check: Whether to look for races and missing waits. Bounds are always checked.
+        seed: 0 runs the warps in step. Any other value shuffles their order.
+        entry: The kernel's name, if the module has several.
+        memory: Further arrays that the kernel may reach, through addresses in raw bytes or in
+            other arrays.
+    """
+    program = load_program(ptx, entry)
+    grid3, block3 = _shape("grid", grid, MAX_GRID), _shape("block", block, MAX_BLOCK)
+    _check_block(program, block3)
+    parameters, arrays = _pack_parameters(program, args)
+    arrays += [(f"memory[{i}]", array) for i, array in enumerate(memory)]
+
+    variables = _Variables(program)
+    registers = program.file.initial.copy()
+    for (variable, bits), slot in program.file.addresses.items():
+        registers[slot] = np.array([variables.address(variable)], UNSIGNED[bits])
+    total_shared = (
+        variables.dynamic_start + shared_bytes if shared_bytes else variables.static_bytes
+    )
+    if shared_bytes < 0 or total_shared > MAX_SHARED_BYTES:
+        raise SimError(f"a block cannot have {total_shared} bytes of shared memory")
+    if program.local_bytes > MAX_LOCAL_BYTES:
+        raise SimError(f"a thread cannot have {program.local_bytes} bytes of local memory")
+
+    launch = Launch(
+        grid=grid3,
+        block=block3,
+        dynamic_shared_bytes=shared_bytes,
+        shared_bytes=total_shared,
+        local_bytes=program.local_bytes,
+        max_registers=next(iter(program.kernel.directives.get("maxnreg", ())), None),
+        wgmma_registers=program.wgmma_registers,
+        registers=registers,
+        parameters=parameters,
+        host=HostMemory([("the parameters", parameters), *arrays, *variables.arrays]),
+        meter=Meter(),
+        check=check,
+        shuffle=np.random.default_rng(seed) if seed else None,
+    )
+    with np.errstate(all="ignore"):  # overflow and NaN are ordinary results on a GPU
+        executed = run_grid(program, launch)
+    counts = [(b.sites, warps) for b, warps in zip(program.blocks, executed, strict=True) if warps]
+    return Counters(counts, launch.meter.traffic)
+
+
+def _shape(name: str, sizes: Sequence[int], limits: Dim3) -> Dim3:
+    fits = all(1 <= size <= limit for size, limit in zip(sizes, limits, strict=False))
+    if not (1 <= len(sizes) <= 3 and fits):
+        raise SimError(f"the {name} must be one to three sizes from 1 to {limits}, not {sizes}")
+    x, y, z, *_ = (*map(int, sizes), 1, 1)
+    return x, y, z
+
+
+def _check_block(program: Program, block: Dim3) -> None:
+    directives = program.kernel.directives
+    if "reqntid" in directives and (*directives["reqntid"], 1, 1)[:3] != block:
+        raise SimError(f"the block is {block}, but the kernel has .reqntid {directives['reqntid']}")
+    limit = min(math.prod(directives.get("maxntid", [MAX_THREADS])), MAX_THREADS)
+    if math.prod(block) > limit:
+        raise SimError(f"the block is {block}, but .maxntid or the hardware allows {limit} threads")
+
+
+def _aligned_zeros(size: int, align: int) -> Array:
+    padded = np.zeros(size + align, np.uint8)
+    return padded[-padded.ctypes.data % align :][:size]
+
+
+def _pack_parameters(
+    program: Program, args: Sequence[Any]
+) -> tuple[Array, list[tuple[str, Array]]]:
+    """The bytes of all the parameters, and the arrays among the arguments."""
+    declared = program.kernel.parameters
+    if len(args) != len(declared):
+        raise SimError(f"`{program.kernel.name}` takes {len(declared)} arguments, not {len(args)}")
+    packed, arrays = _aligned_zeros(program.parameter_bytes, 128), []
+    for i, (arg, parameter) in enumerate(zip(args, declared, strict=True)):
+        if isinstance(arg, np.ndarray | TensorMap):
+            arrays.append((f"argument {i}", arg.array if isinstance(arg, TensorMap) else arg))
+        data = _argument_bytes(arg, parameter)
+        if data is None or len(data) != parameter.size:
+            shown = repr(arg) if isinstance(arg, numbers.Number) else f"a {type(arg).__name__}"
+            raise SimError(
+                f"argument {i} is {shown}, which does not fit the parameter `{parameter.name}` "
+                f"(.{parameter.type}, {parameter.size} bytes)"
+            )
+        packed[program.parameter_offsets[i] :][: len(data)] = np.frombuffer(data, np.uint8)
+    packed.flags.writeable = False
+    return packed, arrays
+
+
+def _argument_bytes(arg: Any, parameter: Variable) -> bytes | None:
+    size = parameter.size
+    if isinstance(arg, bytes | bytearray | TensorMap):
+        return bytes(arg)
+    if isinstance(arg, np.ndarray):
+        return int(arg.ctypes.data).to_bytes(8, "little")
+    whole = isinstance(arg, int | np.integer | np.bool_)
+    if not whole and not isinstance(arg, float | np.generic):
+        return None
+    if parameter.type in FORMATS:
+        return bytes(FORMATS[parameter.type].encode(np.array([arg], np.float64)).tobytes())
+    if whole:
+        fits = -(256**size) // 2 <= int(arg) < 256**size
+        return (int(arg) % 256**size).to_bytes(size, "little") if fits else None
+    # LLVM declares a float parameter by its width alone.
+    if isinstance(arg, np.generic) and arg.itemsize == size:
+        return arg.tobytes()
+    return np.array(arg, f"f{size}").tobytes() if size in (2, 4, 8) else None
+
+
+class _Variables:
+    """Gives each variable that the kernel uses its address, afresh for every launch."""
+
+    def __init__(self, program: Program):
+        self.program = program
+        self.arrays: list[tuple[str, Array]] = []
+        self._addresses: dict[Variable, int] = {}
+        shared = dict.fromkeys(v for v, _ in program.file.addresses if v.space == "shared")
+        self.static_bytes = 0
+        for variable in (v for v in shared if v.size):
+            self._addresses[variable] = self.static_bytes + -self.static_bytes % variable.align
+            self.static_bytes = self._addresses[variable] + variable.size
+        align = max((v.align for v in shared if not v.size), default=1)
+        self.dynamic_start = self.static_bytes + -self.static_bytes % align
+        self._addresses |= {v: self.dynamic_start for v in shared if not v.size}
+
+    def address(self, variable: Variable) -> int:
+        if variable not in self._addresses:
+            width = BITS[variable.type] // 8
+            if not len(variable.initial) * width <= variable.size <= MAX_VARIABLE_BYTES:
+                raise SimError(f"`{variable.name}` is too large, or too small for its initialiser")
+            data = _aligned_zeros(variable.size, max(variable.align, 32))
+            self._addresses[variable] = data.ctypes.data
+            values = [self._initial_value(text, variable.type) for text in variable.initial]
+            data[: len(values) * width].view(f"u{width}")[:] = np.array(values, f"u{width}")
+            data.flags.writeable = variable.space != "const"
+            self.arrays.append((f"the variable `{variable.name}`", data))
+        return int(self._addresses[variable])
+
+    def _initial_value(self, text: str, type_name: str) -> int:
+        pointer = re.fullmatch(r"(?:generic\()?([%\w$]+)\)?(?:\+(\w+))?", text)
+        if pointer and pointer[1] in self.program.variables and BITS[type_name] == 64:
+            return self.address(self.program.variables[pointer[1]]) + integer(pointer[2] or "0")
+        return literal(text, type_name)

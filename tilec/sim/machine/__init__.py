@@ -1,0 +1,1 @@
+"""The state of a running kernel: threads, registers, memories and barriers."""

@@ -1,0 +1,161 @@
+"""Global memory, which is the host's own: an address is that of the NumPy data.
+
+Nothing is copied. Arrays whose extents overlap form one region, seen as a flat array of bytes, and
+every access is checked against the arrays themselves first, so the gaps of a strided view are out
+of bounds.
+"""
+
+from __future__ import annotations
+
+import bisect
+import ctypes
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from tilec.sim.errors import SimError
+from tilec.sim.lanes import Array
+
+Rows = slice | Array
+
+
+class Extent:
+    """The bytes of one array: runs of `run` bytes, repeated along `axes`."""
+
+    def __init__(self, name: str, array: Array):
+        self.name, self.array, self.writable = name, array, array.flags.writeable
+        self.start, self.end = byte_bounds(array)
+        self.run = reach = array.itemsize
+        self.axes: list[tuple[int, int]] = []
+        for stride, count in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+            if count == 1 or stride == 0:
+                continue
+            if stride < reach or (stride == reach and not self.axes):
+                # The axis continues the run, or interleaves with others: count the gaps as inside.
+                self.run, self.axes = reach + stride * (count - 1), []
+            else:
+                self.axes.insert(0, (stride, count))
+            reach += stride * (count - 1)
+
+    def holds(self, address: Array, size: int | Array) -> Array:
+        offset = address - self.start
+        inside: Array = offset >= 0
+        for stride, count in self.axes:
+            index, offset = np.divmod(offset, stride)
+            inside &= index < count
+        inside &= offset + size <= self.run
+        return inside
+
+
+class Region:
+    def __init__(self, extents: list[Extent]):
+        self.extents = extents
+        self.start, self.end = extents[0].start, max(extent.end for extent in extents)
+        self.writable = any(extent.writable for extent in extents)
+        # Rounding out to 32 bytes never leaves the pages that hold the arrays.
+        self.base = self.start & -32
+        size = (self.end - self.base + 31) & -32
+        self.bytes = np.frombuffer((ctypes.c_char * size).from_address(self.base), np.uint8)
+
+    def read(self, offset: Array, size: int) -> Array:
+        return read_pieces(self.bytes, offset, size)
+
+    def outside(self, address: Array, size: int | Array, writing: bool) -> Array:
+        """Which accesses have a byte in none of the arrays that allow them."""
+        extents = [extent for extent in self.extents if extent.writable or not writing]
+        outside = np.ones(len(address), bool)
+        for extent in extents:
+            outside &= ~extent.holds(address, size)
+        if len(extents) > 1 and outside.any():  # an access may span neighbouring arrays
+            sizes = np.broadcast_to(size, address.shape)[outside, None]
+            each = address[outside, None] + np.minimum(np.arange(sizes.max()), sizes - 1)
+            outside[outside] = ~np.any([extent.holds(each, 1) for extent in extents], 0).all(1)
+        return outside
+
+
+class HostMemory:
+    def __init__(self, arrays: Iterable[tuple[str, Array]]):
+        extents = [Extent(name, array) for name, array in arrays if array.size]
+        groups: list[list[Extent]] = []
+        end = -1
+        for extent in sorted(extents, key=lambda extent: extent.start):
+            if extent.start > end:
+                groups.append([])
+            groups[-1].append(extent)
+            end = max(end, extent.end)
+        self.regions = [Region(group) for group in groups]
+        self._starts = [region.start for region in self.regions]
+        self.version = 0  # grows with every store that may have changed a byte
+        self.watched = False  # whether stores are compared with the old bytes, to see progress
+
+    def locate(
+        self, address: Array, size: int | Array, writing: bool
+    ) -> Iterator[tuple[Region, Rows]]:
+        """Check the bounds, and yield each region that is touched with the accesses in it."""
+        low, high = int(address.min()), int(address.max())
+        first, last = (bisect.bisect(self._starts, bound) - 1 for bound in (low, high))
+        if first < 0:
+            raise self._out_of_bounds(low, writing)
+        if first == last:
+            region = self.regions[first]
+            extent = region.extents[0]
+            dense = not extent.axes and (extent.writable or not writing)
+            if not (dense and isinstance(size, int) and high + size <= extent.end):
+                self._check(region, address, size, writing)
+            yield region, slice(None)
+            return
+        numbers = np.searchsorted(self._starts, address, "right") - 1
+        for number in np.unique(numbers):
+            rows = numbers == number
+            sizes = size if isinstance(size, int) else size[rows]
+            self._check(self.regions[number], address[rows], sizes, writing)
+            yield self.regions[number], rows
+
+    def write(self, region: Region, offset: Array, data: Array, compare: bool = False) -> None:
+        if (compare or self.watched) and np.array_equal(region.read(offset, data.shape[1]), data):
+            return
+        self.version += 1
+        write_pieces(region.bytes, offset, data)
+
+    def read_bytes(self, address: int, size: int) -> bytes:
+        ((region, _),) = self.locate(np.array([address], np.int64), size, False)
+        return region.bytes[address - region.base :][:size].tobytes()
+
+    def _check(self, region: Region, address: Array, size: int | Array, writing: bool) -> None:
+        outside = region.outside(address, size, writing)
+        if not outside.any():
+            return
+        if writing and not region.outside(address, size, False).any():
+            at = address[outside][:1]
+            name = next(extent.name for extent in region.extents if extent.holds(at, 1)[0])
+            raise SimError(f"store to {name}, which is read-only")
+        raise self._out_of_bounds(int(address[outside][0]), writing)
+
+    def _out_of_bounds(self, address: int, writing: bool) -> SimError:
+        message = f"global {'store' if writing else 'load'} out of bounds at {address % 2**64:#x}"
+        extents = [extent for region in self.regions for extent in region.extents]
+        if extents:
+            near = min(extents, key=lambda e: max(e.start - address, address - e.end + 1))
+            message += (
+                f", byte {address - near.start} from the start of {near.name}, "
+                f"which spans {near.end - near.start} bytes{' with gaps' if near.axes else ''}"
+            )
+        return SimError(message)
+
+
+def read_pieces(memory: Array, offset: Array, size: int) -> Array:
+    """A row of `size` bytes for each aligned offset."""
+    return memory.reshape(-1, size).take(offset >> (size.bit_length() - 1), axis=0)
+
+
+def write_pieces(memory: Array, offset: Array, data: Array) -> None:
+    size = data.shape[1]
+    piece = f"V{size}"
+    memory.view(piece).put(offset >> (size.bit_length() - 1), data.view(piece))
+
+
+def check_alignment(address: Array, size: int, what: str) -> None:
+    if size > 1 and np.bitwise_or.reduce(address, None) & (size - 1):
+        bad = int(address[address % size != 0][0])
+        raise SimError(f"misaligned {what} address {bad:#x}: it must be a multiple of {size}")

@@ -1,0 +1,221 @@
+"""The state spaces as a batch sees them. Every access is checked and counted here.
+
+An access is a set of lanes, an int64 address for each, and a size; data is a row of bytes per lane.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator
+
+import numpy as np
+
+from tilec.sim.checks.clocks import THREADS, Clocks
+from tilec.sim.checks.global_races import GlobalRaces
+from tilec.sim.checks.shared_races import Access, SharedRaces
+from tilec.sim.counters import Meter
+from tilec.sim.errors import SimError, Site
+from tilec.sim.lanes import WARP, Array, Lanes
+from tilec.sim.machine.host_memory import (
+    HostMemory,
+    Region,
+    Rows,
+    check_alignment,
+    read_pieces,
+    write_pieces,
+)
+
+WINDOW_SHIFT = 56
+WINDOWS = {"global": 0, "shared": 1 << WINDOW_SHIFT, "local": 2 << WINDOW_SHIFT}
+"""What `cvta` adds to make a generic address. No host address comes near the two windows."""
+
+Update = Callable[[Array, Array, Array], tuple[Array, Array]]
+"""An atomic: from the threads, their locations and the bytes there, to (bytes seen, bytes left)."""
+
+UNWRITTEN = 0xFF  # reads as NaN in every float type, and as -1
+
+
+class Space(ABC):
+    @abstractmethod
+    def load(self, site: Site, lanes: Lanes, address: Array, size: int) -> Array: ...
+
+    @abstractmethod
+    def store(self, site: Site, lanes: Lanes, address: Array, data: Array) -> None: ...
+
+    def update(self, site: Site, lanes: Lanes, address: Array, size: int, how: Update) -> Array:
+        raise SimError("atomics work only on global and shared memory")
+
+
+class GlobalSpace(Space):
+    def __init__(self, host: HostMemory, meter: Meter, clocks: Clocks | None):
+        self.host, self.meter = host, meter
+        self.races = GlobalRaces(clocks) if clocks else None
+
+    def load(
+        self,
+        site: Site,
+        lanes: Lanes,
+        address: Array,
+        size: int,
+        kind: Hashable = THREADS,
+        used: Array | None = None,
+    ) -> Array:
+        """`used` limits each lane to the first bytes of its piece; the others read as zero."""
+        data = np.empty((len(address), size), np.uint8)
+        for region, rows, offset in self._locate(site, lanes, address, size, False, used):
+            data[rows] = region.read(offset, size)
+            if self.races and region.writable:
+                whole = slice(None) if used is None else used[rows] == size
+                warp = lanes.warp[rows][whole]
+                self.races.record(site, region.base, warp, offset[whole], size, False, kind=kind)
+        if used is not None:
+            data[np.arange(size) >= used[:, None]] = 0
+        return data
+
+    def store(self, site: Site, lanes: Lanes, address: Array, data: Array) -> None:
+        size = data.shape[1]
+        for region, rows, offset in self._locate(site, lanes, address, size, True):
+            self.host.write(region, offset, data[rows])
+            if self.races:
+                warp = lanes.warp[rows]
+                self.races.record(site, region.base, warp, offset, size, True, data[rows])
+
+    def update(self, site: Site, lanes: Lanes, address: Array, size: int, how: Update) -> Array:
+        seen = np.empty((len(address), size), np.uint8)
+        for region, rows, offset in self._locate(site, lanes, address, size, True):
+            seen[rows], left = how(lanes.index[rows], offset, region.read(offset, size))
+            self.host.write(region, offset, left, compare=True)
+            if self.races:
+                self.races.record(site, region.base, lanes.warp[rows], offset, size, True)
+        return seen
+
+    def _locate(
+        self,
+        site: Site,
+        lanes: Lanes,
+        address: Array,
+        size: int,
+        writing: bool,
+        used: Array | None = None,
+    ) -> list[tuple[Region, Rows, Array]]:
+        check_alignment(address, size, "global")
+        parts = list(self.host.locate(address, size if used is None else used, writing))
+        if not site.opcode.startswith(("ld.const", "ld.param")):
+            self.meter.global_access(site, lanes, as_allocated(parts[0][0], address), size)
+        return [(region, rows, address[rows] - region.base) for region, rows in parts]
+
+
+def as_allocated(region: Region, address: Array) -> Array:
+    """Addresses for counting sectors: a GPU aligns an array to a sector, NumPy to half of one."""
+    return address - (region.start & 16)
+
+
+class SharedSpace(Space):
+    def __init__(self, blocks: int, warps: int, size: int, meter: Meter, clocks: Clocks | None):
+        self.size, self.meter = size, meter
+        self.stride = max(-(-size // 32) * 32, 32)
+        self.bytes = np.full(blocks * self.stride, UNWRITTEN, np.uint8)
+        self._block_start = np.arange(blocks).repeat(warps) * self.stride
+        self.races = SharedRaces(clocks, self.stride) if clocks else None
+
+    def offsets(self, warp: Array, address: Array, size: int) -> Array:
+        """Check addresses, and turn them into offsets into the memory of the whole batch."""
+        check_alignment(address, size, "shared")
+        if int(address.view(np.uint64).max()) + size > self.size:
+            bad = address[(address < 0) | (address + size > self.size)][0]
+            raise SimError(
+                f"shared access out of bounds: {size} bytes at address {bad}, "
+                f"but the block has {self.size} bytes"
+            )
+        offset: Array = self._block_start.take(warp) + address
+        return offset
+
+    def load(self, site: Site, lanes: Lanes, address: Array, size: int) -> Array:
+        return self.read(self._access(site, lanes, address, size, THREADS))
+
+    def store(
+        self, site: Site, lanes: Lanes, address: Array, data: Array, kind: Hashable = THREADS
+    ) -> None:
+        self.write(self._access(site, lanes, address, data.shape[1], kind), data)
+
+    def update(self, site: Site, lanes: Lanes, address: Array, size: int, how: Update) -> Array:
+        access = self._access(site, lanes, address, size, THREADS)
+        seen, left = how(lanes.index, access.offset, self.read(access))
+        self.write(access, left)
+        return seen
+
+    def read(self, access: Access) -> Array:
+        if self.races:
+            self.races.read(access)
+        return read_pieces(self.bytes, access.offset, access.size)
+
+    def write(self, access: Access, data: Array) -> None:
+        def held() -> Array:
+            return read_pieces(self.bytes, access.offset, access.size)
+
+        if self.races:
+            self.races.write(access, lambda: np.asarray((held() == data).all(1)))
+        write_pieces(self.bytes, access.offset, data)
+        if self.races and not access.site.strong and held().tobytes() != data.tobytes():
+            address = access.offset[(held() != data).any(1)][0] % self.stride
+            raise SimError(
+                f"race in shared memory: two threads of {access.site} "
+                f"write different values to shared address {address}"
+            )
+
+    def _access(self, site: Site, lanes: Lanes, at: Array, size: int, kind: Hashable) -> Access:
+        offset = self.offsets(lanes.warp, at, size)
+        self.meter.shared_access(site, lanes, at, size)
+        return Access(site, lanes.warp, lanes.lane, offset, size, kind)
+
+
+class LocalSpace(Space):
+    """Each thread's own bytes: its `.local` variables and the parameters of its calls."""
+
+    def __init__(self, warps: int, size: int):
+        self.size, self.stride = size, -(-size // 32) * 32
+        self.bytes = np.full(warps * WARP * self.stride, UNWRITTEN, np.uint8)
+
+    def load(self, site: Site, lanes: Lanes, address: Array, size: int) -> Array:
+        return read_pieces(self.bytes, self._offsets(lanes, address, size), size)
+
+    def store(self, site: Site, lanes: Lanes, address: Array, data: Array) -> None:
+        write_pieces(self.bytes, self._offsets(lanes, address, data.shape[1]), data)
+
+    def _offsets(self, lanes: Lanes, address: Array, size: int) -> Array:
+        check_alignment(address, size, "local")
+        if int(address.view(np.uint64).max()) + size > self.size:
+            raise SimError(f"local access out of bounds: a thread has {self.size} bytes")
+        offset: Array = lanes.index * self.stride + address
+        return offset
+
+
+class GenericSpace(Space):
+    """Sends each lane to the space whose window holds its address."""
+
+    def __init__(self, spaces: dict[str, Space]):
+        self._spaces = spaces
+
+    def load(self, site: Site, lanes: Lanes, address: Array, size: int) -> Array:
+        data = np.empty((len(address), size), np.uint8)
+        for space, rows, part, at in self._route(lanes, address):
+            data[rows] = space.load(site, part, at, size)
+        return data
+
+    def store(self, site: Site, lanes: Lanes, address: Array, data: Array) -> None:
+        for space, rows, part, at in self._route(lanes, address):
+            space.store(site, part, at, data[rows])
+
+    def update(self, site: Site, lanes: Lanes, address: Array, size: int, how: Update) -> Array:
+        seen = np.empty((len(address), size), np.uint8)
+        for space, rows, part, at in self._route(lanes, address):
+            seen[rows] = space.update(site, part, at, size, how)
+        return seen
+
+    def _route(self, lanes: Lanes, address: Array) -> Iterator[tuple[Space, Array, Lanes, Array]]:
+        window = address >> WINDOW_SHIFT << WINDOW_SHIFT
+        window[(window != WINDOWS["shared"]) & (window != WINDOWS["local"])] = WINDOWS["global"]
+        for name, start in WINDOWS.items():
+            rows = window == start
+            if rows.any():
+                yield self._spaces[name], rows, lanes.select(rows), address[rows] - start

@@ -1,0 +1,320 @@
+"""Turn a kernel's statements into basic blocks of steps, once for each PTX text.
+
+Calls are inlined. A step computes its result for all the threads of the batch, so when only some
+are active, the old values of the others are put back at the end of the basic block. Most registers
+never leave their block: they need no such merge, and are dropped after their last use.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tilec.sim.errors import SimError, Site
+from tilec.sim.instructions.control import RETURN_LABEL, exit_threads
+from tilec.sim.instructions.decoding import RULES, Instruction, Together
+from tilec.sim.instructions.names import UNDEFINED, RegisterFile, Scope, Symbol, Target
+from tilec.sim.instructions.printing import call_parts
+from tilec.sim.lanes import WARP, Array
+from tilec.sim.machine.batch import Batch, Step
+from tilec.sim.ptx.syntax import (
+    Brace,
+    Function,
+    Label,
+    Module,
+    Operation,
+    Registers,
+    Statement,
+    Variable,
+    parse,
+)
+
+MAX_CALL_DEPTH = 64
+_DROP_INTERVAL = 16  # instructions between two sweeps of dead registers
+
+
+@dataclass
+class BasicBlock:
+    sites: list[Site] = field(default_factory=list)
+    steps: list[tuple[Site, Step]] = field(default_factory=list)
+    outputs: list[int] = field(default_factory=list)  # the written registers that outlive it
+    # The instruction with the widest need for convergence. The threads meet before the block.
+    meeting: Instruction | None = None
+    # The step that sends the threads on, and its guard; with none, they fall through.
+    transfer: tuple[Site, Step, tuple[int, bool] | None] | None = None
+
+
+@dataclass
+class Program:
+    kernel: Function
+    blocks: list[BasicBlock]
+    file: RegisterFile
+    variables: dict[str, Variable]
+    parameter_offsets: list[int]
+    parameter_bytes: int
+    local_bytes: int
+    wgmma_registers: int
+
+
+@functools.lru_cache(maxsize=32)
+def load_program(ptx: str, entry: str | None) -> Program:
+    module = parse(ptx)
+    kernels = {name: f for name, f in module.functions.items() if f.is_entry}
+    if entry not in kernels and (entry is not None or len(kernels) != 1):
+        raise SimError(
+            f"`entry` must name one of the PTX's kernels: {', '.join(kernels) or 'none'}"
+        )
+    kernel = kernels[entry or next(iter(kernels))]
+
+    decoder = _Decoder(module)
+    scope, offsets, size = Scope(decoder.file, decoder.globals), [], 0
+    for parameter in kernel.parameters:
+        offsets.append(size + -size % parameter.align)
+        size = offsets[-1] + parameter.size
+        scope.names[parameter.name] = Symbol("param", parameter, offsets[-1])
+    decoder.function(kernel, scope, [])
+
+    runs = [run for run in decoder.runs if run]
+    watched = _watch_wgmma_registers([ins for run in runs for ins, _ in run])
+    blocks = _make_blocks(runs, watched)
+    last = blocks[-1].sites[-1] if blocks else Site(0, "exit")
+    blocks.append(BasicBlock(transfer=(last, exit_threads, None)))
+    variables = {variable.name: variable for variable in module.variables}
+    return Program(
+        kernel, blocks, decoder.file, variables, offsets, size, decoder.local_bytes, len(watched)
+    )
+
+
+Run = list[tuple[Instruction, Step]]
+
+
+class _Decoder:
+    """Decodes statements into runs of instructions with one way in and one way out."""
+
+    def __init__(self, module: Module):
+        self.module, self.file = module, RegisterFile()
+        self.globals = Scope(self.file)
+        self.runs: list[Run] = [[]]
+        self.local_bytes = self._stack_top = 0
+        for variable in module.variables:
+            self._declare(variable, self.globals)
+
+    def function(self, function: Function, scope: Scope, callers: list[Function]) -> None:
+        end = scope.labels[RETURN_LABEL] = Target()
+        open_scopes = [(scope, self._stack_top)]
+        for statement, current in _with_scopes(function.body, scope):
+            match statement:
+                case Operation():
+                    try:
+                        self._operation(statement, current, [*callers, function])
+                    except SimError as error:
+                        raise error.at(statement.site) from None
+                case Label(name):
+                    self._place(current.labels[name])
+                case Registers(bits, names):
+                    for name in names:
+                        current.declare_register(name, bits)
+                case Variable():
+                    self._declare(statement, current)
+                case Brace(opens=True):
+                    open_scopes.append((current, self._stack_top))
+                case Brace():
+                    self._stack_top = open_scopes.pop()[1]
+        self._stack_top = open_scopes.pop()[1]
+        self._place(end)
+
+    def _declare(self, variable: Variable, scope: Scope) -> None:
+        if variable.space in ("local", "param"):
+            offset = self._stack_top + -self._stack_top % variable.align
+            self._stack_top = offset + variable.size
+            self.local_bytes = max(self.local_bytes, self._stack_top)
+            scope.names[variable.name] = Symbol("local", variable, offset)
+        else:
+            scope.names[variable.name] = Symbol(variable.space, variable)
+
+    def _end_run(self) -> None:
+        if self.runs[-1]:
+            self.runs.append([])
+
+    def _place(self, target: Target) -> None:
+        self._end_run()
+        target.block = len(self.runs) - 1
+
+    def _operation(self, operation: Operation, scope: Scope, callers: list[Function]) -> None:
+        ins = Instruction(operation, scope)
+        if ins.name == "call" and call_parts(ins.texts)[1] in self.module.functions:
+            self._inline(ins, callers)
+            return
+        if ins.name not in RULES:
+            raise ins.unknown()
+        step = RULES[ins.name](ins)
+        ins.finish()
+        if ins.members is not None:  # its mask is read before the run starts
+            self._end_run()
+        self.runs[-1].append((ins, step))
+        if ins.transfers or ins.ends_block or ins.members is not None:
+            self._end_run()
+
+    def _inline(self, call: Instruction, callers: list[Function]) -> None:
+        results, name, arguments = call_parts(call.texts)
+        callee = self.module.functions[name]
+        formal, actual = [*callee.results, *callee.parameters], [*results, *arguments]
+        if callee in callers or len(callers) > MAX_CALL_DEPTH:
+            raise SimError(f"the call to `{name}` is recursive or too deep, which is not supported")
+        if len(formal) != len(actual) or call.guard:
+            raise SimError(f"the call to `{name}` is guarded, or does not match its declaration")
+        scope = Scope(self.file, self.globals)
+        for variable, text in zip(formal, actual, strict=True):
+            scope.names[variable.name] = call.scope.find(text)
+        self.function(callee, scope, callers)
+
+
+def _with_scopes(body: list[Statement], scope: Scope) -> Iterator[tuple[Statement, Scope]]:
+    """Pair statements with their scopes, whose labels are all known in advance."""
+    scopes = []
+    for statement in body:
+        if isinstance(statement, Brace):
+            scope = Scope(scope.file, scope) if statement.opens else scope.parent or scope
+        elif isinstance(statement, Label):
+            scope.labels[statement.name] = Target()
+        scopes.append(scope)
+    return zip(body, scopes, strict=True)
+
+
+def _make_blocks(runs: list[Run], watched: dict[int, int]) -> list[BasicBlock]:
+    # A register is private to a run if that run alone uses it, and starts by overwriting it.
+    owner: dict[int, int | None] = {}
+    last_use: dict[int, Instruction] = {}
+    for number, run in enumerate(runs):
+        for ins, _ in run:
+            for slot in ins.reads:
+                if owner.get(slot) != number:
+                    owner[slot] = None
+                last_use[slot] = ins
+            fresh = None if ins.guard or ins.transfers else number
+            for slot in ins.writes:
+                if owner.setdefault(slot, fresh) != number:
+                    owner[slot] = None
+                last_use[slot] = ins
+    dying: dict[Instruction, list[int]] = {}
+    for slot, ins in last_use.items():
+        if owner[slot] is not None:
+            dying.setdefault(ins, []).append(slot)
+
+    blocks = []
+    for run in runs:
+        block, dead = BasicBlock([ins.site for ins, _ in run]), []
+        for position, (ins, step) in enumerate(run, 1):
+            if ins.together > (block.meeting.together if block.meeting else Together.NONE):
+                block.meeting = ins
+            if ins.transfers:
+                whole = _in_order([*ins.before, _in_whole_warps(ins, step)])
+                block.transfer = ins.site, whole, ins.guard
+                break
+            block.steps.append((ins.site, _complete(ins, step, watched)))
+            dead += dying.get(ins, ())
+            if position % _DROP_INTERVAL == 0 and dead:
+                block.steps.append((ins.site, functools.partial(_drop, dead)))
+                dead = []
+        written = {slot for ins, _ in run if not ins.transfers for slot in ins.writes}
+        block.outputs = [slot for slot in written if owner[slot] is None]
+        blocks.append(block)
+    return blocks
+
+
+def _drop(slots: list[int], batch: Batch) -> None:
+    for slot in slots:
+        batch.registers[slot] = batch.launch.registers[slot]
+
+
+def _in_order(steps: list[Step]) -> Step:
+    def step(batch: Batch) -> None:
+        for part in steps:
+            part(batch)
+
+    return steps[0] if len(steps) == 1 else step
+
+
+def _complete(ins: Instruction, step: Step, watched: dict[int, int]) -> Step:
+    """Surround a step with its operand conversions, its hazard check and its guard."""
+    if ins.before or ins.after:
+        step = _in_order([*ins.before, step, *ins.after])
+    if watched and (check := _wgmma_check(ins, watched)):
+        step = _in_order([check, step])
+    if ins.guard is None:
+        return step
+    (predicate, value), writes, inner = ins.guard, ins.writes, _in_whole_warps(ins, step)
+
+    def guarded(batch: Batch) -> None:
+        lanes = batch.lanes
+        batch.lanes = chosen = lanes.where(batch.registers[predicate], value)
+        if chosen is lanes:
+            step(batch)
+        elif chosen:
+            old = [batch.registers[slot] for slot in writes]
+            inner(batch)
+            restore_inactive(batch, writes, old)
+        batch.lanes = lanes
+
+    return guarded
+
+
+def _in_whole_warps(ins: Instruction, step: Step) -> Step:
+    """Check that a guard leaves an aligned instruction whole warps, or whole warpgroups."""
+    if ins.guard is None or ins.together < Together.WARP:
+        return step
+    team, size = ("warp", WARP) if ins.together == Together.WARP else ("warpgroup", 4 * WARP)
+
+    def checked(batch: Batch) -> None:
+        rows = batch.threads.existing.mask.reshape(-1, size), batch.lanes.mask.reshape(-1, size)
+        if ((rows[0] != rows[1]).any(1) & rows[1].any(1)).any():
+            raise SimError(f"`{batch.site.opcode}` is reached by only part of a {team}")
+        step(batch)
+
+    return checked
+
+
+def restore_inactive(batch: Batch, slots: list[int], old: list[Array]) -> None:
+    """Give the inactive threads back the values that they had in these registers."""
+    registers, mask = batch.registers, batch.lanes.mask
+    for slot, value in zip(slots, old, strict=True):
+        if value is not registers[slot] and value is not UNDEFINED.get(8 * value.itemsize):
+            registers[slot] = np.where(mask, registers[slot], value)
+
+
+def _is_copy(ins: Instruction) -> bool:
+    return ins.name == "mov" and len(ins.writes) == 1 and "{" not in ins.texts[1]
+
+
+def _watch_wgmma_registers(instructions: list[Instruction]) -> dict[int, int]:
+    """Number the registers of every wgmma, and those that are copied from or to them."""
+    watched = {slot for ins in instructions for slots in ins.product or () for slot in slots}
+    if not watched:
+        return {}
+    copies = [{*ins.reads[-1:], *ins.writes} for ins in instructions if _is_copy(ins)]
+    while linked := [pair for pair in copies if not pair <= watched and pair & watched]:
+        watched = watched.union(*linked)
+    return {slot: number for number, slot in enumerate(watched)}
+
+
+def _wgmma_check(ins: Instruction, watched: dict[int, int]) -> Step | None:
+    reads, writes = (
+        [watched[s] for s in slots if s in watched] for slots in (ins.reads, ins.writes)
+    )
+    if not writes and not reads:
+        return None
+    product = [[watched[slot] for slot in slots] for slots in ins.product or ()]
+    is_copy = _is_copy(ins)
+
+    def check(batch: Batch) -> None:
+        if batch.wgmma and product:
+            batch.wgmma.issue(batch.site, batch.lanes.warps, *product)
+        elif batch.wgmma and not is_copy:
+            batch.wgmma.use(batch.site, batch.lanes.warps, reads, writes)
+        elif batch.wgmma and reads and writes:
+            batch.wgmma.copy(batch.lanes.warps, writes[0], reads[-1])
+
+    return check

@@ -1,0 +1,191 @@
+"""Split PTX text into functions, declarations and statements.
+
+Operands stay as text, because their meaning depends on the opcode. For example,
+`@!%p1 ld.global.v2.b32 {%r1, %r2}, [%rd1+8];` becomes the guard `!%p1`, the opcode
+`ld.global.v2.b32`, and the operands `{%r1,%r2}` and `[%rd1+8]`.
+"""
+
+from __future__ import annotations
+
+import codecs
+import math
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tilec.sim.errors import SimError, Site, Source
+from tilec.sim.ptx.types import BITS
+
+
+class Operation(NamedTuple):
+    site: Site
+    guard: str | None
+    operands: list[str]
+
+
+class Label(NamedTuple):
+    name: str
+
+
+class Registers(NamedTuple):
+    """A `.reg` declaration. A name such as `%r<8>` stands for `%r0` to `%r7`."""
+
+    bits: int
+    names: list[str]
+
+
+class Brace(NamedTuple):
+    opens: bool
+
+
+@dataclass(eq=False)
+class Variable:
+    name: str
+    space: str
+    type: str
+    size: int  # in bytes; 0 for dynamic shared memory
+    align: int
+    initial: list[str]
+
+
+Statement = Operation | Label | Registers | Brace | Variable
+
+
+@dataclass(eq=False)
+class Function:
+    name: str
+    is_entry: bool
+    results: list[Variable]
+    parameters: list[Variable]
+    directives: dict[str, tuple[int, ...]]  # `.reqntid 128` and the like
+    body: list[Statement] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Module:
+    functions: dict[str, Function] = field(default_factory=dict)
+    variables: list[Variable] = field(default_factory=list)
+
+
+_STRING = r'"(?:[^"\\\n]|\\.)*"'
+_COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?\*/", re.DOTALL)
+_FILE = re.compile(rf"\.file\s+(\d+)\s+({_STRING})(?:[ \t]+({_STRING}))?")
+_LINKAGE = r"(?:\.(?:visible|extern|weak|common)\s+)*"
+_STATEMENT = re.compile(
+    rf"""\s*(?:
+      (?P<operation>(?:@(?P<guard>!?[%\w$]+)\s+)?
+          (?P<opcode>[a-z]\w*(?:\.\w+(?:::\w+)*)*)(?![\w$]|\s*:)(?P<operands>[^;]*);)
+    | \.loc\s+(?P<loc>\d+\s+\d+\s+\d+)[^\n]*
+    | (?P<label>[%\w$]+)\s*:
+    | (?P<brace>[{{}}])
+    | \.reg\s+\.(?P<registers>[^;]*);
+    | (?P<ignored>\.(?:version|target|address_size\s+64|file)\b[^\n]*
+          | \.pragma\s[^;]*; | \.section\s[^{{]*\{{[^}}]*\}})
+    | {_LINKAGE}\.(?P<function>(?:entry|func)\b[^{{;]*[{{;])
+    | {_LINKAGE}(?P<variable>\.(?:shared|local|const|global|param)\b[^;]*);
+    | (?P<unknown>\S[^\n]*)
+    )""",
+    re.VERBOSE,
+)
+_OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|\([^)]*\)|[^,]+")
+_HEADER = re.compile(r"(entry|func)\s*(?:\(([^)]*)\))?\s*([%\w$]+)\s*(?:\(([^)]*)\))?([^()]*)")
+_VARIABLE = re.compile(r"((?:\.\w+(?:\s+\d+)?\s*)+)([%\w$]+)\s*((?:\[\d*\]\s*)*)(?:=(.*))?", re.S)
+_DIRECTIVES = {"reqntid", "maxntid", "minnctapersm", "maxnctapersm", "maxnreg", "noreturn"}
+
+
+def parse(text: str) -> Module:
+    text = _COMMENT.sub(_blank_comment, text)
+    files = {int(number): _path(parts) for number, *parts in _FILE.findall(text)}
+    module = Module()
+    body: list[Statement] = []
+    source: Source | None = None
+    depth, line, position = 0, 1, 0
+    for match in _STATEMENT.finditer(text.rstrip()):
+        kind = match.lastgroup or ""
+        start, content = match.start(kind), match[kind]
+        line += text.count("\n", position, start)
+        position = start
+        try:
+            if kind == "operation" and depth:
+                site = Site(line, match["opcode"], source)
+                body.append(Operation(site, match["guard"], split(match["operands"])))
+            elif kind == "loc":
+                file, row, column = map(int, content.split())
+                source = (files[file], row, column) if row and file in files else None
+            elif kind == "label" and depth:
+                body.append(Label(content))
+            elif kind == "brace" and depth:
+                depth += 1 if content == "{" else -1
+                if depth:
+                    body.append(Brace(content == "{"))
+            elif kind == "registers" and depth:
+                body.append(_registers(content))
+            elif kind == "variable":
+                (body if depth else module.variables).append(_variable(content))
+            elif kind == "function" and not depth:
+                if content.endswith("{"):
+                    function = _function(content[:-1])
+                    module.functions[function.name] = function
+                    body, depth, source = function.body, 1, None
+            elif kind != "ignored":
+                raise SimError(f"cannot read `{content[:60].strip()}`")
+        except SimError as error:
+            raise error.at(Site(line, "", source)) from None
+    if depth:
+        raise SimError("the text ends inside a function", line)
+    return module
+
+
+def split(operands: str) -> list[str]:
+    """Split at the commas outside brackets, and drop all spaces."""
+    return _OPERAND.findall("".join(operands.split()))
+
+
+def _blank_comment(match: re.Match[str]) -> str:
+    return match[0] if match[0][0] == '"' else "\n" * match[0].count("\n")
+
+
+def _path(quoted: list[str]) -> str:
+    """Join a `.file`'s folder and name. LLVM writes bytes outside ASCII as octal escapes."""
+    text = "/".join(part[1:-1] for part in quoted if part)
+    unescaped = codecs.decode(text.encode(errors="replace"), "unicode_escape", "replace")
+    return unescaped.encode("latin-1", "replace").decode(errors="replace")
+
+
+def _registers(text: str) -> Registers:
+    match = re.fullmatch(r"(\w+)\s*([%\w$<>,\s]+)", text)
+    if not match or match[1] not in BITS:
+        raise SimError(f"cannot read the register declaration `.{text}`")
+    return Registers(BITS[match[1]], split(match[2]))
+
+
+def _variable(text: str) -> Variable:
+    match = _VARIABLE.fullmatch(text.strip())
+    attributes = re.findall(r"\.(\w+)(?:\s+(\d+))?", match[1]) if match else []
+    types = [name for name, _ in attributes if BITS.get(name, 0) >= 8]
+    if not match or len(types) != 1 or attributes[0][0] == "reg":
+        raise SimError(f"cannot read the declaration `{text.strip()[:60]}`")
+    names = dict(attributes)
+    element = BITS[types[0]] // 8 * (4 if "v4" in names else 2 if "v2" in names else 1)
+    initial = split(re.sub("[{}]", "", match[4] or ""))
+    count = math.prod(int(n) if n else len(initial) for n in re.findall(r"\[(\d*)\]", match[3]))
+    # After `.ptr`, the alignment is that of the memory pointed at.
+    align = element if "ptr" in names else int(names.get("align") or element)
+    return Variable(match[2], attributes[0][0], types[0], element * count, max(align, 1), initial)
+
+
+def _function(header: str) -> Function:
+    match = _HEADER.fullmatch(header)
+    if not match:
+        raise SimError("cannot read the function's header")
+    kind, results, name, parameters, tail = match.groups("")
+    directives = {}
+    for directive, numbers in re.findall(r"\.(\w+)([\d,\s]*)", tail):
+        if directive not in _DIRECTIVES:
+            raise SimError(f"the directive .{directive} is not supported")
+        directives[directive] = tuple(map(int, re.findall(r"\d+", numbers)))
+    outputs, inputs = (
+        [_variable(item) for item in items.split(",") if item.strip()]
+        for items in (results, parameters)
+    )
+    return Function(name, kind == "entry", outputs, inputs, directives)

@@ -1,0 +1,60 @@
+"""PTX's types and literals. A value of any type is stored as unsigned bits of its width."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+
+from tilec.sim.errors import SimError
+
+INTEGERS = tuple(f"{kind}{bits}" for kind in "bus" for bits in (8, 16, 32, 64))
+BITS = {name: int(name[1:]) for name in INTEGERS} | {
+    "pred": 1,
+    "f16": 16,
+    "bf16": 16,
+    "e4m3x2": 16,
+    "e5m2x2": 16,
+    "f16x2": 32,
+    "bf16x2": 32,
+    "tf32": 32,
+    "f32": 32,
+    "f64": 64,
+}
+UNSIGNED: dict[int, np.dtype[Any]] = {1: np.dtype(bool)} | {
+    bits: np.dtype(f"u{bits // 8}") for bits in (8, 16, 32, 64)
+}
+
+_INTEGER = re.compile(r"-?(?:0[xX][0-9a-fA-F]+|0[bB][01]+|(0[0-7]*)|[1-9]\d*)U?")
+_HEX_FLOAT = re.compile(r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}")
+_DECIMAL = re.compile(r"-?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?")
+
+
+def integer_dtype(name: str) -> np.dtype[Any]:
+    """The NumPy type that orders and extends the bits of `name` as PTX does."""
+    return np.dtype(f"i{BITS[name] // 8}") if name[0] == "s" else UNSIGNED[BITS[name]]
+
+
+def integer(text: str) -> int:
+    match = _INTEGER.fullmatch(text)
+    if not match or len(text) > 70:
+        raise SimError(f"expected an integer constant, not `{text}`")
+    return int(text.rstrip("U"), 8 if match[1] else 0)
+
+
+def literal(text: str, type_name: str) -> int:
+    """The bits of a constant used as a `type_name`."""
+    bits = BITS[type_name]
+    if _HEX_FLOAT.fullmatch(text):
+        raw, width = int(text[2:], 16), 4 * (len(text) - 2)
+        if width == bits:
+            return raw
+        value = float(np.array(raw, UNSIGNED[width]).view(f"f{width // 8}"))
+    elif type_name in ("f32", "f64") and _DECIMAL.fullmatch(text):
+        value = float(text)
+    else:
+        return integer(text) != 0 if bits == 1 else integer(text) % (1 << bits)
+    if bits < 32:
+        raise SimError(f"`{text}` is not a constant of type .{type_name}")
+    return int(np.array(value, f"f{bits // 8}").view(UNSIGNED[bits]))
