@@ -65,6 +65,10 @@ def add_an_odd_tile(body):
         ops.iota(size=3)
 
 
+def invent_an_order(body):
+    body.ops[-1].attrs["order"] = "strong"
+
+
 def forget_a_producer(body):
     body.ops[0].results = [Value(body.ops[0].result.type)]
 
@@ -76,6 +80,7 @@ def forget_a_producer(body):
         (change_a_result, r"should be \(f32\[8\]\)"),
         (read_in_a_combiner, "pure"),
         (add_an_odd_tile, "power of two"),
+        (invent_an_order, "order cannot be"),
         (forget_a_producer, "producer"),
     ],
 )

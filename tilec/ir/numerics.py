@@ -79,8 +79,8 @@ def _narrow(x: Array, target: DType, mode: str) -> Array:
     info = ml_dtypes.finfo(target.numpy)
     digits = 10 if target is dtypes.tfloat32 else info.nmant
     largest = (2 - 2.0**-digits) * 2.0**127 if target is dtypes.tfloat32 else float(info.max)
-    if target is dtypes.float8_e8m0fnu:  # It has neither a sign nor a zero.
-        x = np.maximum(np.abs(x), float(info.smallest_normal))
+    if float(info.min) >= 0:  # It has no sign, and perhaps no zero.
+        x = np.maximum(np.abs(x), float(info.min))
     unit = np.maximum(np.frexp(x)[1] - 1, info.minexp) - digits
     y = np.ldexp(_TO_WHOLE[mode](np.ldexp(x, -unit)), unit)
     if target is dtypes.float4_e2m1fn:  # It has no NaN.

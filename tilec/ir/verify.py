@@ -1,9 +1,44 @@
 """Checks the invariants that every pass must keep. A failure is a fault in whoever wrote the IR."""
 
+from collections.abc import Callable
+from typing import Any
+
 from tilec.ir import ops
 from tilec.ir.core import Block, Kernel, Op, Value
 from tilec.ir.errors import TileError, TileInternalError
 from tilec.ir.types import ArrayType, ListType, TileType
+
+
+def _one_of(*options: object) -> Callable[[Any], bool]:
+    return lambda value: value in options
+
+
+def _each(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, tuple) and all(map(test, value))
+
+
+def _positive(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+# The attributes that no type rule examines. Later stages add ops, for which these do not hold.
+_OWN_OPS = {getattr(ops, name) for name in ops.__all__}
+_ATTRIBUTES: dict[str, Callable[[Any], bool]] = {
+    **dict.fromkeys(
+        ["ftz", "propagate_nan", "check_bounds", "allow_tma", "reverse"], _one_of(False, True)
+    ),
+    **dict.fromkeys(["texts", "formats"], _each(lambda value: isinstance(value, str))),
+    "rounding": _one_of(None, "rn", "rz", "rm", "rp", "ra", "approx", "full"),
+    "order": _one_of("weak", "relaxed", "acquire", "release", "acq_rel"),
+    "scope": _one_of("none", "block", "cluster", "device", "sys"),
+    "combine": _one_of("add", "min", "max", "and", "or", "xor", "xchg"),
+    "action": _one_of("wait", "launch_dependents"),
+    "latency": _one_of(None, *range(1, 11)),
+    "axis": lambda value: type(value) is int and value >= 0,
+    "padding": lambda value: isinstance(value, int | float),
+    "divisor": _positive,
+    "steps": _each(_positive),
+}
 
 
 def verify(kernel: Kernel) -> None:
@@ -58,6 +93,10 @@ class _Verifier:
 
 
 def _check_types(op: Op) -> None:
+    if op.kind in _OWN_OPS:
+        for name, value in op.attrs.items():
+            if name in _ATTRIBUTES and not _ATTRIBUTES[name](value):
+                _check(False, op, f"{name} cannot be {value!r}")
     try:
         inferred = op.kind.infer(op)
     except TileError as error:

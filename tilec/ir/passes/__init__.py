@@ -7,12 +7,14 @@ from tilec.ir.passes.cse import merge_common_ops
 from tilec.ir.passes.dce import eliminate_dead_code
 from tilec.ir.passes.fold import fold
 from tilec.ir.passes.hoist import hoist_invariants
+from tilec.ir.passes.split_loops import split_masked_loops
 
 PASSES: list[Callable[[Kernel], Kernel]] = [
     fold,
     eliminate_dead_code,  # Folding leaves much behind, and the rest run faster without it.
     hoist_invariants,
     merge_common_ops,  # After hoisting, which brings the ops of sibling loops together.
+    split_masked_loops,  # Last, as it must see what is invariant and what is equal.
 ]
 
 
