@@ -73,6 +73,7 @@ tfloat32 = _float("tfloat32", "tf32", 32, np.float32, True)
 float8_e4m3fn = _float("float8_e4m3fn", "f8m3fn", 8, ml_dtypes.float8_e4m3fn, True)
 float8_e5m2 = _float("float8_e5m2", "f8m2", 8, ml_dtypes.float8_e5m2, True)
 float8_e8m0fnu = _float("float8_e8m0fnu", "f8m0fnu", 8, ml_dtypes.float8_e8m0fnu, True)
+float8_e5m3fnu = _float("float8_e5m3fnu", "f8m3fnu", 8, ml_dtypes.float8_e5m3fnu, True)
 float4_e2m1fn = _float("float4_e2m1fn", "f4m1fn", 4, ml_dtypes.float4_e2m1fn, True)
 
 ALL: tuple[DType, ...] = tuple(v for v in dict(globals()).values() if isinstance(v, DType))

@@ -1,0 +1,78 @@
+"""Reading an attribute. Properties and methods of the user's classes are inlined like any call."""
+
+import dataclasses
+import difflib
+from enum import Enum
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from tilec.frontend.evaluator import values
+from tilec.frontend.evaluator.calls import call
+from tilec.frontend.evaluator.frame import MISSING, Frame
+from tilec.frontend.evaluator.values import Method, Super, admit
+from tilec.frontend.language import checks
+from tilec.frontend.language.arrays import Array, RawArrayMemory, TiledView
+from tilec.frontend.language.memory import Slice
+from tilec.frontend.language.tile import Tile, describe
+from tilec.ir.dtypes import DType
+from tilec.ir.errors import TileTypeError
+
+# What kernels see of the language's own classes, besides their public methods.
+_PROPERTIES: dict[type, tuple[str, ...]] = {
+    Tile: ("dtype", "shape", "ndim"),
+    Array: ("dtype", "shape", "strides", "ndim"),
+    TiledView: ("dtype", "tile_shape", "traversal_steps"),
+    RawArrayMemory: ("dtype",),
+    Slice: ("start", "length"),
+    DType: ("name", "bitwidth"),
+}
+
+
+def _visible(cls: type) -> list[str]:
+    methods = [name for name, x in vars(cls).items() if isinstance(x, FunctionType)]
+    return [*_PROPERTIES[cls], *(name for name in methods if not name.startswith("_"))]
+
+
+_VISIBLE = {cls: _visible(cls) for cls in _PROPERTIES}
+
+
+def attribute(frame: Frame, owner: Any, name: str) -> Any:
+    """The value of `owner.name`, or a task that gives it."""
+    if type(owner) in (bool, int, float):
+        owner = checks.tile(owner)
+    candidates = _VISIBLE.get(type(owner), [])
+    if name in candidates:
+        found = getattr(owner, name)
+        return Method(found.__func__, owner) if isinstance(found, MethodType) else found
+    if isinstance(owner, dict) and name == "get":
+        return Method(dict.get, owner)
+    if isinstance(owner, ModuleType | type | Enum | Super) or values.is_record(owner):
+        found = _member(frame, owner, name)
+        if found is not MISSING:
+            return found
+        candidates = dir(owner)
+    close = difflib.get_close_matches(name, candidates, 1)
+    label = f"the module {owner.__name__}" if isinstance(owner, ModuleType) else describe(owner)
+    raise TileTypeError(
+        f"{label} has no attribute {name}", hint=f"did you mean {close[0]}?" if close else None
+    )
+
+
+def _member(frame: Frame, owner: Any, name: str) -> Any:
+    if values.is_record(owner) and any(f.name == name for f in dataclasses.fields(owner)):
+        return getattr(owner, name)
+    after = owner.cls if isinstance(owner, Super) else None
+    owner = owner.owner if after else owner
+    cls = owner if isinstance(owner, type) else type(owner)
+    bases = cls.__mro__[cls.__mro__.index(after) + 1 :] if after else cls.__mro__
+    found = next((vars(base)[name] for base in bases if name in vars(base)), MISSING)
+    if isinstance(found, classmethod):
+        return Method(found.__func__, cls)
+    if isinstance(found, staticmethod):
+        return found.__func__
+    if isinstance(found, property) and owner is not cls:
+        return call(frame, found.fget, [owner])
+    if isinstance(found, FunctionType):
+        return found if owner is cls else Method(found, owner)
+    found = found if after else getattr(owner, name, MISSING)
+    return found if found is MISSING else admit(found)

@@ -1,0 +1,296 @@
+"""Python's operators and built-in functions, for every kind of value.
+
+On tiles and numbers they call the language's built-ins, and on a dataclass its own methods.
+"""
+
+import ast
+import dataclasses
+import operator
+from enum import Enum
+from functools import partial
+from typing import Any
+
+from tilec.frontend.evaluator import values
+from tilec.frontend.evaluator.calls import call, construct, intrinsic, special_method
+from tilec.frontend.evaluator.frame import Binding, Frame, Task
+from tilec.frontend.language import arithmetic, checks, output, products
+from tilec.frontend.language.arrays import Array, ArrayList
+from tilec.frontend.language.promotion import cast, to_bool
+from tilec.frontend.language.tile import Tile, describe, number_of
+from tilec.ir import dtypes
+from tilec.ir.dtypes import DType
+from tilec.ir.errors import TileTypeError, TileValueError
+
+# Syntax, the name of its method, that of the reflected method, and the built-in.
+_BINARY_ROWS: list[tuple[Any, str, str, Any]] = [
+    (ast.Add, "add", "radd", arithmetic.add),
+    (ast.Sub, "sub", "rsub", arithmetic.sub),
+    (ast.Mult, "mul", "rmul", arithmetic.mul),
+    (ast.Div, "truediv", "rtruediv", arithmetic.truediv),
+    (ast.FloorDiv, "floordiv", "rfloordiv", arithmetic.floordiv),
+    (ast.Mod, "mod", "rmod", arithmetic.mod),
+    (ast.Pow, "pow", "rpow", arithmetic.pow),
+    (ast.MatMult, "matmul", "rmatmul", products.matmul),
+    (ast.BitAnd, "and", "rand", arithmetic.bitwise_and),
+    (ast.BitOr, "or", "ror", arithmetic.bitwise_or),
+    (ast.BitXor, "xor", "rxor", arithmetic.bitwise_xor),
+    (ast.LShift, "lshift", "rlshift", arithmetic.bitwise_lshift),
+    (ast.RShift, "rshift", "rrshift", arithmetic.bitwise_rshift),
+    (ast.Lt, "lt", "gt", arithmetic.less),
+    (ast.LtE, "le", "ge", arithmetic.less_equal),
+    (ast.Gt, "gt", "lt", arithmetic.greater),
+    (ast.GtE, "ge", "le", arithmetic.greater_equal),
+    (ast.Eq, "eq", "eq", arithmetic.equal),
+    (ast.NotEq, "ne", "ne", arithmetic.not_equal),
+    (divmod, "divmod", "rdivmod", arithmetic.divmod),
+]
+_BINARY = {row[0]: row[1:] for row in _BINARY_ROWS}
+_UNARY: dict[Any, tuple[str, Any]] = {
+    ast.USub: ("neg", arithmetic.negative),
+    ast.UAdd: ("pos", arithmetic.positive),
+    ast.Invert: ("invert", arithmetic.bitwise_not),
+    abs: ("abs", arithmetic.abs),
+}
+_NUMERIC = Tile | int | float
+
+
+def binary(frame: Frame, kind: Any, x: Any, y: Any, in_place: bool = False) -> Any:
+    """Apply a binary operator or a comparison, given as its class of syntax node."""
+    if kind in (ast.Is, ast.IsNot):
+        return _identical(x, y) == (kind is ast.Is)
+    if kind in (ast.In, ast.NotIn):
+        return _contains(frame, y, x, kind is ast.In)
+    if isinstance(x, _NUMERIC) and isinstance(y, _NUMERIC):
+        return call(frame, _BINARY[kind][2], (x, y))
+    return _binary_on_objects(frame, kind, x, y, in_place)
+
+
+def _binary_on_objects(frame: Frame, kind: Any, x: Any, y: Any, in_place: bool) -> Task:
+    name, reflected, builtin = _BINARY[kind]
+    attempts = [(x, f"i{name}", y)] * in_place + [(x, name, y), (y, reflected, x)]
+    for owner, method_name, other in attempts:
+        if method := special_method(owner, f"__{method_name}__"):
+            result = yield call(frame, method, [other])
+            if result is not NotImplemented:
+                return result
+    if kind is ast.Eq:
+        return (yield _equal(frame, x, y))
+    if kind is ast.NotEq:
+        return arithmetic.logical_not((yield binary(frame, ast.Eq, x, y)))
+    if kind is ast.Add and isinstance(x, tuple) and isinstance(y, tuple):
+        return values.bounded(x + y)
+    if kind is ast.Add and isinstance(x, str) and isinstance(y, str):
+        return output.join_parts([x, y])
+    return builtin(x, y)  # It names the operand that is wrong.
+
+
+def _identical(x: Any, y: Any) -> bool:
+    if x is None or y is None or all(isinstance(v, Enum | DType | bool) for v in (x, y)):
+        return x is y
+    raise TileTypeError(
+        f"`is` compares with None, or two enums, dtypes or constant bools, "
+        f"not {describe(x)} and {describe(y)}",
+        hint="use ==",
+    )
+
+
+def _equal(frame: Frame, x: Any, y: Any) -> Task:
+    if x is None or y is None:
+        return x is y
+    if any(isinstance(x, kind) and isinstance(y, kind) for kind in (str, Enum, DType)):
+        return bool(x == y)
+    if values.is_record(x) and values.is_record(y):
+        if type(x) is not type(y):
+            return False
+        names = [field.name for field in dataclasses.fields(x) if field.compare]
+        x, y = (tuple(getattr(record, name) for name in names) for record in (x, y))
+    if not (isinstance(x, tuple) and isinstance(y, tuple)):
+        raise TileTypeError(f"{describe(x)} and {describe(y)} cannot be compared")
+    result: Any = len(x) == len(y)
+    for a, b in zip(x, y, strict=False):
+        if result is False:
+            break
+        result = _both(result, (yield truth(frame, (yield binary(frame, ast.Eq, a, b)))))
+    return result
+
+
+def _both(a: Any, b: Any) -> Any:
+    if isinstance(a, bool) or isinstance(b, bool):
+        return (a and b) if isinstance(a, bool) else (b and a)
+    return a & b
+
+
+def _contains(frame: Frame, container: Any, item: Any, wanted: bool) -> Task:
+    absent: Any = True
+    if method := special_method(container, "__contains__"):
+        absent = arithmetic.logical_not((yield truth(frame, (yield call(frame, method, [item])))))
+    elif isinstance(container, dict):
+        absent = checks.instance(item, str, "a key") not in container
+    elif isinstance(container, tuple):
+        for member in container:
+            if absent is not False:
+                differs = yield binary(frame, ast.NotEq, item, member)
+                absent = _both(absent, (yield truth(frame, differs)))
+    else:
+        checks.refuse("what follows `in`", "a tuple", container)
+    return arithmetic.logical_not(absent) if wanted else absent
+
+
+def unary(frame: Frame, kind: Any, x: Any) -> Task:
+    if kind is ast.Not:
+        return arithmetic.logical_not(x if isinstance(x, Tile) else (yield truth(frame, x)))
+    name, builtin = _UNARY[kind]
+    if method := special_method(x, f"__{name}__"):
+        return (yield call(frame, method, ()))
+    return builtin(x)
+
+
+def truth(frame: Frame, value: Any, node: ast.AST | None = None) -> Task:
+    """A condition as a Python bool if it is known, and otherwise as a bool scalar."""
+    if node:
+        frame.locate(node)
+    if method := special_method(value, "__bool__") or special_method(value, "__len__"):
+        value = yield call(frame, method, ())
+    if isinstance(value, Tile) and value.shape:
+        hint = "choose by element with tilec.where, or reduce it with tilec.max or tilec.min"
+        checks.refuse("a condition", "a scalar", value, hint)
+    if isinstance(value, Array | ArrayList | values.Range):
+        checks.refuse("a condition", "a scalar", value, "to test for None, write `is not None`")
+    return to_bool(value) if isinstance(value, Tile) and value.number is None else bool(value)
+
+
+def subscript(frame: Frame, container: Any, key: Any) -> Any:
+    if method := special_method(container, "__getitem__"):
+        return call(frame, method, [key])
+    if isinstance(container, Tile):
+        return container[key]
+    if isinstance(container, ArrayList):
+        return container.item(key)
+    if isinstance(container, dict):
+        if checks.instance(key, str, "a key") not in container:
+            raise TileTypeError(f"there is no key {key!r} among {list(container)}")
+        return container[key]
+    if not isinstance(container, tuple):
+        hint = "use tilec.load or tilec.gather" if isinstance(container, Array) else None
+        raise TileTypeError(f"{describe(container)} takes no subscript", hint=hint)
+    if isinstance(key, slice):
+        bounds = (key.start, key.stop, key.step)
+        start, stop, step = (
+            b if b is None else checks.integer(b, "a slice's bound") for b in bounds
+        )
+        if step == 0:
+            raise TileValueError("the step of a slice cannot be zero")
+        return container[start:stop:step]
+    index = checks.integer(key, "an index into a tuple")
+    if not -len(container) <= index < len(container):
+        raise TileTypeError(f"index {index} is outside a tuple of length {len(container)}")
+    return container[index]
+
+
+def assign(frame: Frame, target: ast.expr, value: Any) -> Task:
+    if isinstance(target, ast.Name):
+        frame.path.variables[target.id] = Binding(value, target.lineno)
+    elif isinstance(target, ast.Subscript):
+        container, key = (yield frame.evaluate(target.value)), (yield frame.evaluate(target.slice))
+        yield set_item(frame, target, container, key, value)
+    else:
+        assert isinstance(target, ast.Tuple | ast.List)
+        frame.locate(target)
+        items = checks.instance(value, tuple, "a value that is unpacked")
+        if len(items) != len(target.elts):
+            raise TileValueError(f"{len(items)} values cannot go into {len(target.elts)} targets")
+        for part, item in zip(target.elts, items, strict=True):
+            yield assign(frame, part, item)
+
+
+def set_item(frame: Frame, node: ast.Subscript, container: Any, key: Any, value: Any) -> Any:
+    frame.locate(node)
+    if method := special_method(container, "__setitem__"):
+        return call(frame, method, [key, value])
+    hints = {Tile: "use tilec.insert or tilec.where", Array: "use tilec.store or tilec.scatter"}
+    message = f"an item of {describe(container)} cannot be assigned"
+    raise TileTypeError(message, hint=hints.get(type(container)))
+
+
+def _register_operators() -> None:
+    """Let `operator.add` and the like stand for their syntax, as in a `reduce`."""
+
+    def call_binary(kind: Any, frame: Frame, x: Any, y: Any, /) -> Any:
+        return binary(frame, kind, x, y)
+
+    def call_unary(kind: Any, frame: Frame, x: Any, /) -> Any:
+        return unary(frame, kind, x)
+
+    for kind, (name, _, _) in _BINARY.items():
+        intrinsic(getattr(operator, f"__{name}__", kind))(partial(call_binary, kind))
+    for kind, (name, _) in (_UNARY | {ast.Not: ("not", None)}).items():
+        intrinsic(getattr(operator, f"__{name}__"))(partial(call_unary, kind))
+    intrinsic(abs)(partial(call_unary, abs))
+    intrinsic(operator.getitem)(subscript)
+
+
+_register_operators()
+intrinsic(min)(lambda frame, x, y, /: arithmetic.minimum(x, y))
+intrinsic(max)(lambda frame, x, y, /: arithmetic.maximum(x, y))
+intrinsic(bool)(lambda frame, x=False, /: truth(frame, x))
+intrinsic(tuple)(lambda frame, x=(), /: checks.instance(x, tuple, "the argument of tuple"))
+intrinsic(slice)(lambda frame, start, stop, step, /: slice(start, stop, step))
+intrinsic(print)(lambda frame, *args, sep=" ", end="\n": output.print(*args, sep=sep, end=end))
+
+
+@intrinsic(dict.get)
+def _get(frame: Frame, keywords: dict[str, Any], key: Any, default: Any = None, /) -> Any:
+    return keywords.get(checks.instance(key, str, "a key"), default)
+
+
+@intrinsic(len)
+def _len(frame: Frame, value: Any, /) -> Any:
+    if method := special_method(value, "__len__"):
+        return call(frame, method, ())
+    if isinstance(value, ArrayList):
+        return value.length()
+    if not isinstance(value, tuple | dict):
+        hint = "use .shape[0]" if isinstance(value, Tile | Array) else None
+        raise TileTypeError(f"{describe(value)} has no len()", hint=hint)
+    return len(value)
+
+
+def _number(kind: type, frame: Frame, value: Any, /) -> Any:
+    known = value if isinstance(value, str) else number_of(value)
+    if known is None:
+        hint = "convert a run-time value with .astype()"
+        checks.refuse(f"the argument of {kind.__name__}", "a constant", value, hint)
+    try:
+        return checks.operand(kind(known))
+    except (ValueError, OverflowError):
+        raise TileValueError(f"{describe(known)} has no value as {kind.__name__}") from None
+
+
+intrinsic(int)(partial(_number, int))
+intrinsic(float)(partial(_number, float))
+
+
+@intrinsic(range)
+def _range(frame: Frame, first: Any, stop: Any = None, step: Any = 1, /) -> values.Range:
+    given = (0, first, step) if stop is None else (first, stop, step)
+    bounds = [checks.signed_scalar(x, "each argument of range") for x in given]
+    if bounds[2].number == 0:
+        checks.refuse("the step of a range", "positive or negative", 0)
+    wide = any(x.dtype is dtypes.int64 for x in bounds)
+    return values.Range(*(cast(x, dtypes.int64 if wide else dtypes.int32) for x in bounds))
+
+
+@intrinsic(dataclasses.replace)
+def _replace(frame: Frame, record: Any, /, **changes: Any) -> Any:
+    if not values.is_record(record):
+        checks.refuse("the first argument of replace", "a dataclass", record)
+    fields = {f.name: getattr(record, f.name) for f in dataclasses.fields(record) if f.init}
+    return construct(frame, type(record), (), fields | changes)
+
+
+@intrinsic(super)
+def _super(frame: Frame, /) -> values.Super:
+    cls, code = frame.host_value("__class__"), frame.host.__code__
+    if not isinstance(cls, type) or not code.co_argcount:
+        raise TileTypeError("super() works only in a method")
+    return values.Super(cls, frame.lookup(code.co_varnames[0]))

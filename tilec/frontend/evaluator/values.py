@@ -1,0 +1,252 @@
+"""The values that a kernel can hold, seen as trees.
+
+The leaves that can vary at run time are numbers, tiles, arrays and lists of arrays. Tuples,
+dataclasses and the like are taken apart, so the IR never sees them. All else is fixed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from types import EllipsisType, FunctionType, ModuleType, NoneType
+from typing import Any
+
+import numpy as np
+
+from tilec.frontend.language import checks
+from tilec.frontend.language.arrays import Handle
+from tilec.frontend.language.promotion import cast
+from tilec.frontend.language.tile import Compound, Tile, describe
+from tilec.frontend.limits import MAX_LENGTH
+from tilec.frontend.source import Definition
+from tilec.ir import dtypes
+from tilec.ir.core import Value
+from tilec.ir.dtypes import DType
+from tilec.ir.errors import TileTypeError, TileValueError
+from tilec.ir.types import Type
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Closure(Compound):
+    """A function defined inside a kernel.
+
+    It reads outer variables from the live frame `scope`. When that frame returns, those that it
+    uses move to `captured`, so that they pass through branches and loops with it.
+    """
+
+    varying = ("defaults", "captured")
+
+    node: Definition
+    host: FunctionType
+    scope: Any
+    defaults: dict[str, Any]
+    captured: dict[str, Any]
+    is_recursive: bool = False  # It uses its own name, which `captured` cannot hold.
+
+    def __repr__(self) -> str:
+        return f"<function {getattr(self.node, 'name', 'lambda')} of line {self.node.lineno}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Method(Compound):
+    varying = ("owner",)
+
+    function: Any
+    owner: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Super(Compound):
+    """What `super()` gives in a method of `cls`."""
+
+    varying = ("owner",)
+
+    cls: type
+    owner: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Range(Compound):
+    varying = ("start", "stop", "step")
+
+    start: Tile
+    stop: Tile
+    step: Tile
+
+
+@dataclass(frozen=True, eq=False)
+class Manager(Compound):
+    """A call of a `contextlib.contextmanager` generator that `with` has not yet started."""
+
+    varying = ("args", "kwargs")
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def is_record(value: Any) -> bool:
+    """Whether this is an instance of one of the user's dataclasses."""
+    own = isinstance(value, Compound | Handle | DType | type)
+    return not own and dataclasses.is_dataclass(value)
+
+
+def is_leaf(value: Any) -> bool:
+    return isinstance(value, Tile | Handle | int | float) and not isinstance(value, Enum)
+
+
+def require_frozen(cls: Any) -> None:
+    if not cls.__dataclass_params__.frozen:
+        raise TileTypeError(
+            f"the dataclass {cls.__name__} is mutable", hint="declare it with frozen=True"
+        )
+
+
+def admit(value: Any) -> Any:
+    """Turn an object of the host program, such as a global, into a value of the language."""
+    if isinstance(value, Enum | Tile | Handle | Compound | NoneType | EllipsisType | ModuleType):
+        return value
+    if isinstance(value, np.generic) and value.dtype in dtypes.FROM_NUMPY:
+        return cast(value.item(), dtypes.FROM_NUMPY[value.dtype])
+    for plain in (bool, int, float, str):
+        if isinstance(value, plain):
+            return plain(value)
+    if dtype := checks.find_dtype(value):
+        return dtype
+    if is_record(value):
+        require_frozen(type(value))
+        return _rebuild(value, [admit(child) for child in _children(value)])
+    if type(value) is tuple:
+        return bounded(tuple(map(admit, value)))
+    if callable(value) or value is NotImplemented:
+        return value
+    raise TileTypeError(
+        f"a kernel cannot hold {describe(value)}, of type {type(value).__name__}",
+        hint="use a tuple or a frozen dataclass, or read it inside tilec.static_eval",
+    )
+
+
+def bounded(value: Any) -> Any:
+    """Refuse a tree that is too large: doubling one takes no time, but walking it does."""
+    for count, _ in enumerate(nodes(value)):
+        if count > MAX_LENGTH:
+            raise TileValueError(f"a tuple has at most {MAX_LENGTH} items, nested ones included")
+    return value
+
+
+def _fields(value: Any) -> Sequence[str]:
+    if isinstance(value, Compound):
+        return value.varying
+    return [f.name for f in dataclasses.fields(value)] if is_record(value) else ()
+
+
+def _children(value: Any) -> Sequence[Any]:
+    if isinstance(value, tuple):
+        return value
+    if isinstance(value, dict):
+        return list(value.values())
+    return () if is_leaf(value) else [getattr(value, name, None) for name in _fields(value)]
+
+
+def _rebuild(value: Any, children: Sequence[Any]) -> Any:
+    if isinstance(value, tuple):
+        return tuple(children)
+    if isinstance(value, dict):
+        return dict(zip(value, children, strict=True))
+    changed = dict(zip(_fields(value), children, strict=True))
+    return assemble(type(value), _fixed_fields(value) | changed) if changed else value
+
+
+def _fixed_fields(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Compound):
+        return {}
+    return {name: field for name, field in vars(value).items() if name not in value.varying}
+
+
+def assemble(cls: type, fields: dict[str, Any]) -> Any:
+    """An instance of a frozen dataclass, made without running any of its code."""
+    instance: Any = object.__new__(cls)
+    for name, field in fields.items():
+        object.__setattr__(instance, name, field)
+    return instance
+
+
+def nodes(value: Any) -> Iterator[Any]:
+    """A tree and all that is in it."""
+    pending = [value]
+    while pending:
+        yield (node := pending.pop())
+        pending += _children(node)
+
+
+def _type(leaf: Any) -> Any:
+    if isinstance(leaf, Handle):
+        return leaf.ir.type, leaf.fixed_shape, leaf.fixed_strides
+    return checks.tile(leaf).type
+
+
+def same_type(a: Any, b: Any) -> bool:
+    """Whether two trees differ in nothing but the values of their leaves."""
+    if a is b:
+        return True
+    if is_leaf(a) or is_leaf(b):
+        return is_leaf(a) and is_leaf(b) and _type(a) == _type(b)
+    if type(a) is not type(b) or _fixed_fields(a) != _fixed_fields(b):
+        return False
+    if isinstance(a, dict) and list(a) != list(b):
+        return False
+    left, right = _children(a), _children(b)
+    if not left and not right:
+        return isinstance(a, Compound) or is_record(a) or bool(a == b)
+    return len(left) == len(right) and all(map(same_type, left, right))
+
+
+def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Replace each leaf by `function` of it and of the same leaf of `others`, of the same type."""
+    if is_leaf(tree):
+        return function(tree, *others)
+    rows = zip(*map(_children, (tree, *others)), strict=True)
+    return _rebuild(tree, [map_leaves(function, *row) for row in rows])
+
+
+def map_closures(function: Callable[[Closure], Closure], tree: Any) -> Any:
+    if not any(isinstance(node, Closure) for node in nodes(tree)):
+        return tree
+    tree = _rebuild(tree, [map_closures(function, child) for child in _children(tree)])
+    return function(tree) if isinstance(tree, Closure) else tree
+
+
+def is_constant(leaf: Any) -> bool:
+    return leaf.number is not None if isinstance(leaf, Tile) else not isinstance(leaf, Handle)
+
+
+def agreed(a: Any, b: Any) -> Any:
+    """The leaf that two leaves of one type both are, or None if they may differ."""
+    if a is b:
+        return a
+    if not (is_constant(a) and is_constant(b)):
+        return a if not (is_constant(a) or is_constant(b)) and a.ir is b.ir else None
+    if isinstance(a, Tile) or isinstance(b, Tile):
+        a, b = checks.tile(a), checks.tile(b)
+        return a if repr(a.number) == repr(b.number) else None
+    return a if repr(a) == repr(b) else None  # Unlike ==, this is right for NaN and -0.0.
+
+
+def ir_of(leaf: Any) -> Value:
+    return leaf.ir if isinstance(leaf, Handle) else checks.tile(leaf).ir
+
+
+def ir_type(leaf: Any) -> Type:
+    return leaf.ir.type if isinstance(leaf, Handle) else checks.tile(leaf).type
+
+
+def like(leaf: Any, value: Value) -> Any:
+    """A leaf of the same type that wraps `value`."""
+    return dataclasses.replace(leaf, ir=value) if isinstance(leaf, Handle) else Tile(value)
+
+
+def describe_type(value: Any) -> str:
+    """Like `describe`, but with loose numbers under the dtype that they would take."""
+    return describe(map_leaves(lambda x: like(x, Value(ir_type(x))), value))

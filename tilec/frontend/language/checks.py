@@ -1,0 +1,165 @@
+"""Checks of the built-ins' arguments. Each returns the argument in a plain form, or raises."""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from tilec.frontend.language.constants import convert, default_dtype
+from tilec.frontend.language.enums import RoundingMode
+from tilec.frontend.language.tile import Operand, Tile, describe, number_of
+from tilec.ir import dtypes
+from tilec.ir.dtypes import DType
+from tilec.ir.errors import TileTypeError
+from tilec.ir.types import TileType
+
+T = TypeVar("T")
+_BY_TORCH_NAME = {f"torch.{dtype.name.rstrip('_')}": dtype for dtype in dtypes.ALL}
+_CONSTANT_HINT = "annotate a kernel parameter with tilec.Constant to fix it at compile time"
+
+
+def refuse(what: str, wanted: str, value: Any, hint: str | None = None) -> NoReturn:
+    if hint is None and "constant" in wanted and isinstance(value, Tile) and value.number is None:
+        hint = _CONSTANT_HINT
+    raise TileTypeError(f"{what} must be {wanted}, not {describe(value)}", hint=hint)
+
+
+def instance(value: Any, cls: type[T], what: str) -> T:
+    if not isinstance(value, cls):
+        refuse(what, f"of type {cls.__name__}", value)
+    return value
+
+
+def operand(value: Any, what: str = "an operand") -> Operand:
+    """A tile or a loose number."""
+    if isinstance(value, Tile):
+        return value
+    if not isinstance(value, int | float):
+        is_array = hasattr(value, "tiled_view")
+        refuse(what, "a tile or a number", value, "load a tile from it" if is_array else None)
+    number: float = value.value if isinstance(value, Enum) else value
+    default_dtype(number)
+    return number
+
+
+def tile(value: Any, what: str = "x") -> Tile:
+    """A tile; a loose number takes its default dtype."""
+    x = operand(value, what)
+    if isinstance(x, Tile):
+        return x
+    found = default_dtype(x)
+    return Tile(TileType(found), convert(x, found))
+
+
+def scalar(value: Any, what: str) -> Operand:
+    x = operand(value, what)
+    if isinstance(x, Tile) and x.shape:
+        refuse(what, "a scalar", x, "call .item()" if x.type.size == 1 else None)
+    return x
+
+
+def signed_scalar(value: Any, what: str) -> Tile:
+    x = tile(scalar(value, what), what)
+    if not x.dtype.is_signed:
+        refuse(what, "a signed integer", value)
+    return x
+
+
+def integer(value: Any, what: str) -> int:
+    number = number_of(value)
+    if not isinstance(number, int) or isinstance(number, bool):
+        refuse(what, "a constant integer", value)
+    return int(number)
+
+
+def flag(value: Any, what: str) -> bool:
+    number = number_of(value)
+    if not isinstance(number, bool):
+        refuse(what, "a constant bool", value)
+    return number
+
+
+def items(value: Any) -> tuple[Any, ...]:
+    """A bare value stands for a tuple of one."""
+    return value if isinstance(value, tuple) else (value,)
+
+
+def integers(value: Any, what: str) -> tuple[int, ...]:
+    return tuple(integer(item, f"each entry of {what}") for item in items(value))
+
+
+def shape(value: Any, what: str = "shape") -> tuple[int, ...]:
+    extents = integers(value, what)
+    for n in extents:
+        if n <= 0 or n & n - 1:
+            hint = f"use {1 << n.bit_length()}; accesses past an array's end are safe"
+            refuse(what, "made of powers of two", extents, hint if n > 0 else None)
+    return Tile(TileType(dtypes.int32, extents), 0).shape  # A tile checks its own size.
+
+
+def axis(value: Any, rank: int, what: str = "axis") -> int:
+    found = integer(value, what)
+    if not -rank <= found < rank:
+        raise TileTypeError(f"{what} is {found}, which a value of rank {rank} does not have")
+    return found % rank
+
+
+def axes(value: Any, rank: int, what: str) -> tuple[int, ...]:
+    found = tuple(axis(item, rank, what) for item in items(value))
+    if len(set(found)) != len(found):
+        refuse(what, "free of repeats", value)
+    return found
+
+
+def permutation(value: Any, rank: int, what: str) -> tuple[int, ...]:
+    found = axes(value, rank, what)
+    if len(found) != rank:
+        refuse(what, f"a permutation of {rank} axes", value)
+    return found
+
+
+def one_per_axis(values: Sequence[T], rank: int, what: str) -> Sequence[T]:
+    if len(values) != rank:
+        refuse(what, f"of length {rank}, with an entry for each axis", values)
+    return values
+
+
+def find_dtype(value: Any) -> DType | None:
+    """The dtype that a tilec, NumPy or PyTorch object stands for."""
+    if isinstance(value, DType):
+        return value
+    if isinstance(value, np.dtype):
+        return dtypes.FROM_NUMPY.get(value)
+    if isinstance(value, type):
+        return next((d for n, d in dtypes.FROM_NUMPY.items() if n.type is value), None)
+    return _BY_TORCH_NAME.get(str(value)) if type(value).__module__ == "torch" else None
+
+
+def dtype(value: Any) -> DType:
+    return find_dtype(value) or refuse("dtype", "a dtype, such as tilec.float32", value)
+
+
+def float_options(
+    name: str,
+    found: DType,
+    rounding_mode: Any = None,
+    flush_to_zero: Any = False,
+    modes: str = "RN RZ RM RP",
+) -> dict[str, Any]:
+    """The IR attributes for the options of a float operation; those at their default are absent."""
+    attrs: dict[str, Any] = {}
+    if flag(flush_to_zero, "flush_to_zero"):
+        if found is not dtypes.float32:
+            raise TileTypeError(f"flush_to_zero is for float32, but {name} works on {found} here")
+        attrs["ftz"] = True
+    if rounding_mode is not None:
+        mode = instance(rounding_mode, RoundingMode, "rounding_mode")
+        if mode.name not in modes.split():
+            refuse(f"the rounding_mode of {name}", f"one of {', '.join(modes.split())}", mode)
+        needs_float32 = mode in (RoundingMode.FULL, RoundingMode.APPROX)
+        if not found.is_float or (needs_float32 and found is not dtypes.float32):
+            raise TileTypeError(f"{mode} does not apply to {name} of {found}")
+        if mode is not RoundingMode.RN:
+            attrs["rounding"] = mode.name.lower()
+    return attrs

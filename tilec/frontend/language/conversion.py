@@ -1,0 +1,109 @@
+"""Changing a tile's dtype, by value or by bits."""
+
+import math
+
+from tilec.frontend.language import checks
+from tilec.frontend.language.constants import float_format, holds
+from tilec.frontend.language.enums import RoundingMode
+from tilec.frontend.language.promotion import cast, dtype_of
+from tilec.frontend.language.tile import Operand, Tile, describe, on_tile
+from tilec.ir import build, dtypes, ops
+from tilec.ir.core import Value
+from tilec.ir.dtypes import DType
+from tilec.ir.errors import TileTypeError
+
+# The modes for a conversion that has to round, by its target. Other targets have only RN.
+_MODES = {
+    dtypes.float32: ("RN", "RZ", "RM", "RP"),
+    dtypes.tfloat32: ("RN", "RZ", "RA"),
+    dtypes.float16: ("RN", "RZ"),
+    dtypes.bfloat16: ("RN", "RZ"),
+    dtypes.float8_e8m0fnu: ("RZ", "RP"),
+}
+
+
+def _is_lossless(source: DType, target: DType) -> bool:
+    mantissa, least, greatest = float_format(source)
+    extremes = (2.0 ** (least - mantissa), 0.0, greatest, -1.0)
+    precise = float_format(target)[0] >= mantissa
+    return source is target or (precise and all(holds(target, x) for x in extremes))
+
+
+@on_tile
+def astype(x: Operand, dtype: DType, /, *, rounding_mode: RoundingMode | None = None) -> Tile:
+    """Convert to `dtype`. Integers wrap, floats truncate to integers, and non-zero is True.
+
+    `rounding_mode` is for a conversion between floats, and by default is to nearest.
+    """
+    a, target = checks.operand(x, "x"), checks.dtype(dtype)
+    source = dtype_of(a)
+    between_floats = source.is_float and target.is_float
+    if rounding_mode is None and not (between_floats and target is dtypes.float8_e8m0fnu):
+        return cast(a, target)
+    mode = checks.instance(rounding_mode or RoundingMode.RN, RoundingMode, "rounding_mode")
+    if not between_floats:
+        raise TileTypeError(f"rounding_mode is for floats, but this converts {source} to {target}")
+    lossless = _is_lossless(source, target)
+    modes = ("RN", "RZ", "RM", "RP", "RA") if lossless else _MODES.get(target, ("RN",))
+    if mode.name not in modes:
+        what = f"the rounding_mode from {source} to {target}"
+        checks.refuse(what, f"one of {', '.join(modes)}", mode)
+    is_default = mode is RoundingMode.RN and target is not dtypes.tfloat32
+    exact = lossless and isinstance(a, Tile)  # A loose float has more bits than its dtype.
+    return cast(a, target, None if exact or is_default else mode.name.lower())
+
+
+def _reinterpret(x: Value, dtype: DType) -> Value:
+    return x if x.dtype is dtype else ops.bitcast(x, dtype=dtype)
+
+
+def _not_bool(dtype: DType, name: str) -> DType:
+    if dtype is dtypes.bool_:
+        raise TileTypeError(f"{name} does not work on bools, whose bits are not defined")
+    return dtype
+
+
+def bitcast(x: Operand, /, dtype: DType) -> Tile:
+    """The same bits, read as another dtype of the same width."""
+    a, target = checks.tile(x), checks.dtype(dtype)
+    if _not_bool(a.dtype, "bitcast").bitwidth != _not_bool(target, "bitcast").bitwidth:
+        raise TileTypeError(
+            f"bitcast needs equal widths, but {a.dtype} has {a.dtype.bitwidth} bits "
+            f"and {target} has {target.bitwidth}",
+            hint="pack_to_bytes and unpack_from_bytes regroup bits",
+        )
+    return Tile(_reinterpret(a.ir, target))
+
+
+def _regroup(x: Tile, target: DType) -> Tile:
+    """Read a tile's bits, lowest first, as a vector of `target`."""
+    old, new = x.dtype.bitwidth, target.bitwidth
+    if x.type.size * old % new:
+        raise TileTypeError(f"{describe(x)} does not hold a whole number of {target} elements")
+    word, parts = dtypes.UNSIGNED[max(old, new, 8)], max(old, new) // min(old, new)
+    bits = build.cast(_reinterpret(x.ir, dtypes.UNSIGNED[max(old, 8)]), word)
+    if old != new:
+        shape = (x.type.size if old > new else x.type.size // parts, parts)
+        shifts = build.cast(build.positions(shape, 1) * min(old, new), word)
+        if old > new:
+            words = build.broadcast(build.reshape(bits, (shape[0], 1)), shape)
+            bits = (words >> shifts) & (1 << new) - 1
+        else:
+            bits = build.reduce(build.reshape(bits, shape) << shifts, 1, ops.or_)
+    bits = build.cast(bits, dtypes.UNSIGNED[max(new, 8)])
+    return Tile(_reinterpret(build.reshape(bits, (math.prod(bits.shape),)), target))
+
+
+def pack_to_bytes(x: Tile, /) -> Tile:
+    """The bytes of a tile in row-major, little-endian order, as a vector of uint8."""
+    a = checks.tile(x)
+    _not_bool(a.dtype, "pack_to_bytes")
+    return _regroup(a, dtypes.uint8)
+
+
+def unpack_from_bytes(x: Tile, /, dtype: DType) -> Tile:
+    """The vector of `dtype` whose bytes are `x`. It undoes `pack_to_bytes`."""
+    a = checks.tile(x)
+    if a.dtype is not dtypes.uint8 or a.ndim != 1:
+        checks.refuse("x", "a 1-D tile of uint8", a)
+    return _regroup(a, _not_bool(checks.dtype(dtype), "unpack_from_bytes"))

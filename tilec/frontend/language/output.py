@@ -1,0 +1,139 @@
+"""Printing and run-time assertions, for debugging."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from tilec.frontend.language import checks
+from tilec.frontend.language.promotion import cast
+from tilec.frontend.language.tile import Compound, Operand, Tile, describe
+from tilec.frontend.limits import MAX_LENGTH
+from tilec.ir import dtypes, ops
+from tilec.ir.errors import TileTypeError, TileValueError
+
+_PYTHON_SPEC = re.compile(
+    r"(?P<align>[<>])?(?P<flags>[-+ ]?#?0?)(?P<size>\d{0,3}(\.\d{1,3})?)(?P<kind>[doxXeEfFgG])?"
+)
+_C_SPEC = re.compile(r"%(?P<style>[-+ #0]*\d{0,3}(?:\.\d{0,3})?)(?:hh|h|ll|l|L|j|z|t)?(?P<kind>.?)")
+
+
+@dataclass(frozen=True)
+class Field(Compound):
+    """A value to print, and its C conversion."""
+
+    varying = ("value",)
+
+    value: Tile
+    conversion: str
+
+
+@dataclass(frozen=True)
+class FormattedString(Compound):
+    """An f-string with numbers in it, which only `print` can use."""
+
+    varying = ("parts",)
+
+    parts: tuple[str | Field, ...]
+
+
+def _field(value: Any, style: str, kind: str | None) -> Field:
+    x = checks.operand(value, "a formatted value")
+    tile = cast(x, dtypes.float64) if isinstance(x, float) else checks.tile(x)
+    if tile.dtype.restricted:
+        tile = cast(tile, dtypes.float32)
+    kind = kind or ("f" if tile.dtype.is_float else "d")
+    if (kind in "aAeEfFgG") != tile.dtype.is_float:
+        raise TileTypeError(f"the format {kind!r} does not suit {describe(value)}")
+    return Field(tile, f"%{style}{'u' if kind in 'di' and tile.dtype.kind == 'uint' else kind}")
+
+
+def format_value(value: Any, spec: str = "") -> Iterator[str | Field]:
+    """The parts that `f"{value:spec}"` prints."""
+    if isinstance(value, Tile | int | float) and not isinstance(value, Enum):
+        match = _PYTHON_SPEC.fullmatch(spec)
+        if match is None:
+            wanted = "made of < or >, a sign, #, 0, a width, a precision and one of doxXeEfFgG"
+            checks.refuse("a format spec", wanted, spec)
+        style = "-" * (match["align"] == "<") + match["flags"].lstrip("-") + match["size"]
+        yield _field(value, style, match["kind"])
+    elif spec:
+        checks.refuse(f"a value with the format spec {spec!r}", "a tile or a number", value)
+    elif isinstance(value, FormattedString):
+        yield from value.parts
+    elif isinstance(value, tuple):
+        yield "("
+        for i, item in enumerate(value):
+            yield ", " if i else ""
+            yield from [repr(item)] if isinstance(item, str) else format_value(item)
+        yield ",)" if len(value) == 1 else ")"
+    else:
+        yield str(value)
+
+
+def join_parts(parts: Iterable[str | Field]) -> str | FormattedString:
+    found, length = [], 0
+    for part in parts:
+        found.append(part)
+        length += len(part) if isinstance(part, str) else 1
+        if length > MAX_LENGTH:
+            raise TileValueError(f"a string has at most {MAX_LENGTH} characters")
+    texts = [part for part in found if isinstance(part, str)]
+    return "".join(texts) if len(texts) == len(found) else FormattedString(tuple(found))
+
+
+def _write(parts: Iterable[str | Field]) -> None:
+    texts, fields = [""], []
+    for part in format_value(join_parts(parts)):
+        if isinstance(part, str):
+            texts[-1] += part
+        else:
+            fields.append(part)
+            texts.append("")
+    formats = tuple(field.conversion for field in fields)
+    ops.print_.emit(*(field.value.ir for field in fields), texts=tuple(texts), formats=formats)
+
+
+def print(*args: Any, sep: str = " ", end: str = "\n") -> None:
+    """Print tiles, strings and f-strings once from each block. Python's `print` does the same."""
+    between, last = checks.instance(sep, str, "sep"), checks.instance(end, str, "end")
+
+    def parts() -> Iterator[str | Field]:
+        for i, value in enumerate(args):
+            yield between if i else ""
+            yield from format_value(value)
+        yield last
+
+    _write(parts())
+
+
+def printf(format: str, *args: Operand) -> None:
+    """Print with a C format. Each conversion, one of `diuoxXeEfFgGaA`, formats a whole tile."""
+    parts: list[str | Field] = []
+    position, used = 0, 0
+    for match in _C_SPEC.finditer(checks.instance(format, str, "format")):
+        parts.append(format[position : match.start()])
+        position = match.end()
+        if match[0] == "%%":
+            parts.append("%")
+        elif not match["kind"] or match["kind"] not in "diuoxXeEfFgGaA":
+            raise TileTypeError(f"printf has no conversion {match[0]!r}", hint="write %% for a %")
+        else:
+            parts += [_field(x, match["style"], match["kind"]) for x in args[used : used + 1]]
+            used += 1
+    if used != len(args):
+        raise TileTypeError(f"the format has {used} conversions, but {len(args)} values follow it")
+    _write([*parts, format[position:]])
+
+
+def assert_(cond: Operand, /, message: str | None = None) -> None:
+    """Stop the kernel, and report `message`, unless every element of a bool tile is true."""
+    tile = checks.tile(cond, "cond")
+    if tile.dtype is not dtypes.bool_:
+        checks.refuse("cond", "of dtype bool_", tile)
+    text = "" if message is None else checks.instance(message, str, "message")
+    if tile.number is not True:
+        ops.assert_.emit(tile.ir, message=text)

@@ -1,0 +1,187 @@
+"""`Tile`, the typed value of the language. Its operators and methods forward to built-ins."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+from tilec.frontend.language.enums import RoundingMode
+from tilec.frontend.limits import MAX_RANK, MAX_TILE_SIZE
+from tilec.ir import ops
+from tilec.ir.core import Value
+from tilec.ir.dtypes import DType
+from tilec.ir.errors import TileTypeError
+from tilec.ir.types import TileType
+
+Scalar = int | float
+Shape = int | tuple[int, ...]
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The built-ins import `Tile`, so it finds them by name.
+_FORWARDED: dict[str, Callable[..., Tile]] = {}
+
+
+def on_tile(function: F) -> F:
+    """Marks a built-in that an operator or method of `Tile` calls."""
+    _FORWARDED[function.__name__] = function
+    return function
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[Tile, Any], Tile]:
+    if reflected:
+        return lambda self, other: _FORWARDED[name](other, self)
+    return lambda self, other: _FORWARDED[name](self, other)
+
+
+class Tile:
+    """An immutable block of elements with one dtype. Each extent is a constant power of two.
+
+    A scalar is a tile of shape (). Tiles exist only inside kernels.
+    """
+
+    __slots__ = ("_value", "number", "type")
+
+    def __init__(self, value: Value | TileType, number: Any = None) -> None:
+        """Wrap an IR value, or make the constant of a type that is filled with `number`."""
+        found = value.type if isinstance(value, Value) else value
+        assert isinstance(found, TileType)
+        if found.size > MAX_TILE_SIZE or len(found.shape) > MAX_RANK:
+            raise TileTypeError(
+                f"a tile has at most {MAX_TILE_SIZE} elements and {MAX_RANK} axes, "
+                f"but this one has shape {found.shape}",
+                hint="loop over smaller tiles",
+            )
+        self.type, self.number = found, number
+        self._value = value if isinstance(value, Value) else None
+
+    @property
+    def ir(self) -> Value:
+        """The IR value. A constant is emitted at each use, so that it belongs to no block."""
+        return self._value or ops.constant(value=self.number, type=self.type)
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.type.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.type.shape)
+
+    def astype(self, /, dtype: DType, *, rounding_mode: RoundingMode | None = None) -> Tile:
+        """See `tilec.astype`."""
+        return _FORWARDED["astype"](self, dtype, rounding_mode=rounding_mode)
+
+    def extract(self, /, index: Any, shape: Shape) -> Tile:
+        """See `tilec.extract`."""
+        return _FORWARDED["extract"](self, index, shape)
+
+    def insert(self, /, index: Any, value: Operand) -> Tile:
+        """See `tilec.insert`."""
+        return _FORWARDED["insert"](self, index, value)
+
+    def item(self, /) -> Tile:
+        """The only element, as a scalar."""
+        return self.reshape(())
+
+    def permute(self, /, axes: tuple[int, ...]) -> Tile:
+        """See `tilec.permute`."""
+        return _FORWARDED["permute"](self, axes)
+
+    def reshape(self, /, shape: Shape) -> Tile:
+        """See `tilec.reshape`."""
+        return _FORWARDED["reshape"](self, shape)
+
+    def transpose(self, /, axis0: int | None = None, axis1: int | None = None) -> Tile:
+        """See `tilec.transpose`."""
+        return _FORWARDED["transpose"](self, axis0, axis1)
+
+    __getitem__ = _operator("subscript")
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("truediv"), _operator("truediv", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __divmod__, __rdivmod__ = _operator("divmod"), _operator("divmod", True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
+    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
+    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
+    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
+    __lshift__, __rlshift__ = _operator("bitwise_lshift"), _operator("bitwise_lshift", True)
+    __rshift__, __rrshift__ = _operator("bitwise_rshift"), _operator("bitwise_rshift", True)
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+    __iter__ = None  # Otherwise Python would iterate through `__getitem__`.
+
+    def __neg__(self) -> Tile:
+        return _FORWARDED["negative"](self)
+
+    def __pos__(self) -> Tile:
+        return _FORWARDED["positive"](self)
+
+    def __abs__(self) -> Tile:
+        return _FORWARDED["abs"](self)
+
+    def __invert__(self) -> Tile:
+        return _FORWARDED["bitwise_not"](self)
+
+    # With these, the Python of `static_eval` can use a typed constant as a number.
+    def __bool__(self) -> bool:
+        return bool(self._known())
+
+    def __int__(self) -> int:
+        return int(self._known())
+
+    def __float__(self) -> float:
+        return float(self._known())
+
+    def __index__(self) -> int:
+        return range(self._known()).stop
+
+    def _known(self) -> Any:
+        if self.number is None or self.shape:
+            raise ValueError(f"{self!r} has no value at compile time")
+        return self.number
+
+    def __repr__(self) -> str:
+        if self.shape:
+            return f"<{self.dtype} tile of shape {self.shape}>"
+        known = "scalar" if self.number is None else f"constant {self.number}"
+        return f"<{self.dtype} {known}>"
+
+
+Operand = Tile | int | float
+
+
+class Compound:
+    """Base of the language's own frozen dataclasses, which branches and loops take apart."""
+
+    varying: ClassVar[tuple[str, ...]]  # The fields that may differ between paths.
+
+
+def number_of(x: Any) -> Any:
+    """The Python number in a constant scalar, loose or typed; None for anything else."""
+    if isinstance(x, Tile):
+        return None if x.shape else x.number
+    return x if isinstance(x, Scalar) else None
+
+
+def describe(value: Any, depth: int = 3) -> str:
+    """A short phrase for a value in a message."""
+    if type(value) is tuple:
+        items = [describe(item, depth - 1) for item in value[: 6 if depth else 0]]
+        rest = ["..."] * (len(value) > len(items))
+        return f"({', '.join(items + rest)}{',' * (len(value) == 1)})"
+    if isinstance(value, int) and value.bit_length() > 256:
+        return f"an integer of {value.bit_length()} bits"
+    if callable(value) and hasattr(value, "__qualname__"):
+        return str(value.__qualname__)
+    text = repr(value)
+    return text if len(text) <= 100 else text[:97] + "..."
