@@ -8,12 +8,13 @@ or with a single element if all threads agree. Neither registers nor sets change
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+Array: TypeAlias = Any
+"""A NumPy array. Its dtype is chosen by the PTX, which NumPy's annotations cannot follow."""
+
 WARP = 32
 
 

@@ -206,7 +206,8 @@ def _make_blocks(runs: list[Run], watched: dict[int, int]) -> list[BasicBlock]:
 
     blocks = []
     for run in runs:
-        block, dead = BasicBlock([ins.site for ins, _ in run]), []
+        block = BasicBlock([ins.site for ins, _ in run])
+        dead: list[int] = []
         for position, (ins, step) in enumerate(run, 1):
             if ins.together > (block.meeting.together if block.meeting else Together.NONE):
                 block.meeting = ins

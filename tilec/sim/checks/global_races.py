@@ -127,7 +127,8 @@ class _Touches:
 
     def _judge(self, earlier: int, later: int, first: Array, second: Array, agent: Array) -> None:
         one, other, i = self.log[earlier], self.log[later], 0
-        if one.site is other.site and one.data is not None and other.data is not None:
+        # Copies of one store that agree on the value are harmless, and Triton's roles make them.
+        if one.site.opcode == other.site.opcode and one.data is not None and other.data is not None:
             old = one.data.reshape(-1, self.cell_bytes)[first - sum(self.lengths[:earlier])]
             new = other.data.reshape(-1, self.cell_bytes)[second - sum(self.lengths[:later])]
             differs = (old != new).any(1)

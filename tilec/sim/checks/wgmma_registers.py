@@ -38,9 +38,9 @@ class WgmmaRegisters:
             )
         self._check_idle(site, warps, _ACCUMULATING, a)
         stamp = self.clocks.tick(site)
-        self.stamps[_ACCUMULATING][np.ix_(accumulators, warps)] = stamp
+        self.stamps[_ACCUMULATING, accumulators, warps[:, None]] = stamp
         if a:
-            self.stamps[_READING][np.ix_(a, warps)] = stamp
+            self.stamps[_READING, a, warps[:, None]] = stamp
 
     def use(self, site: Site, warps: Array, reads: list[int], writes: list[int]) -> None:
         self._check_idle(site, warps, _ACCUMULATING, reads + writes)

@@ -22,14 +22,14 @@ _ORDERS: dict[str, Test] = {
     "gt": np.greater,
     "ge": np.greater_equal,
 }
-_INTEGER_TESTS = _ORDERS | {
+_INTEGER_TESTS: dict[str, Test] = _ORDERS | {
     "ne": np.not_equal,
     "lo": np.less,
     "ls": np.less_equal,
     "hi": np.greater,
     "hs": np.greater_equal,
 }
-_FLOAT_TESTS = _ORDERS | {
+_FLOAT_TESTS: dict[str, Test] = _ORDERS | {
     "ne": lambda a, b: (a < b) | (a > b),
     "neu": np.not_equal,
     "equ": lambda a, b: ~((a < b) | (a > b)),

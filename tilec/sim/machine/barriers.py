@@ -1,6 +1,6 @@
 """Whatever makes a warp wait for others: barriers, mbarriers and the register pool.
 
-Each object stands for one barrier in every block of the batch, so its state is an array over blocks.
+Each object stands for one barrier in all the blocks of a batch, so its state is in arrays.
 """
 
 from __future__ import annotations
@@ -179,7 +179,7 @@ class RegisterPool(Waitable):
     def settle(self) -> None:
         np.minimum(self.held, self.wanted, out=self.held)
         held, wanted = (x.reshape(self.blocks, -1) for x in (self.held, self.wanted))
-        for warp in (wanted > held).any(0).nonzero()[0]:
+        for warp in np.flatnonzero((wanted > held).any(0)):
             fits = held.sum(1) + wanted[:, warp] - held[:, warp] <= self.capacity
             held[fits, warp] = wanted[fits, warp]
         self.wake(self.held == self.wanted)

@@ -56,7 +56,8 @@ class Region:
         # Rounding out to 32 bytes never leaves the pages that hold the arrays.
         self.base = self.start & -32
         size = (self.end - self.base + 31) & -32
-        self.bytes = np.frombuffer((ctypes.c_char * size).from_address(self.base), np.uint8)
+        buffer = memoryview((ctypes.c_char * size).from_address(self.base))
+        self.bytes: Array = np.frombuffer(buffer, np.uint8)
 
     def read(self, offset: Array, size: int) -> Array:
         return read_pieces(self.bytes, offset, size)
@@ -120,7 +121,7 @@ class HostMemory:
 
     def read_bytes(self, address: int, size: int) -> bytes:
         ((region, _),) = self.locate(np.array([address], np.int64), size, False)
-        return region.bytes[address - region.base :][:size].tobytes()
+        return bytes(region.bytes[address - region.base :][:size])
 
     def _check(self, region: Region, address: Array, size: int | Array, writing: bool) -> None:
         outside = region.outside(address, size, writing)
