@@ -78,6 +78,7 @@ def promote(x: Operand, dtype: DType) -> Tile:
 def cast_implicitly(value: Any, dtype: DType, what: str) -> Tile:
     """Convert a value for a place that holds `dtype`, if promotion would do the same."""
     x = checks.operand(value, what)
+    x = bool(x) if dtype is dtypes.bool_ and isinstance(x, int) and x in (0, 1) else x
     if _find_common(x, Tile(TileType(dtype), 0)) is not dtype:
         raise TileTypeError(
             f"{what} is {describe(x)}, which does not convert to {dtype} implicitly",
