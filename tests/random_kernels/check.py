@@ -1,0 +1,106 @@
+"""Runs a random kernel on the model and on tilec's devices, and compares all of memory."""
+
+import dataclasses
+import hashlib
+import linecache
+
+import tilec
+from tests.random_kernels import model
+from tests.random_kernels.arrays import Buffer
+
+
+def define(program, **scope):
+    filename = f"<random kernel {hashlib.sha1(program.source.encode()).hexdigest()[:8]}>"
+    lines = program.source.splitlines(True)
+    linecache.cache[filename] = (len(program.source), None, lines, filename)
+    exec(compile(program.source, filename, "exec"), scope)
+    return scope["kernel"]
+
+
+def materialise(program, wrap=lambda array: array):
+    """New arguments, and the storage behind each buffer."""
+    memory = []
+
+    def build(value):
+        if isinstance(value, Buffer):
+            memory.append((value, value.fresh_storage()))
+            return wrap(value.view(memory[-1][1]))
+        return [build(item) for item in value] if isinstance(value, list) else value
+
+    return tuple(map(build, program.arguments.values())), memory
+
+
+def expected_memory(program):
+    args, memory = materialise(program, model.Array)
+    model.launch(program.grid, define(program, ct=model, range=model.typed_range), args)
+    return [storage for _, storage in memory]
+
+
+def difference(memory, expected):
+    pairs = zip(memory, expected, strict=True)
+    return next(filter(None, (buffer.mismatch(got, want) for (buffer, got), want in pairs)), None)
+
+
+def launch(program, device, opt_level):
+    kernel = define(program, ct=tilec)
+    if opt_level is not None:
+        kernel = kernel.replace_hints(opt_level=opt_level)
+    args, memory = materialise(program)
+    with tilec.device(device):
+        tilec.launch(None, program.grid, kernel, args)
+    return memory
+
+
+@dataclasses.dataclass
+class Failure:
+    device: str
+    opt_level: int | None
+    error: Exception | None
+    message: str
+
+    def __str__(self):
+        level = "" if self.opt_level is None else f" at opt_level {self.opt_level}"
+        return f"{self.device}{level}: {self.message}"
+
+
+def failures(program, targets):
+    """What goes wrong on each of `targets`, a list of (device, opt_level or None)."""
+    expected, found = expected_memory(program), []
+    for device, opt_level in targets:
+        try:
+            if message := difference(launch(program, device, opt_level), expected):
+                found.append(Failure(device, opt_level, None, message))
+        except Exception as error:
+            first_line = str(error).partition("\n")[0]
+            found.append(Failure(device, opt_level, error, f"{type(error).__name__}: {first_line}"))
+    return found
+
+
+def check(program, targets):
+    """Fail, showing the kernel, unless every target agrees with the model."""
+    for failure in failures(program, targets):
+        raise AssertionError(f"{failure}\n{program}") from failure.error
+
+
+def shrink(program, failure):
+    """Delete statements, last first, for as long as the program fails in the same way."""
+
+    def still_fails(candidate):
+        try:
+            found = failures(candidate, [(failure.device, failure.opt_level)])
+        except (NameError, SyntaxError):  # The model finds that the statement was needed.
+            return False
+        return bool(found) and type(found[0].error) is type(failure.error)
+
+    def indent(line):
+        return len(line) - len(line.lstrip())
+
+    lines = program.source.splitlines(True)
+    for start in reversed(range(2, len(lines))):
+        if "_next" in lines[start] and "while" not in lines[start]:
+            continue  # Without its counter a loop would never end.
+        ends = (i for i in range(start + 1, len(lines)) if indent(lines[i]) <= indent(lines[start]))
+        fewer = lines[:start] + lines[next(ends, len(lines)) :]
+        if still_fails(dataclasses.replace(program, source="".join(fewer))):
+            lines = fewer
+    return dataclasses.replace(program, source="".join(lines)).without_unused_arguments()

@@ -1,0 +1,51 @@
+"""The families of random kernels."""
+
+import functools
+import random
+
+from tests.random_kernels import control, products
+from tests.random_kernels.arithmetic import ELEMENTWISE, REDUCTIONS, SHAPES, rare_dtypes
+from tests.random_kernels.memory import MEMORY
+from tests.random_kernels.writer import Writer
+
+EVERYTHING = [*ELEMENTWISE, *SHAPES, *REDUCTIONS, *MEMORY, products.product, rare_dtypes]
+
+
+def _statements(w, count, choices, nesting):
+    inner = functools.partial(_statements, w, choices=choices, nesting=nesting * 0.7)
+    for _ in range(count):
+        if w.depth < 4 and w.chance(nesting):
+            w.choose(control.repeat, control.repeat, control.branch)(w, inner)
+        else:
+            w.rng.choice(choices)(w)
+
+
+def _family(choices, most, nesting=0):
+    return lambda w: _statements(w, w.rng.randint(1, most), choices, nesting)
+
+
+def _products(w):
+    w.choose(*[products.matmul] * 6, *[products.attention] * 3, products.product)(w)
+
+
+FAMILIES = {
+    "elementwise": _family([*ELEMENTWISE * 2, rare_dtypes], 6),
+    "shapes": _family(SHAPES * 4 + ELEMENTWISE, 6),
+    "reductions": _family(REDUCTIONS * 4 + SHAPES + ELEMENTWISE, 5),
+    "memory": _family(MEMORY * 3 + SHAPES, 5, nesting=0.1),
+    "control": _family(EVERYTHING, 3, nesting=0.8),
+    "mixed": _family(EVERYTHING, 9, nesting=0.15),
+    "mma": _products,
+}
+# With no family given, seeds go round these.
+ROTATION = [*FAMILIES, "mma", "mma", "mixed"]
+
+
+def family_of(seed):
+    return ROTATION[seed % len(ROTATION)]
+
+
+def generate(family, seed):
+    writer = Writer(random.Random(f"{family} {seed}"))
+    FAMILIES[family](writer)
+    return writer.finish()

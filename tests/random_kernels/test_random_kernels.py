@@ -1,0 +1,49 @@
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from tests.random_kernels import check
+from tests.random_kernels.generate import FAMILIES, generate
+
+
+def campaign(family, targets, count):
+    # A smaller seed is no simpler a kernel, so `--shrink` does the shrinking.
+    @settings(
+        max_examples=count, derandomize=True, database=None, deadline=None, phases=[Phase.generate]
+    )
+    @given(st.integers(0, 2**31))
+    def run(seed):
+        check.check(generate(family, seed), targets)
+
+    run()
+
+
+@pytest.mark.parametrize("count", [25, pytest.param(500, marks=pytest.mark.long)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_interpreter(family, count):
+    campaign(family, [("interpreter", None)], count)
+
+
+def test_a_seed_always_gives_the_same_kernel():
+    first, second = (generate("mixed", 5) for _ in range(2))
+    assert str(first) == str(second)
+    assert [x.tobytes() for x in check.expected_memory(first)] == [
+        x.tobytes() for x in check.expected_memory(second)
+    ]
+
+
+def test_a_wrong_value_is_found_and_its_kernel_shrunk(monkeypatch):
+    program = next(p for s in range(99) if "ct.cumsum" in (p := generate("reductions", s)).source)
+    monkeypatch.setattr(check.model, "cumsum", lambda x, axis, reverse: x * 0)
+    (failure,) = check.failures(program, [("interpreter", None)])
+    assert "wrong" in failure.message
+    smaller = check.shrink(program, failure)
+    assert "ct.cumsum" in smaller.source and len(smaller.source) < len(program.source)
+
+
+def test_a_changed_guard_is_found():
+    program = generate("elementwise", 0)
+    _, memory = check.materialise(program)
+    expected = [storage.copy() for _, storage in memory]
+    memory[0][1][0] = 2
+    assert "guard" in check.difference(memory, expected)
