@@ -31,6 +31,16 @@ def test_the_largest_tile_needs_few_ops_and_here_no_scratch():
     assert count(after, ops.scratch) == 0 and len(list(after.body.walk())) < 50
 
 
+def test_a_long_kernel_reuses_its_scratch():
+    def body(x):
+        tile = load(x, (0,), (256,))
+        for i in range(20):
+            tile = tile * tile + i
+        store(x, (0,), tile)
+
+    assert count(transformed(finely, body, np.arange(256, dtype=i32)), ops.scratch) == 2
+
+
 def test_an_array_is_read_whole_before_it_is_written():
     def body(x):
         store(x, (0, 0), ops.permute(load(x, (0, 0), (16, 16)), axes=(1, 0)))

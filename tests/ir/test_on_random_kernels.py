@@ -42,8 +42,8 @@ def round_trip(kernel):
     return loaded
 
 
-def check_steps(seed, steps):
-    program = generate(family_of(seed), seed)
+def check_steps(seed, steps, family=None):
+    program = generate(family or family_of(seed), seed)
     function, expected = define(program, ct=tilec), expected_memory(program)
     kernel = frontend.build_ir(function, read_arguments(function, materialise(program)[0]).specs)
     for step in steps:
@@ -64,3 +64,9 @@ def test_every_pass(seeds):
 def test_large_tiles(seeds):
     for seed in seeds:
         check_steps(seed, [functools.partial(split_finely, divisor=2 + seed % 3)])
+
+
+@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 200), marks=pytest.mark.long)])
+def test_large_tiles_at_the_real_limit(seeds):
+    for seed in seeds:
+        check_steps(seed, [split_large_tiles], "large")

@@ -14,7 +14,7 @@ def numpy_dtype(name):
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
-@dataclass
+@dataclass(eq=False)
 class Buffer:
     name: str
     dtype: str

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import linecache
+import re
 
 import tilec
 from tests.random_kernels import model
@@ -19,15 +20,16 @@ def define(program, **scope):
 
 def materialise(program, wrap=lambda array: array):
     """New arguments, and the storage behind each buffer."""
-    memory = []
+    memory = {}
 
     def build(value):
         if isinstance(value, Buffer):
-            memory.append((value, value.fresh_storage()))
-            return wrap(value.view(memory[-1][1]))
+            if value not in memory:
+                memory[value] = value.fresh_storage()
+            return wrap(value.view(memory[value]))
         return [build(item) for item in value] if isinstance(value, list) else value
 
-    return tuple(map(build, program.arguments.values())), memory
+    return tuple(map(build, program.arguments.values())), list(memory.items())
 
 
 def expected_memory(program):
@@ -97,8 +99,8 @@ def shrink(program, failure):
 
     lines = program.source.splitlines(True)
     for start in reversed(range(2, len(lines))):
-        if "_next" in lines[start] and "while" not in lines[start]:
-            continue  # Without its counter a loop would never end.
+        if re.search(r"_next \+=|\(0,\), 0(, 1)?\)", lines[start]):
+            continue  # Loops need their counters to end, and locks must be taken and freed.
         ends = (i for i in range(start + 1, len(lines)) if indent(lines[i]) <= indent(lines[start]))
         fewer = lines[:start] + lines[next(ends, len(lines)) :]
         if still_fails(dataclasses.replace(program, source="".join(fewer))):

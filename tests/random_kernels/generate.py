@@ -28,6 +28,12 @@ def _products(w):
     w.choose(*[products.matmul] * 6, *[products.attention] * 3, products.product)(w)
 
 
+def _large(w):
+    """Tiles that do not fit in registers."""
+    w.typical_size = w.choose(2**16, 2**16, 2**17)
+    _statements(w, w.rng.randint(1, 3), EVERYTHING, nesting=0.15)
+
+
 FAMILIES = {
     "elementwise": _family([*ELEMENTWISE * 2, rare_dtypes], 6),
     "shapes": _family(SHAPES * 4 + ELEMENTWISE, 6),
@@ -36,9 +42,10 @@ FAMILIES = {
     "control": _family(EVERYTHING, 3, nesting=0.8),
     "mixed": _family(EVERYTHING, 9, nesting=0.15),
     "mma": _products,
+    "large": _large,
 }
-# With no family given, seeds go round these.
-ROTATION = [*FAMILIES, "mma", "mma", "mixed"]
+# With no family given, seeds go round these. Large tiles are slow, so they must be asked for.
+ROTATION = [*(name for name in FAMILIES if name != "large"), "mma", "mma", "mixed"]
 
 
 def family_of(seed):

@@ -141,10 +141,14 @@ def workspace(w):
     if not w.workspaces or w.chance(0.25):
         dtype, shape = w.choose(*NUMBERS, *WORDS), w.shape(w.choose(1, 2, 2, 3))
         extents = [w.blocks * shape[0], *w.extents(shape[1:])]
-        w.workspaces.append((w.array(dtype, w.values(dtype, extents)), dtype, shape))
-    array, dtype, whole = w.rng.choice(w.workspaces)
+        names = [w.array(dtype, w.values(dtype, extents))]
+        if w.chance(0.2):  # The same array, passed twice.
+            names.append(w.name("again"))
+            w.arguments[names[1]] = w.arguments[names[0]]
+        w.workspaces.append((names, dtype, shape))
+    names, dtype, whole = w.rng.choice(w.workspaces)
     for writes in w.choose([True, False], [False, True], [True, True, False], [False], [True]):
-        axes = w.rng.sample(range(len(whole)), len(whole))
+        array, axes = w.choose(*names), w.rng.sample(range(len(whole)), len(whole))
         part = [max(n >> w.choose(0, 0, 0, 1, 2), 1) for n in whole]
         shape = tuple(part[a] for a in axes)
         index = [w.below(n // m) for n, m in zip(whole, part, strict=True)]
@@ -165,5 +169,15 @@ def workspace(w):
             w.let(text, dtype, shape, 50)
 
 
+def locked_update(w):
+    """All blocks add to one tile with plain accesses, under a spin lock."""
+    x = w.pick(INTEGERS, min_rank=1)
+    lock, origin = w.array("int32", np.zeros(1)), (0,) * len(x.shape)
+    array = w.array(x.dtype, w.values(x.dtype, w.extents(x.shape)))
+    w.line(f"while ct.atomic_cas({lock}, (0,), 0, 1) != 0: pass")
+    w.line(f"ct.store({array}, {origin}, ct.load({array}, {origin}, {x.shape}) + {x})")
+    w.line(f"ct.atomic_xchg({lock}, (0,), 0)")
+
+
 MEMORY = [plain_store, padded_load, view_load, gather, gather, gather, scatter, scatter]
-MEMORY += [shared_atomic, private_atomic, workspace, workspace, workspace]
+MEMORY += [shared_atomic, private_atomic, locked_update, workspace, workspace, workspace]

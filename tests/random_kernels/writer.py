@@ -64,7 +64,7 @@ class Program:
         notes = [f"grid: {self.grid}"]
         for name, value in self.arguments.items():
             items = value if isinstance(value, list) else [value]
-            notes += [f"{name} = {x}" if isinstance(x, int) else str(x) for x in items]
+            notes += [str(x) if str(x).startswith(name) else f"{name} = {x}" for x in items]
         return "".join(f"# {note}\n" for note in notes) + self.source
 
     def without_unused_arguments(self):

@@ -47,8 +47,29 @@ def split_large_tiles(kernel: Kernel, limit_bytes: int = 128 * 1024) -> Kernel:
         return kernel
     splitter.survey(kernel)
     new = splitter.run(kernel)
-    new.body.ops[:0] = splitter.allocations.ops
+    new.body.ops[:0] = _share_scratch(splitter.allocations.ops, new.body)
     return optimise(new)
+
+
+def _share_scratch(allocations: list[Op], body: Block) -> list[Op]:
+    """Let a scratch array stand for later ones of its type, and return those that remain.
+
+    An array is in use from the first top-level op that mentions it to the last.
+    """
+    users: dict[Value, list[tuple[int, Op]]] = {op.result: [] for op in allocations}
+    for time, outer in enumerate(body.ops):
+        for op in Block(ops=[outer]).walk():
+            if op.operands and op.operands[0] in users:
+                users[op.operands[0]].append((time, op))
+    busy_until: dict[Op, int] = {}
+    for wanted in sorted(allocations, key=lambda op: users[op.result][0][0]):
+        uses = users[wanted.result]
+        idle = (op for op, end in busy_until.items() if end < uses[0][0])
+        chosen = next((op for op in idle if op.attrs == wanted.attrs), wanted)
+        busy_until[chosen] = uses[-1][0]
+        for _, op in uses:
+            op.operands[0] = chosen.result
+    return list(busy_until)
 
 
 def _bytes(x: Value) -> int:
