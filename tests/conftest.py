@@ -1,6 +1,10 @@
 """Settings for the whole suite."""
 
+import contextlib
+
 import pytest
+
+from tests.stand_in import StandIn, Unavailable, library
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -9,3 +13,15 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILEC_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """A function that installs stand-in GPUs for the rest of the test; see `StandIn`."""
+    monkeypatch.delenv("TILEC_DEVICE", raising=False)
+    try:
+        library()
+    except Unavailable as reason:
+        pytest.skip(str(reason))
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(StandIn(*args, **options))

@@ -6,6 +6,7 @@ The specs select a compiled variant, and the leaves are the run-time values that
                           leaves: x, 3, y
 """
 
+import abc
 import enum
 import math
 import numbers
@@ -53,12 +54,24 @@ class Call:
         return [view for leaf in self.leaves for view in views_in(leaf)]
 
 
+class Dispatcher(abc.ABC):
+    """Stands for one of several IR kernels, depending on the arguments."""
+
+    @abc.abstractmethod
+    def select(self, args: Sequence[Any]) -> tuple[Kernel, Sequence[Any]]:
+        """The kernel for `args`, and the arguments that it takes."""
+
+
+def resolve(kernel: AnyKernel | Dispatcher, args: Any) -> tuple[AnyKernel, Any]:
+    if not isinstance(args, tuple | list):
+        raise TileArgumentError(f"the arguments must be a tuple, not {_kind(args)}")
+    return kernel.select(args) if isinstance(kernel, Dispatcher) else (kernel, args)
+
+
 def read_arguments(kernel: AnyKernel, args: Any, stream: int = LEGACY_STREAM) -> Call:
     if not isinstance(kernel, AnyKernel):
         hint = "decorate the function with @tilec.kernel" if callable(kernel) else None
         raise TileArgumentError(f"{kernel!r} is not a kernel", hint=hint)
-    if not isinstance(args, tuple | list):
-        raise TileArgumentError(f"the arguments must be a tuple, not {_kind(args)}")
     reader = _Reader(stream)
     if isinstance(kernel, Kernel):
         _check_count(kernel.name, [param.name for param in kernel.params], args)
@@ -102,7 +115,7 @@ class _Reader:
 
     def annotated(self, value: Any, name: str, note: Annotation, depth: int = 0) -> Spec:
         """Read an argument of a decorated function, whose type follows from the value."""
-        if isinstance(value, tuple) or _is_record(value):
+        if isinstance(value, tuple) or is_record(value):
             return self._aggregate(value, name, note, depth)
         if note.constant:
             return ConstantSpec(_constant(value, name))
@@ -163,7 +176,7 @@ class _Reader:
         return views
 
 
-def _is_record(value: object) -> bool:
+def is_record(value: object) -> bool:
     return is_dataclass(value) and not isinstance(value, type | DType) and not is_array(value)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from tilec.codegen.program import Options
 from tilec.ir.text import to_text
 from tilec.runtime import devices, ptxas
-from tilec.runtime.arguments import AnyKernel, read_arguments
+from tilec.runtime.arguments import AnyKernel, Dispatcher, read_arguments, resolve
 from tilec.runtime.cuda import driver
 from tilec.runtime.report import describe
 from tilec.runtime.variants import Variant, variant_for
@@ -51,12 +51,15 @@ class CompiledKernel:
         return describe(self._variant.ir.name, self.program, self.options, self.assembly)
 
 
-def compile(kernel: AnyKernel, args: Sequence[Any], arch: str | None = None) -> CompiledKernel:
+def compile(
+    kernel: AnyKernel | Dispatcher, args: Sequence[Any], arch: str | None = None
+) -> CompiledKernel:
     """Compile `kernel` as a launch with `args` would, without reading or writing their elements.
 
     `arch` is a target such as "sm_90"; by default it is the current device's.
     """
     sm = _current_target() if arch is None else devices.read_arch(arch)
+    kernel, args = resolve(kernel, args)
     variant = variant_for(kernel, read_arguments(kernel, args).specs)
     return CompiledKernel(variant, variant.options(sm))
 

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from tilec.sim import Counters
 
 DEFAULT_SM = 90
+HOST_MULTIPROCESSORS = (
+    4  # Few, so that blocks which share out a small grid each take several turns.
+)
 # The open `with` blocks, innermost last.
 entered: ContextVar[tuple[device, ...]] = ContextVar("devices", default=())
 
@@ -47,6 +50,11 @@ class device:
     @property
     def name(self) -> str:
         return f"sim:sm_{self.sm}" if self.kind == "sim" else self.kind
+
+    @property
+    def multiprocessors(self) -> int:
+        """How many the GPU has: the usual grid for a persistent kernel."""
+        return driver.default_gpu().multiprocessors if self.kind == "cuda" else HOST_MULTIPROCESSORS
 
     def __repr__(self) -> str:
         return f"tilec.device({self.name!r})"

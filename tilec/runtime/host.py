@@ -15,9 +15,6 @@ from tilec.runtime.errors import bad_argument
 from tilec.runtime.parameters import POINTER, Grid, Leaf, map_views, views_in
 from tilec.runtime.variants import Variant
 
-# Blocks that share out the grid of a kernel with a workspace. Few, so that each takes several.
-RESIDENT_BLOCKS = 4
-
 
 def run(where: device, variant: Variant, grid: Grid, leaves: Sequence[Leaf]) -> None:
     _check_overlaps(variant, leaves)
@@ -66,7 +63,7 @@ def _simulate(where: device, variant: Variant, grid: Grid, leaves: Sequence[Leaf
     for recipe in program.tensor_maps:
         (view,) = views_in(leaves[recipe.param])
         args.append(sim.TensorMap(view.numpy().transpose(recipe.axes), recipe.box, recipe.swizzle))
-    launched = parameters.launched_grid(program, grid, RESIDENT_BLOCKS)
+    launched = parameters.launched_grid(program, grid, where.multiprocessors)
     if program.workspace_bytes:
         memory.append(parameters.host_buffer(launched[0] * program.workspace_bytes))
         memory[-1].fill(0xFF)  # A GPU's workspace holds anything; this reads as NaN.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilec.runtime import devices, host
-from tilec.runtime.arguments import AnyKernel, Call, read_arguments
+from tilec.runtime.arguments import AnyKernel, Call, Dispatcher, read_arguments, resolve
 from tilec.runtime.arrays import is_torch
 from tilec.runtime.cuda import driver, staging, streams, warm
 from tilec.runtime.cuda.plan import Plan
@@ -33,7 +33,7 @@ class Request:
 def launch(
     stream: Any,
     grid: Sequence[int],
-    kernel: AnyKernel,
+    kernel: AnyKernel | Dispatcher,
     kernel_args: Sequence[Any],
     /,
     *,
@@ -53,6 +53,7 @@ def launch(
     else:
         if repeat(stream, grid, kernel_args, programmatic_dependent_launch):
             return
+    kernel, kernel_args = resolve(kernel, kernel_args)
     request = prepare(stream, grid, kernel, kernel_args)
     if 0 in request.grid:
         return
@@ -60,14 +61,14 @@ def launch(
         run(request, programmatic_dependent_launch)
         return
     plan = _plan(request, programmatic_dependent_launch)
-    plan.bound()()
+    plan.start(plan.new_slot())
     warm.remember(kernel, request.call, plan, stream, grid, kernel_args)
 
 
 def bind(
     stream: Any,
     grid: Sequence[int],
-    kernel: AnyKernel,
+    kernel: AnyKernel | Dispatcher,
     kernel_args: Sequence[Any],
     /,
     *,
@@ -85,8 +86,9 @@ def bind(
     return functools.partial(run, request, programmatic_dependent_launch)
 
 
-def prepare(stream: Any, grid: Any, kernel: AnyKernel, args: Any) -> Request:
+def prepare(stream: Any, grid: Any, kernel: AnyKernel | Dispatcher, args: Any) -> Request:
     handle, extents = streams.handle_of(stream), read_grid(grid)
+    kernel, args = resolve(kernel, args)
     call = read_arguments(kernel, args, handle)
     on_gpu = [view for view in call.views if view.on_gpu]
     tensors = [view.owner for view in on_gpu if is_torch(view.owner)]
@@ -120,7 +122,8 @@ def run(request: Request, overlap: bool = False) -> None:
     if request.device.kind == "cuda":
         context = driver.context_for(request.call.views, request.stream)
         with staging.on_gpu(context, request.stream, leaves, variant.written) as moved:
-            Plan(context, request.stream, request.grid, variant, moved, overlap).bound()()
+            plan = Plan(context, request.stream, request.grid, variant, moved, overlap)
+            plan.start(plan.new_slot())
     else:
         with staging.on_host(request.stream, leaves, variant.written) as moved:
             host.run(request.device, variant, request.grid, moved)

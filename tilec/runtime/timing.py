@@ -1,6 +1,7 @@
 """Times a kernel on a GPU with CUDA events."""
 
 import contextlib
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,8 +28,11 @@ def benchmark(
     return statistics.median(time_runs(prepare(stream, grid, kernel, kernel_args), flush_l2=True))
 
 
-def time_runs(request: Request, flush_l2: bool) -> list[float]:
-    """The seconds of each of several runs, which all start from the same array contents."""
+def time_runs(request: Request, flush_l2: bool, limit: float = math.inf) -> list[float]:
+    """The seconds of each of several runs, which all start from the same array contents.
+
+    If a first run takes longer than `limit` seconds, there are no more.
+    """
     if request.device.kind != "cuda":
         raise TileArgumentError(f"only a GPU can be timed, but the device is {request.device.name}")
     if 0 in request.grid:
@@ -59,6 +63,8 @@ def time_runs(request: Request, flush_l2: bool) -> list[float]:
             return float(call("cuEventElapsedTime", before, after)) / 1000
 
         warm_up = max(run(), 1e-9)
+        if warm_up > limit:
+            raise TimeoutError(f"a run took {warm_up:.3g} s, and the limit is {limit} s")
         return [run() for _ in range(min(max(int(BUDGET_SECONDS / warm_up), MIN_RUNS), MAX_RUNS))]
 
 

@@ -57,10 +57,14 @@ class Variant:
                     self._programs[options] = self._find_or_generate(options)
         return self._programs[options]
 
+    def digest(self, options: Options) -> str:
+        """Identifies the program for `options`, in any process."""
+        return cache.digest(to_text(self.ir, locations=True), options, cache.compiler_digest())
+
     def _find_or_generate(self, options: Options) -> Program:
         if cache.folder() is None:
             return _generate(self.optimised, options)
-        key = cache.digest(to_text(self.ir, locations=True), options, cache.compiler_digest())
+        key = self.digest(options)
         if (entry := cache.read("program", key)) is not None:
             return _read_program(json.loads(entry))
         program = _generate(self.optimised, options)

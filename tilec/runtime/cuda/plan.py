@@ -19,11 +19,13 @@ from tilec.runtime.cuda import driver, streams, tensor_maps
 from tilec.runtime.cuda.driver import Context, api, call
 from tilec.runtime.cuda.loading import function_for
 from tilec.runtime.cuda.tensor_maps import MAP_BYTES
+from tilec.runtime.errors import TileDriverError
 from tilec.runtime.parameters import POINTER, Grid, Leaf, views_in
 from tilec.runtime.variants import Variant
 
 CELL = 8  # Bytes for each parameter but a tensor map.
 MAX_WORKSPACE_BYTES = 2**30
+WRONG_CONTEXT = (201, 400)  # CUDA_ERROR_INVALID_CONTEXT and CUDA_ERROR_INVALID_HANDLE
 
 
 class Slot:
@@ -125,7 +127,7 @@ class Plan:
 
     def start(self, slot: Slot) -> None:
         """Queue the kernel, with the parameters that are in `slot`."""
-        if int(self._get_context()[1]) != self.context.handle:
+        if int(self._get_context()[1] or 0) != self.context.handle:
             with self.context.current():
                 return self.start(slot)
         if self.encoders:
@@ -134,7 +136,7 @@ class Plan:
             return self._start_with_memory(slot)
         (status,) = self._launch(self.config, self.function, slot.table, 0)
         if status:
-            raise driver.failure(f"launching {self.program.symbol}", status)
+            raise self._failure(status)
         return None
 
     def _update_maps(self, slot: Slot) -> None:
@@ -165,7 +167,7 @@ class Plan:
                 allocate(self._workspace_offset, self.workspace_bytes)
             (status,) = self._launch(self.config, self.function, slot.table, 0)
         if status:
-            raise driver.failure(f"launching {self.program.symbol}", status)
+            raise self._failure(status)
 
     def bound(self, keep: object = None) -> Callable[[], None]:
         """A function that starts the launch from which this plan was made, and holds `keep`."""
@@ -175,12 +177,16 @@ class Plan:
         with self.context.current():
             self._update_maps(slot)
         launch, config, function, table = self._launch, self.config, self.function, slot.table
-        get_context, handle = self._get_context, self.context.handle
 
         def start(_keep: object = keep) -> None:
-            if int(get_context()[1]) != handle:
+            # Asking for the context would cost a third of this call, and the driver refuses a
+            # function from any other.
+            if status := launch(config, function, table, 0)[0]:
+                if status not in WRONG_CONTEXT:
+                    raise self._failure(status)
                 self.start(slot)
-            elif status := launch(config, function, table, 0)[0]:
-                raise driver.failure(f"launching {self.program.symbol}", status)
 
         return start
+
+    def _failure(self, status: int) -> TileDriverError:
+        return driver.failure(f"launching {self.program.symbol}", status)

@@ -19,6 +19,7 @@ On any doubt it returns False, and the checked path runs. For `(array, 1.5, Cons
 """
 
 import struct
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,6 +42,8 @@ from tilec.runtime.cuda.plan import CELL, Plan
 from tilec.runtime.facts import VECTOR_BYTES
 
 MAX_PLANS = 4096  # For one launcher. Past this they are all dropped, and made again when needed.
+
+_warm_kernels: weakref.WeakSet[AnyKernel] = weakref.WeakSet()
 
 _STRUCT_CODES = dict(
     zip(
@@ -202,8 +205,16 @@ def remember(
         scope["plans"][scope["key_of"](stream, grid, args, plan.overlap)] = plan
     except TypeError:  # A list as the grid or the shape cannot be part of a key.
         return
+    _warm_kernels.add(kernel)
     launchers = [scope["repeat"] for scope in reversed(list(scopes.values()))]
     vars(kernel).setdefault("_launchers", {})[(*map(type, args),)] = _first_of(launchers)
+
+
+def forget() -> None:
+    """Drop every plan, so that the next launch of each kernel takes the checked path."""
+    for kernel in list(_warm_kernels):
+        vars(kernel).pop("_launchers", None)
+        vars(kernel).pop("_launcher_scopes", None)
 
 
 def _first_of(launchers: list[Callable[..., bool]]) -> Callable[..., bool]:

@@ -1,0 +1,216 @@
+"""A stand-in GPU: the real `cuda.bindings` over a stand-in `libcuda` that feeds the simulator.
+
+    with StandIn("90") as gpu:
+        x = gpu.array(np.ones(8))
+        tilec.launch(None, (1,), kernel, (x,))
+
+The simulator receives only what reached the driver: the module, and the bytes of each parameter.
+"""
+
+import ctypes
+import functools
+import importlib.util
+import json
+import struct
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from tilec.runtime import ptxas
+from tilec.runtime.cuda import driver, warm
+from tilec.runtime.parameters import host_buffer
+
+HOOK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)
+LAUNCH_FAILED = 719
+# As tensor_maps.c writes it: address, strides, extents, box, element steps, then one-byte fields.
+TENSOR_MAP = struct.Struct("Q8x4Q5I5I5I6B14x")
+ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2)
+
+
+class Unavailable(Exception):
+    """The stand-in cannot be used on this machine."""
+
+
+@functools.cache
+def library():
+    """Build and load it. Later requests for libcuda.so.1 in this process then get this one."""
+    try:
+        ctypes.CDLL(driver.LIBRARY)
+    except OSError:
+        pass
+    else:
+        raise Unavailable("a real CUDA driver is installed, and a process can hold only one")
+    nvidia = importlib.util.find_spec("nvidia")
+    roots = nvidia.submodule_search_locations if nvidia else ()
+    headers = [path for root in roots for path in Path(root).glob("cu13/include/cuda.h")]
+    if not headers:
+        raise Unavailable("cuda.h is missing; it comes with the package nvidia-cuda-runtime")
+    built = Path(_folder().name, driver.LIBRARY)
+    source = Path(__file__).with_name("libcuda") / "libcuda.c"
+    flags = ["-O1", "-shared", "-fPIC", f"-Wl,-soname,{driver.LIBRARY}", "-Wl,-Bsymbolic"]
+    command = ["cc", *flags, f"-I{headers[0].parent}", source, "-o", built, "-ldl", "-lpthread"]
+    subprocess.run(command, check=True)
+    loaded = ctypes.CDLL(str(built))
+    loaded.fakeCudaAdopt.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    loaded.fakeCudaDescribe.argtypes = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int
+    loaded.folder = built.parent
+    return loaded
+
+
+@functools.cache
+def _folder():
+    return tempfile.TemporaryDirectory(prefix="tilec-stand-in-")
+
+
+def _memory(address, size):
+    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+
+
+class GpuArray:
+    """An array that offers only the CUDA array interface. `host` is the same memory."""
+
+    def __init__(self, host, **entries):
+        self.host = host
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "data": (host.ctypes.data if host.size else 0, not host.flags.writeable),
+            "shape": host.shape,
+            "strides": None if host.flags.c_contiguous else host.strides,
+            "typestr": host.dtype.str,
+            **entries,
+        }
+
+    def __getitem__(self, index):
+        return GpuArray(self.host[index])
+
+
+class StandIn:
+    """One GPU for each compute capability in `capabilities`, for the length of a `with` block.
+
+    `events` lists what the driver saw. `refuse` maps a kind of call to an error code to return.
+    """
+
+    def __init__(self, capabilities="90", version=13000, simulate=True):
+        self.capabilities, self.version, self.simulate = capabilities, version, simulate
+        self.events, self.refuse, self.faults = [], {}, []
+        self.registers = None  # Overrides the count that ptxas gives a loaded function.
+        self._modules, self._sources, self._arrays = {}, {}, []
+        self._hook, self._running = HOOK(self._on_call), threading.Lock()
+        self._assemble = ptxas.assemble
+        self._patch = mock.patch.object(ptxas, "assemble", self._record_assembly)
+
+    def __enter__(self):
+        self._configure(self.capabilities)
+        library().fakeCudaSetHook(self._hook)
+        self._patch.start()
+        assert driver.gpus() or not self.capabilities
+        return self
+
+    def __exit__(self, *exception):
+        self._patch.stop()
+        library().fakeCudaSetHook(None)
+        self._configure("")  # The library cannot be unloaded, so it reports no GPU from now on.
+        if self.faults:
+            raise self.faults[0]
+
+    def _configure(self, capabilities):
+        library().fakeCudaConfigure(capabilities.encode(), self.version)
+        for remembered in (driver.absence, driver.gpus, driver._primary_context):
+            remembered.cache_clear()
+        warm.forget()
+
+    def adopt(self, owner, address, size, ordinal=0):
+        """Count some host memory as a GPU's."""
+        self._arrays.append(owner)
+        library().fakeCudaAdopt(address, size, ordinal)
+
+    def array(self, values, ordinal=0):
+        """A copy of `values` in a GPU's memory."""
+        buffer = host_buffer(values.nbytes)
+        self.adopt(buffer, buffer.ctypes.data, buffer.size, ordinal)
+        copy = buffer.view(values.dtype).reshape(values.shape)
+        copy[...] = values
+        return GpuArray(copy)
+
+    def stream(self, ordinal=0):
+        with driver._primary_context(ordinal).current():
+            return int(driver.call("cuStreamCreate", 0))
+
+    def seen(self, call):
+        return [event for event in self.events if event["call"] == call]
+
+    def regions(self):
+        """All the memory that is now allocated or adopted."""
+        table = (ctypes.c_size_t * 4096)()
+        count = library().fakeCudaRegions(table, len(table) // 2)
+        return [_memory(table[2 * i], table[2 * i + 1]) for i in range(count) if table[2 * i + 1]]
+
+    def _record_assembly(self, ptx, *args):
+        assembly = self._assemble(ptx, *args)
+        self._sources[assembly.cubin] = ptx, assembly.registers
+        return assembly
+
+    def _on_call(self, text):
+        event = json.loads(text)
+        self.events.append(event)
+        if code := self.refuse.get(event["call"]):
+            return code
+        try:
+            if event["call"] == "load":
+                self._load(event)
+            elif event["call"] == "launch" and self.simulate:
+                with self._running:
+                    self._run(event)
+        except BaseException as fault:  # It cannot pass through C, so `__exit__` raises it.
+            self.faults.append(fault)
+            return LAUNCH_FAILED
+        return 0
+
+    def _load(self, event):
+        if event["kind"] == "ptx":
+            ptx, registers = ctypes.string_at(event["image"]).decode(), 0
+            if "setmaxnreg" in ptx:  # A real driver would assemble it; only here does that show.
+                registers = self._assemble(ptx, "sm_90a").registers
+        else:
+            # The header holds the offsets of the last tables, so it vouches for the length.
+            header = ctypes.string_at(event["image"], 64)
+            sources = [
+                source
+                for cubin, source in list(self._sources.items())
+                if cubin[:64] == header and cubin == ctypes.string_at(event["image"], len(cubin))
+            ]
+            if not sources:  # Another compiler's; it loads, but cannot be simulated.
+                return
+            ((ptx, registers),) = sources
+        self._modules[event["module"]] = ptx
+        library().fakeCudaDescribe(event["module"], ptx.encode(), self.registers or registers)
+
+    def _run(self, event):
+        from tilec import sim
+
+        params = map(bytes.fromhex, event["params"])
+        sim.run_ptx(
+            self._modules[event["module"]],
+            grid=tuple(event["grid"]),
+            block=tuple(event["block"]),
+            args=[sim.TensorMap(*read_map(raw)) if len(raw) == 128 else raw for raw in params],
+            shared_bytes=event["shared"],
+            entry=event["kernel"],
+            memory=self.regions(),
+        )
+
+
+def read_map(raw):
+    """The array, box and swizzle that an encoded tensor map stands for, outermost axis first."""
+    fields = TENSOR_MAP.unpack(raw)
+    element, rank, _, swizzle, _, _ = fields[20:]
+    size = ELEMENT_BYTES[element]
+    strides = (size, *fields[1:rank])[::-1]
+    shape, box = fields[5 : 5 + rank][::-1], fields[10 : 10 + rank][::-1]
+    span = sum((n - 1) * step for n, step in zip(shape, strides, strict=True)) + size
+    array = np.ndarray(shape, f"u{size}", _memory(fields[0], span), 0, strides)
+    return array, box, (0, 32, 64, 128)[swizzle]

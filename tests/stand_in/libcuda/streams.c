@@ -1,0 +1,102 @@
+/* Streams and events. Handles 0, 1 and 2 are the current context's default streams. */
+
+static int created(CUstream s) { return NUM(s) > 2; }
+
+CUresult cuStreamCreate(CUstream *s, unsigned flags) {
+    CONTEXT;
+    NEW(s)->ctx = current;
+    return OK;
+}
+
+CUresult cuStreamCreateWithPriority(CUstream *s, unsigned flags, int priority) {
+    return cuStreamCreate(s, flags);
+}
+
+CUresult cuStreamDestroy(CUstream s) {
+    INIT;
+    NEED(created(s), INVALID_HANDLE);
+    s->ctx = NULL;
+    return OK;
+}
+
+CUresult cuStreamGetCtx(CUstream s, CUcontext *c) {
+    INIT;
+    *c = created(s) ? s->ctx : current;
+    NEED(*c != NULL, INVALID_CONTEXT);
+    return OK;
+}
+
+#define STREAM(s)  \
+    CUcontext ctx; \
+    TRY(cuStreamGetCtx(s, &ctx))
+
+CUresult cuStreamGetCtx_v2(CUstream s, CUcontext *c, CUgreenCtx *g) {
+    if (g) *g = NULL;
+    return cuStreamGetCtx(s, c);
+}
+
+CUresult cuStreamIsCapturing(CUstream s, CUstreamCaptureStatus *out) {
+    STREAM(s);
+    *out = created(s) ? s->capture : 0;
+    return OK;
+}
+
+CUresult cuStreamBeginCapture(CUstream s, CUstreamCaptureMode mode) {
+    STREAM(s);
+    NEED(created(s), STREAM_CAPTURE_UNSUPPORTED);
+    s->capture = CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    return OK;
+}
+
+CUresult cuStreamEndCapture(CUstream s, CUgraph *graph) {
+    STREAM(s);
+    NEED(created(s) && s->capture, ILLEGAL_STATE);
+    int intact = s->capture == CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    s->capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    *graph = NULL;
+    NEED(intact, STREAM_CAPTURE_INVALIDATED);
+    return OK;
+}
+
+CUresult cuStreamSynchronize(CUstream s) {
+    STREAM(s);
+    int capturing = created(s) && s->capture;
+    if (capturing) s->capture = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
+    NEED(!capturing, STREAM_CAPTURE_UNSUPPORTED);
+    return report("{\"call\":\"sync\",\"stream\":%lu}", NUM(s));
+}
+
+CUresult cuStreamWaitEvent(CUstream s, CUevent e, unsigned flags) {
+    STREAM(s);
+    return report("{\"call\":\"wait\",\"stream\":%lu,\"event\":%lu}", NUM(s), NUM(e));
+}
+
+CUresult cuEventCreate(CUevent *e, unsigned flags) {
+    CONTEXT;
+    NEW(e);
+    return OK;
+}
+
+CUresult cuEventDestroy(CUevent e) {
+    INIT;
+    return OK;
+}
+
+CUresult cuEventSynchronize(CUevent e) {
+    INIT;
+    return report("{\"call\":\"sync\",\"event\":%lu}", NUM(e));
+}
+
+CUresult cuEventElapsedTime(float *ms, CUevent a, CUevent b) {
+    NEED(a->ms && b->ms, INVALID_HANDLE);
+    *ms = b->ms - a->ms;
+    return OK;
+}
+
+CUresult cuEventRecord(CUevent e, CUstream s) {
+    STREAM(s);
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    e->ms = now.tv_sec * 1e3 + now.tv_nsec / 1e6;
+    return report("{\"call\":\"record\",\"stream\":%lu,\"event\":%lu}", NUM(s), NUM(e));
+}
