@@ -1,0 +1,164 @@
+"""A kernel's IR for several signatures in one file, which launches without the Python source.
+
+Format 1 is `MAGIC`, a little-endian u16 version, a u32 CRC of the rest, and then, compressed with
+zlib, one line of JSON followed by each signature's serialised IR:
+
+    {"name": ..., "hints": {...}, "entries": [{"symbol": ..., "arguments": [...], "size": ...}]}
+
+An argument is null for a run-time value, a constant's mangled code, or [class code, members...],
+with an empty class code for a tuple.
+"""
+
+import json
+import numbers
+import os
+import struct
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from tilec.compilation.constraints import (
+    ConstantConstraint,
+    ConstantValue,
+    DataclassConstraint,
+    ParameterConstraint,
+    TupleConstraint,
+)
+from tilec.compilation.mangling import class_code, constant_code
+from tilec.compilation.signature import KernelSignature
+from tilec.frontend.kernel import ByTarget, Hints
+from tilec.ir import serialise
+from tilec.ir.core import Kernel
+from tilec.ir.errors import TileValueError
+from tilec.ir.types import TileType
+from tilec.runtime.arguments import Dispatcher, is_record, members, read_arguments
+from tilec.runtime.errors import TileArgumentError
+
+MAGIC, VERSION = b"tilec kernels\0", 1
+MAX_BYTES = 2**28  # After decompression.
+_HEADER = struct.Struct(f"<{len(MAGIC)}sHI")
+
+
+def dumps(name: str, hints: Hints, entries: Sequence[tuple[KernelSignature, Kernel]]) -> bytes:
+    bodies = [serialise.dumps(ir) for _, ir in entries]
+    index = {
+        "name": name,
+        "hints": {key: getattr(hint, "values", hint) for key, hint in vars(hints).items()},
+        "entries": [
+            {"symbol": s.symbol, "arguments": list(map(_pattern, s.parameters)), "size": len(body)}
+            for (s, _), body in zip(entries, bodies, strict=True)
+        ],
+    }
+    packed = zlib.compress(json.dumps(index).encode() + b"\n" + b"".join(bodies), 9)
+    return _HEADER.pack(MAGIC, VERSION, zlib.crc32(packed)) + packed
+
+
+def _pattern(constraint: ParameterConstraint) -> Any:
+    match constraint:
+        case ConstantConstraint(value):
+            return constant_code(value)
+        case TupleConstraint(items):
+            return ["", *map(_pattern, items)]
+        case DataclassConstraint(cls, fields):
+            return [class_code(cls), *map(_pattern, fields)]
+    return None
+
+
+@dataclass(frozen=True)
+class _Entry:
+    symbol: str
+    arguments: list[Any]
+    ir: Kernel
+
+
+class LoadedKernel(Dispatcher):
+    """Exported IR. Launch or compile it with the arguments that the original kernel took.
+
+    The first signature that the arguments satisfy is used.
+    """
+
+    def __init__(self, name: str, entries: Sequence[_Entry]) -> None:
+        self.name, self._entries = name, entries
+        self.symbols = tuple(entry.symbol for entry in entries)
+
+    def __repr__(self) -> str:
+        return f"<loaded kernel {self.name}>"
+
+    def select(self, args: Sequence[Any]) -> tuple[Kernel, Sequence[Any]]:
+        reasons = []
+        for entry in self._entries:
+            try:
+                values = _flatten(["", *entry.arguments], tuple(args), "args")
+                read_arguments(entry.ir, values)
+                _check_scalar_kinds(entry.ir, values)
+            except TileArgumentError as error:
+                reasons.append(f"\n  {entry.symbol}: {error.message}")
+            else:
+                return entry.ir, values
+        raise TileArgumentError(f"no signature of {self.name} fits:{''.join(reasons)}")
+
+
+def _flatten(pattern: Any, value: Any, name: str) -> list[Any]:
+    """The run-time values inside `value`, which must have the stored structure and constants."""
+    if pattern is None:
+        return [value]
+    if isinstance(pattern, str):
+        value = value.item() if isinstance(value, np.generic) else value
+        if not isinstance(value, ConstantValue) or constant_code(value) != pattern:
+            raise TileArgumentError(f"{name} is {value!r}, not the constant {pattern}")
+        return []
+    kind = "" if isinstance(value, tuple) else is_record(value) and class_code(type(value))
+    if kind != pattern[0] or len(members(value)) != len(pattern) - 1:
+        wanted = f"the dataclass {pattern[0]}" if pattern[0] else f"a tuple of {len(pattern) - 1}"
+        raise TileArgumentError(f"{name} must be {wanted}")
+    pairs = zip(pattern[1:], members(value), strict=True)
+    return [x for inner, (path, member) in pairs for x in _flatten(inner, member, name + path)]
+
+
+def _check_scalar_kinds(ir: Kernel, values: Sequence[Any]) -> None:
+    """An int must not select the signature that was compiled for a float."""
+    for param, arg, value in zip(ir.params, ir.body.args, values, strict=True):
+        is_float = isinstance(arg.type, TileType) and arg.dtype.is_float
+        if is_float and isinstance(value, numbers.Integral):
+            raise TileArgumentError(f"argument '{param.name}' must be a float, not {value}")
+
+
+def load_kernel(file: IO[bytes] | str | bytes | os.PathLike[Any]) -> LoadedKernel:
+    """Read what `export_kernel` wrote as "tileir_bytecode", from a path or a binary file."""
+    data = file.read() if hasattr(file, "read") else Path(os.fsdecode(file)).read_bytes()
+    if len(data) < _HEADER.size or not data.startswith(MAGIC):
+        raise TileValueError("this is not a file of kernels that tilec exported")
+    (_, version, checksum), packed = _HEADER.unpack_from(data), data[_HEADER.size :]
+    if version > VERSION:
+        problem = f"this file of kernels has format {version}, but tilec reads up to {VERSION}"
+        raise TileValueError(problem, hint="upgrade tilec")
+    try:
+        if version < 1 or checksum != zlib.crc32(packed):
+            raise ValueError("its checksum is wrong")
+        return _read(zlib.decompressobj().decompress(packed, MAX_BYTES))
+    except (
+        zlib.error,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise TileValueError(f"this file of kernels is damaged: {error}") from None
+
+
+def _read(contents: bytes) -> LoadedKernel:
+    line, _, bodies = contents.partition(b"\n")
+    index, entries = json.loads(line), []
+    hints = Hints(
+        **{k: ByTarget(**v) if isinstance(v, dict) else v for k, v in index["hints"].items()}
+    )
+    for entry in index["entries"]:
+        ir, bodies = serialise.loads(bodies[: entry["size"]]), bodies[entry["size"] :]
+        vars(ir)["hints"] = hints  # Where a launch looks for them.
+        entries.append(_Entry(entry["symbol"], list(entry["arguments"]), ir))
+    return LoadedKernel(index["name"], entries)

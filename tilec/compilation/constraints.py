@@ -1,0 +1,251 @@
+"""What an exported kernel assumes about each of its parameters.
+
+Constraints are kept in a normal form, so two that assume the same are equal.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilec.frontend.signature import constant_key
+from tilec.ir import dtypes
+from tilec.ir.dtypes import DType
+from tilec.runtime.arguments import is_record, members
+
+ConstantValue = bool | int | float | str | None | enum.Enum | DType
+
+
+def _require(value: Any, kind: Any, name: str) -> None:
+    if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
+        raise TypeError(f"{name} must be of type {getattr(kind, '__name__', kind)}, not {value!r}")
+
+
+def _set(constraint: object, **values: Any) -> None:
+    vars(constraint).update(values)  # The classes are frozen.
+
+
+def _per_axis(value: Any, ndim: int, name: str, least: int | None, optional: bool) -> list[Any]:
+    values = list(value) if isinstance(value, Sequence) else [value] * ndim
+    if len(values) != ndim:
+        raise ValueError(f"{name} has {len(values)} entries, but the array has {ndim} axes")
+    for entry in values:
+        if entry is not None or not optional:
+            _require(entry, int, f"each entry of {name}")
+            if least is not None and entry < least:
+                raise ValueError(f"{name} holds {entry}, but the least allowed is {least}")
+    return values
+
+
+def _groups(names: Sequence[str]) -> tuple[str, ...]:
+    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"alias_groups must be a sequence of strings, not {names!r}")
+    if len(set(names)) != len(names):
+        raise ValueError(f"alias_groups names a group twice: {names!r}")
+    return tuple(names)
+
+
+@dataclass(frozen=True)
+class ScalarConstraint:
+    """A number that is passed at run time."""
+
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        _require(self.dtype, DType, "dtype")
+
+
+@dataclass(frozen=True, init=False)
+class ArrayConstraint:
+    """An array. Whoever launches the exported kernel must keep each of these promises.
+
+    Strides count elements, and `base_addr_divisible_by` counts bytes. A bound or a divisor is one
+    number for all axes or one for each; None leaves an axis open. Two parameters may overlap only
+    if they share one of `alias_groups`, and two elements of this array only with
+    `may_alias_internally`.
+    """
+
+    dtype: DType
+    ndim: int
+    index_dtype: DType
+    stride_lower_bound_incl: tuple[int | None, ...]
+    alias_groups: tuple[str, ...]
+    may_alias_internally: bool
+    stride_constant: tuple[int | None, ...]
+    shape_constant: tuple[int | None, ...]
+    stride_divisible_by: tuple[int, ...]
+    shape_divisible_by: tuple[int, ...]
+    base_addr_divisible_by: int
+
+    def __init__(
+        self,
+        dtype: DType,
+        ndim: int,
+        *,
+        index_dtype: DType,
+        stride_lower_bound_incl: Sequence[int | None] | int | None,
+        alias_groups: Sequence[str],
+        may_alias_internally: bool,
+        stride_constant: Sequence[int | None] | None = None,
+        shape_constant: Sequence[int | None] | None = None,
+        stride_divisible_by: Sequence[int] | int = 1,
+        shape_divisible_by: Sequence[int] | int = 1,
+        base_addr_divisible_by: int = 1,
+    ) -> None:
+        _require(dtype, DType, "dtype")
+        _require(may_alias_internally, bool, "may_alias_internally")
+        _per_axis([ndim], 1, "ndim", 0, optional=False)
+        _per_axis([base_addr_divisible_by], 1, "base_addr_divisible_by", 1, optional=False)
+        if index_dtype not in (dtypes.int32, dtypes.uint32, dtypes.int64):
+            raise ValueError(f"index_dtype must be int32 or int64, not {index_dtype!r}")
+        bounds = _per_axis(stride_lower_bound_incl, ndim, "stride_lower_bound_incl", None, True)
+        strides = _per_axis(stride_constant, ndim, "stride_constant", None, optional=True)
+        extents = _per_axis(shape_constant, ndim, "shape_constant", 0, optional=True)
+        stride_divisors = _per_axis(stride_divisible_by, ndim, "stride_divisible_by", 1, False)
+        extent_divisors = _per_axis(shape_divisible_by, ndim, "shape_divisible_by", 1, False)
+        for axis, (stride, bound) in enumerate(zip(strides, bounds, strict=True)):
+            if stride is not None and bound is not None and stride < bound:
+                raise ValueError(f"axis {axis} has the stride {stride}, below its bound {bound}")
+        _set(
+            self,
+            dtype=dtype,
+            ndim=ndim,
+            index_dtype=index_dtype,
+            stride_lower_bound_incl=_unless_fixed(bounds, strides, None),
+            alias_groups=_groups(alias_groups),
+            may_alias_internally=may_alias_internally,
+            stride_constant=tuple(strides),
+            shape_constant=tuple(extents),
+            stride_divisible_by=_divisors("stride", stride_divisors, strides),
+            shape_divisible_by=_divisors("extent", extent_divisors, extents),
+            base_addr_divisible_by=base_addr_divisible_by,
+        )
+
+
+def _unless_fixed(values: list[Any], fixed: list[int | None], nothing: Any) -> tuple[Any, ...]:
+    """A fixed value leaves nothing more to say about its axis."""
+    return tuple(v if known is None else nothing for v, known in zip(values, fixed, strict=True))
+
+
+def _divisors(word: str, divisors: list[int], fixed: list[int | None]) -> tuple[int, ...]:
+    for axis, (divisor, value) in enumerate(zip(divisors, fixed, strict=True)):
+        if value is not None and value % divisor:
+            raise ValueError(f"axis {axis} has the {word} {value}, not a multiple of {divisor}")
+    return _unless_fixed(divisors, fixed, 1)
+
+
+@dataclass(frozen=True, init=False)
+class ListConstraint:
+    """A list of arrays. `alias_groups` is about the list's own table, not about its arrays."""
+
+    element: ArrayConstraint
+    alias_groups: tuple[str, ...]
+    elements_may_alias: bool
+
+    def __init__(
+        self, element: ArrayConstraint, *, alias_groups: Sequence[str], elements_may_alias: bool
+    ) -> None:
+        _require(element, ArrayConstraint, "element")
+        _require(elements_may_alias, bool, "elements_may_alias")
+        groups = _groups(alias_groups)
+        _set(self, element=element, alias_groups=groups, elements_may_alias=elements_may_alias)
+
+
+@dataclass(frozen=True, init=False)
+class TupleConstraint:
+    """A tuple, with a constraint for each member."""
+
+    items: tuple[ParameterConstraint, ...]
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        _set(self, items=tuple(map(as_constraint, items)))
+
+
+@dataclass(frozen=True, init=False)
+class DataclassConstraint:
+    """A frozen dataclass, with a constraint for each field in the order of its declaration."""
+
+    cls: type
+    fields: tuple[ParameterConstraint, ...]
+
+    def __init__(self, cls: type, fields: Sequence[Any]) -> None:
+        names = _field_names(cls)
+        if len(fields) != len(names):
+            raise TypeError(f"{cls.__name__} has {len(names)} fields, not {len(fields)}")
+        _set(self, cls=cls, fields=tuple(map(as_constraint, fields)))
+
+    @staticmethod
+    def create(cls: type, /, **fields: Any) -> DataclassConstraint:
+        """The same, with the fields given by name."""
+        names = _field_names(cls)
+        if set(fields) != set(names):
+            raise TypeError(f"{cls.__name__} has the fields {names}, not {list(fields)}")
+        return DataclassConstraint(cls, [fields[name] for name in names])
+
+
+def _field_names(cls: Any) -> list[str]:
+    params = getattr(cls, "__dataclass_params__", None)
+    if not (isinstance(cls, type) and params and params.frozen):
+        raise TypeError(f"{cls!r} is not a frozen dataclass")
+    return [field.name for field in dataclasses.fields(cls)]
+
+
+@dataclass(frozen=True, eq=False)
+class ConstantConstraint:
+    """A value that is compiled in. True, 1 and 1.0 are three different ones."""
+
+    value: ConstantValue
+
+    def __post_init__(self) -> None:
+        _require(self.value, ConstantValue, "a constant")
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ConstantConstraint):
+            return NotImplemented
+        return bool(constant_key(self.value) == constant_key(other.value))
+
+    def __hash__(self) -> int:
+        return hash(constant_key(self.value))
+
+
+ParameterConstraint = (
+    ScalarConstraint
+    | ArrayConstraint
+    | ListConstraint
+    | TupleConstraint
+    | DataclassConstraint
+    | ConstantConstraint
+)
+
+
+def as_constraint(value: Any) -> ParameterConstraint:
+    """A plain constant, tuple or dataclass stands for its constraint."""
+    if isinstance(value, ParameterConstraint):
+        return value
+    if isinstance(value, ConstantValue):
+        return ConstantConstraint(value)
+    if isinstance(value, tuple):
+        return TupleConstraint(value)
+    if is_record(value):
+        return DataclassConstraint(type(value), [member for _, member in members(value)])
+    raise TypeError(f"{value!r} is not a constraint, a constant, a tuple or a frozen dataclass")
+
+
+def walk(constraints: Sequence[ParameterConstraint]) -> Iterator[ParameterConstraint]:
+    """Each constraint, followed by those inside it."""
+    for constraint in constraints:
+        yield constraint
+        match constraint:
+            case TupleConstraint(inner) | DataclassConstraint(_, inner):
+                yield from walk(inner)
+            case ListConstraint(element):
+                yield element
+
+
+def group_numbers(constraints: Sequence[ParameterConstraint]) -> dict[str, int]:
+    """Numbers the alias groups in order of first mention."""
+    names = (name for each in walk(constraints) for name in getattr(each, "alias_groups", ()))
+    return {name: number for number, name in enumerate(dict.fromkeys(names))}

@@ -1,0 +1,130 @@
+"""Compiles a kernel ahead of time, to PTX, a cubin or serialised IR. No GPU is needed."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any, Literal
+
+from tilec import frontend
+from tilec.codegen.program import Options, Program
+from tilec.compilation import archive
+from tilec.compilation.constraints import group_numbers
+from tilec.compilation.linking import link
+from tilec.compilation.signature import KernelSignature
+from tilec.compilation.specs import to_spec
+from tilec.frontend.kernel import kernel as SourceKernel
+from tilec.ir.core import Kernel
+from tilec.runtime import ptxas
+from tilec.runtime.devices import read_arch
+from tilec.runtime.variants import Variant
+
+
+@dataclass(frozen=True)
+class ExportedEntry:
+    """What a host program needs in order to launch one entry of exported PTX or a cubin."""
+
+    symbol: str
+    threads: int  # Per block, along x.
+    shared_bytes: int  # Of dynamic shared memory.
+    workspace_bytes: int  # Per block; if not zero, the entry takes four more parameters.
+
+
+def export_kernel(
+    kernel: SourceKernel,
+    signatures: Sequence[KernelSignature],
+    output_file: IO[bytes] | str | bytes | os.PathLike[Any],
+    *,
+    gpu_code: str | None = None,
+    output_format: Literal["cubin", "ptx", "tileir_bytecode"],
+    bytecode_version: str | None = None,
+    debug_info: Literal["full", "line", "none"] = "line",
+) -> tuple[ExportedEntry, ...]:
+    """Compile `kernel` once for each signature, into one path or binary file.
+
+    "ptx" and "cubin" need a target such as "sm_90" in `gpu_code`, and the result describes their
+    entries. "tileir_bytecode" is tilec's own IR, for any target, which `load_kernel` reads; it
+    ignores `bytecode_version`. With `debug_info`, "none" leaves out the source lines, and "full"
+    also compiles at `opt_level` 0.
+    """
+    if not isinstance(kernel, SourceKernel):
+        raise TypeError(f"{kernel!r} is not a function decorated with tilec.kernel")
+    _check_choice("output_format", output_format, ("cubin", "ptx", "tileir_bytecode"))
+    _check_choice("debug_info", debug_info, ("full", "line", "none"))
+    if gpu_code is None and output_format != "tileir_bytecode":
+        raise ValueError(f"the format {output_format} needs gpu_code, such as 'sm_90'")
+    sm = 0 if gpu_code is None else read_arch(gpu_code)
+    entries = [(s, _build(kernel, s, debug_info != "none")) for s in _named(kernel, signatures)]
+
+    programs = []
+    if output_format == "tileir_bytecode":
+        data = archive.dumps(kernel.__name__, kernel.hints, entries)
+    else:
+        for signature, ir in entries:
+            variant = Variant(ir, kernel.hints)
+            programs.append(variant.program(_options(variant, sm, signature, debug_info)))
+        data = _image(programs, output_format, debug_info)
+
+    # Nothing is written until everything has compiled.
+    if hasattr(output_file, "write"):
+        output_file.write(data)
+    else:
+        Path(os.fsdecode(output_file)).write_bytes(data)
+    return tuple(
+        ExportedEntry(p.symbol, p.threads, p.shared_bytes, p.workspace_bytes) for p in programs
+    )
+
+
+def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def _named(kernel: SourceKernel, signatures: Sequence[KernelSignature]) -> list[KernelSignature]:
+    """The signatures, each with a symbol of its own that PTX can spell."""
+    if not signatures or not all(isinstance(s, KernelSignature) for s in signatures):
+        raise ValueError("signatures must be a sequence of one or more KernelSignature")
+    named: dict[str, KernelSignature] = {}
+    for signature in signatures:
+        if signature.symbol is None:
+            signature = signature.with_mangled_symbol(kernel.__name__)
+        symbol = str(signature.symbol)
+        if not re.fullmatch(r"[A-Za-z]\w*|_\w+", symbol, re.ASCII):
+            raise ValueError(f"PTX cannot spell the symbol {symbol!r}; set one with with_symbol")
+        if symbol in named:
+            raise ValueError(f"two signatures have the symbol {symbol}")
+        named[symbol] = signature
+    return list(named.values())
+
+
+def _build(kernel: SourceKernel, signature: KernelSignature, locations: bool) -> Kernel:
+    constraints = signature.parameters
+    if len(constraints) != len(kernel.parameters):
+        counts = f"{len(kernel.parameters)} parameters, but the signature has {len(constraints)}"
+        raise TypeError(f"kernel {kernel.__name__} has {counts}")
+    specs, groups = [], group_numbers(constraints)
+    for constraint, parameter in zip(constraints, kernel.parameters, strict=True):
+        try:
+            specs.append(to_spec(constraint, parameter.annotation, groups))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"parameter '{parameter.name}' does not fit: {error}") from None
+    ir = frontend.build_ir(kernel, specs)
+    if not locations:
+        for op in ir.body.walk():
+            op.loc = None
+    return ir
+
+
+def _options(variant: Variant, sm: int, signature: KernelSignature, debug_info: str) -> Options:
+    # The calling convention has no room for tensor maps.
+    options = replace(variant.options(sm), tensor_maps=False, symbol=signature.symbol)
+    return replace(options, opt_level=0) if debug_info == "full" else options
+
+
+def _image(programs: Sequence[Program], output_format: str, debug_info: str) -> bytes:
+    ptx, target = link(programs)
+    if output_format == "ptx":
+        return ptx.encode()
+    flags = () if debug_info == "none" else ("--generate-line-info",)
+    return ptxas.assemble(ptx, target, flags).cubin

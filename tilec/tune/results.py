@@ -1,0 +1,65 @@
+"""What a search found."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement(Generic[T]):
+    """The time of one configuration. The margin is half of a 95% confidence interval."""
+
+    config: T
+    mean_us: float
+    num_samples: int
+    error_margin_us: float
+
+    @property
+    def estimated(self) -> bool:
+        """True if nothing was timed, and `mean_us` is a model's figure that serves only to rank."""
+        return self.num_samples == 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningResult(Generic[T]):
+    """`successes` is in order of time. Each failure is a configuration, error class and message."""
+
+    best: Measurement[T]
+    successes: Sequence[Measurement[T]]
+    failures: Sequence[tuple[T, type[BaseException], str]]
+
+    def summary(self, *, top_k: int = 10, bottom_k: int = 2) -> str:
+        """A table of the fastest and the slowest configurations, and a line for each failure."""
+        estimated = self.best.estimated
+        time = Column("estimate (us)" if estimated else "time (us)", justify="right")
+        table = Table(Column("rank", justify="right"), time, "configuration", box=None)
+        ranked = sorted(self.successes, key=lambda measurement: measurement.mean_us)
+        for rank, m in enumerate(ranked):
+            if rank < top_k or rank >= len(ranked) - bottom_k:
+                margin = "" if estimated else f" +/- {m.error_margin_us:.2f}"
+                table.add_row(str(rank + 1), f"{m.mean_us:.2f}{margin}", Text(str(m.config)))
+            elif rank == top_k:
+                table.add_row("...")
+        Console(file=(page := io.StringIO()), width=120, color_system=None).print(table)
+
+        lines = [f"{len(self.successes)} succeeded, {len(self.failures)} failed"]
+        if estimated:
+            lines.append("No GPU was used: these are estimates from a simulation, not timings.")
+        lines += [line.rstrip() for line in page.getvalue().splitlines()]
+        for config, kind, message in self.failures:
+            lines.append(
+                f"failed: {config}: {kind.__name__}: {next(iter(message.splitlines()), '')}"
+            )
+        return "\n".join(lines)
+
+    def __str__(self) -> str:
+        return self.summary()
