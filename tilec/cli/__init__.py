@@ -1,0 +1,35 @@
+"""The `tilec` command. Each subcommand is a module with `configure(parser)` and `run(options)`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from tilec.cli import cache, compile, info, sample
+from tilec.ir.errors import TileError
+from tilec.version import __version__
+
+__all__ = ["main"]
+
+_COMMANDS = {"info": info, "sample": sample, "compile": compile, "cache": cache}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("tilec", description="Compile and run tile kernels.")
+    parser.add_argument("--version", action="version", version=f"tilec {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        text = module.__doc__ or ""
+        command = commands.add_parser(
+            name,
+            help=text.partition("\n")[0],
+            description=text,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        module.configure(command)
+    options = parser.parse_args(arguments)
+    try:
+        _COMMANDS[options.command].run(options)
+    except (TileError, OSError) as error:
+        print(f"tilec {options.command}: {error}", file=sys.stderr)
+        return 1
+    return 0

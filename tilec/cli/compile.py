@@ -1,0 +1,110 @@
+"""Show any stage of a kernel's compilation, for any target. No GPU is needed.
+
+Describe each argument with a Python expression. f16[512,64] is a row-major array (the dtypes are
+b8, i8 to i64, u8 to u64, f16, bf16, f32, f64, f8m3fn and f8m2), and f16[64,512].T is a
+column-major one. Numbers, tuples, lists and the names in the file stand for themselves.
+
+    tilec compile samples/matmul.py:matmul 'f16[512,512]' 'f16[512,512]' 'f16[512,512]' 128 128 64
+"""
+
+import argparse
+import itertools
+import math
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import tilec
+from tilec.cli.scripts import executed
+from tilec.frontend.kernel import kernel as Kernel
+from tilec.ir import dtypes
+from tilec.runtime import CompiledKernel, TileArgumentError
+
+STAGES = {
+    "ir": lambda compiled: compiled.ir,
+    "llvm": lambda compiled: compiled.llvm_ir,
+    "ptx": lambda compiled: compiled.ptx,
+    "report": CompiledKernel.report,
+}
+_addresses = itertools.count(1 << 48, 1 << 48)  # Aligned, and too far apart to overlap.
+
+
+@dataclass(frozen=True)
+class ExampleArray:
+    """Has the layout of an array but no memory, which compiling never touches."""
+
+    dtype: dtypes.DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    address: int = field(default_factory=lambda: next(_addresses))
+
+    @property
+    def T(self) -> "ExampleArray":
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {
+            "data": (self.address, False),
+            "shape": self.shape,
+            "strides": tuple(step * self.dtype.itemsize for step in self.strides),
+            "typestr": self.dtype.numpy.name,
+        }
+
+
+class ArrayMaker:
+    """What a name such as f16 stands for."""
+
+    def __init__(self, dtype: dtypes.DType) -> None:
+        self.dtype = dtype
+
+    def __getitem__(self, extents: Any) -> ExampleArray:
+        shape = extents if isinstance(extents, tuple) else (extents,)
+        if not all(type(n) is int and n >= 0 for n in shape):
+            raise ValueError("an extent must be a whole number")
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return ExampleArray(self.dtype, shape, strides)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "kernel", metavar="FILE[:KERNEL]", help="a file's only kernel needs no name"
+    )
+    parser.add_argument("arguments", metavar="ARGUMENT", nargs="*")
+    parser.add_argument("--arch", help="a target such as sm_80 (default: the current device's)")
+    parser.add_argument("--emit", choices=STAGES, default="report", help="(default: report)")
+    parser.add_argument("--opt-level", type=int, choices=range(4), help="overrides the kernel's")
+
+
+def run(options: argparse.Namespace) -> None:
+    file, _, name = options.kernel.rpartition(":")
+    if not (file and name.isidentifier()):
+        file, name = options.kernel, ""
+    with executed(Path(file), "__tilec_compile__") as module:
+        kernel = _find_kernel(vars(module), file, name)
+        if options.opt_level is not None:
+            kernel = kernel.replace_hints(opt_level=options.opt_level)
+        args = [_evaluate(text, vars(module)) for text in options.arguments]
+        compiled = tilec.compile(kernel, args, options.arch)
+    sys.stdout.write(STAGES[options.emit](compiled).rstrip("\n") + "\n")
+
+
+def _find_kernel(names: dict[str, Any], file: str, name: str) -> Kernel:
+    kernels = {key: value for key, value in names.items() if isinstance(value, Kernel)}
+    if name in kernels or (not name and len(kernels) == 1):
+        return kernels[name or next(iter(kernels))]
+    if not kernels:
+        raise TileArgumentError(f"{file} defines no kernel", hint="decorate one with tilec.kernel")
+    problem = f"has no kernel named {name}" if name else "has several kernels"
+    choices = ", ".join(f"{file}:{key}" for key in kernels)
+    raise TileArgumentError(f"{file} {problem}", hint=f"choose from {choices}")
+
+
+def _evaluate(text: str, names: dict[str, Any]) -> Any:
+    makers = {dtype.short: ArrayMaker(dtype) for dtype in dtypes.FROM_NUMPY.values()}
+    try:
+        return eval(text, {"tilec": tilec, **names, **makers})
+    except Exception as error:
+        hint = "write an array as 'f16[512,64]', and a string in quotes of its own"
+        raise TileArgumentError(f"cannot read the argument {text!r}: {error}", hint=hint) from None
