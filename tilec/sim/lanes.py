@@ -7,6 +7,7 @@ or with a single element if all threads agree. Neither registers nor sets change
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -75,6 +76,14 @@ class Lanes:
     def select(self, chosen: Array) -> Lanes:
         """A subset, given one boolean for each thread of this set."""
         return self.where(self.spread(chosen))
+
+    def split(self, values: Array) -> Iterator[tuple[int, Lanes]]:
+        """Divide the set by an integer per thread, which is nearly always the same in all."""
+        if (values == values[0]).all():
+            yield int(values[0]), self
+        else:
+            for value in np.unique(values):
+                yield int(value), self.select(values == value)
 
     def pick(self, register: Array) -> Array:
         """A register's value in each thread of this set."""

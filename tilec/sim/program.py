@@ -23,6 +23,7 @@ from tilec.sim.machine.batch import Batch, Step
 from tilec.sim.ptx.syntax import (
     Brace,
     Function,
+    JumpTable,
     Label,
     Module,
     Operation,
@@ -114,6 +115,8 @@ class _Decoder:
                         raise error.at(statement.site) from None
                 case Label(name):
                     self._place(current.labels[name])
+                case JumpTable(name, labels):
+                    current.jump_tables[name] = labels
                 case Registers(bits, names):
                     for name in names:
                         current.declare_register(name, bits)

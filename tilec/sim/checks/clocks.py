@@ -81,6 +81,11 @@ class Clocks:
         """The warps' `ORDERED` clocks as they are now, for a check that is made later."""
         if self._snapshot is None:
             self._snapshot = self.known[:, ORDERED].copy()
+            if CP_ASYNC in self.columns:
+                warps = np.arange(self.warp_count)
+                self._snapshot[warps, self.agents(CP_ASYNC, warps)] = self.completed(
+                    CP_ASYNC, warps
+                )
         return self._snapshot
 
     def sync_lanes(self, lanes: Lanes) -> None:
@@ -88,12 +93,17 @@ class Clocks:
         if self._last_sync != (lanes, self.now):
             self._last_sync = lanes, self.now
             self.known[lanes.warps, ORDERED, lanes.warps % self.warps_per_block] = self.now
+            if CP_ASYNC in self.columns:
+                agents = self.agents(CP_ASYNC, lanes.warps)
+                self.known[lanes.warps, ORDERED, agents] = self.completed(CP_ASYNC, lanes.warps)
 
     def release(self, warps: Array, also: str | None = None) -> Array:
         """What each warp passes on when it signals: all it knows, and all it has done."""
         rows, queue = np.arange(len(warps)), self.agents(also, warps) if also else None
         clocks = self.known[warps]
         clocks[rows, ORDERED, warps % self.warps_per_block] = self.now
+        if CP_ASYNC in self.columns:
+            clocks[rows, ORDERED, self.agents(CP_ASYNC, warps)] = self.completed(CP_ASYNC, warps)
         if queue is not None:
             clocks[rows, ORDERED, queue] = self.now
         return clocks
@@ -132,13 +142,17 @@ class Clocks:
         """Complete all groups but the latest `pending`."""
         queue, agents = self.queue(kind), self.agents(kind, warps)
         time = queue.commit_times[warps, (queue.commits[warps] - 1 - pending) % (MAX_GROUPS + 1)]
-        self.known[warps, ORDERED, agents] = np.maximum(self.known[warps, ORDERED, agents], time)
-        self._snapshot = None
+        time = np.maximum(time, self.completed(kind, warps))
+        if kind == CP_ASYNC:
+            queue.awaited[warps] = time
+        else:
+            self.known[warps, ORDERED, agents] = time
+        self._snapshot = self._last_sync = None
 
     def completed(self, kind: str, warps: Array) -> Array:
         """The time up to which each warp has awaited its own queue."""
         agents = self.agents(kind, warps)
-        return self.known[warps, ORDERED, agents]
+        return np.maximum(self.known[warps, ORDERED, agents], self.queue(kind).awaited[warps])
 
     def check_exit(self, warps: Array) -> None:
         if BULK_READ in self._queues:
@@ -182,6 +196,8 @@ class _Queue:
     def __init__(self, warps: int):
         self.commits = np.zeros(warps, np.int64)
         self.commit_times = np.zeros((warps, MAX_GROUPS + 1), np.int64)  # a ring
+        # A `cp.async` wait covers the thread's own copies, and the warp's only once its lanes meet.
+        self.awaited = np.zeros(warps, np.int64)
         self.last_issue = np.zeros(warps, np.int64)
 
 

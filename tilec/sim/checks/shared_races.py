@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilec.sim.checks.clocks import FENCED, ORDERED, THREADS, Clocks, remedy
+from tilec.sim.checks.clocks import CP_ASYNC, FENCED, ORDERED, THREADS, Clocks, remedy
 from tilec.sim.errors import SimError, Site
 from tilec.sim.lanes import WARP, Array
 
@@ -33,8 +33,8 @@ class SharedRaces:
         self.clocks, self.block_bytes = clocks, block_bytes
         self.cell_bytes = 16
         cells = clocks.blocks * block_bytes // self.cell_bytes
-        self.written = np.zeros(cells, np.int64)
-        self.writer = np.zeros(cells, np.int16)
+        self.written: Array = np.zeros(cells, np.int64)
+        self.writer: Array = np.zeros(cells, np.int16)
         self.reads: dict[Hashable, Array] = {}  # by kind: a stamp per warp of a block and cell
 
     def read(self, access: Access) -> None:
@@ -107,6 +107,9 @@ class SharedRaces:
         """Raise for the first unordered pair of accesses that has no excuse."""
         clocks, warp = self.clocks, access.warp[row]
         own_warp = agent == warp % clocks.warps_per_block
+        if CP_ASYNC in clocks.columns:
+            awaited = stamp <= clocks.completed(CP_ASYNC, warp)
+            own_warp |= awaited & (agent == clocks.agents(CP_ASYNC, warp))
         own_thread = own_warp & (stamp % WARP == access.lane[row])
         needs_fence = access.async_proxy and earlier == "write"
         guilty = ~own_thread | needs_fence

@@ -17,6 +17,24 @@ def branch(ins: Instruction) -> Step:
     return _jump(ins, ins.operands(1)[0])
 
 
+@rule("brx")
+def indexed_branch(ins: Instruction) -> Step:
+    ins.need("idx")
+    ins.flag("uni")
+    text, table = ins.operands(2)
+    index = ins.source(text, "u32")
+    jumps = [_jump(ins, label) for label in ins.scope.jump_tables.get(table, ())]
+
+    def step(batch: Batch) -> None:
+        for which, lanes in batch.lanes.split(batch.pick(index)):
+            if which >= len(jumps):
+                raise SimError(f"the jump table `{table}` has no entry {which}")
+            batch.lanes = lanes
+            jumps[which](batch)
+
+    return step
+
+
 def _jump(ins: Instruction, label: str) -> Step:
     ins.transfers = True
     target = ins.scope.label(label)

@@ -14,7 +14,7 @@ from tilec.sim.instructions.decoding import Form, Modifiers, form
 from tilec.sim.ptx.floats import FORMATS, Floats, exact_result, fma32, fma64
 from tilec.sim.ptx.types import BITS
 
-FLOATS = ("f16", "f16x2", "bf16", "bf16x2", "f32", "f64")
+FLOATS = ("f16", "f16x2", "bf16", "bf16x2", "f32", "f32x2", "f64")
 MODES = ("rn", "rz", "rm", "rp")
 
 _ARITY = {"add": 2, "sub": 2, "mul": 2, "div": 2, "fma": 3, "sqrt": 1, "rcp": 1}
@@ -70,7 +70,6 @@ def _with_modifiers(m: Modifiers, t: str, function: Callable[..., Floats], arity
 @form("fma", "sqrt", "rcp", "rsqrt", "ex2", "lg2", "sin", "cos", "tanh")
 def float_arithmetic(m: Modifiers) -> Form:
     name, t = "fma" if m.name == "mad" else m.name, m.need(*FLOATS)
-    fmt = FORMATS[t]
     if name in ("abs", "neg"):
         return _sign_operation(m, t)
     if name in ("min", "max"):
@@ -79,9 +78,28 @@ def float_arithmetic(m: Modifiers) -> Form:
         return _approximation(m, t)
     if name not in _ARITY:
         raise m.unknown()
+    if t == "f32" and name in ("add", "sub", "fma") and (half := m.take("f16", "bf16")):
+        return _mixed_precision(_rounded(m, name, t), half)
+    return _rounded(m, name, t)
+
+
+def _mixed_precision(single: Form, half: str) -> Form:
+    """From sm_100, all operands but the last may have 16 bits."""
+    widen = FORMATS[half].decode
+
+    def function(*bits: Floats) -> Floats:
+        return single.function(*[widen(x).view(np.uint32) for x in bits[:-1]], bits[-1])
+
+    return Form(function, "f32", [half] * (len(single.operands) - 1) + ["f32"])
+
+
+def _rounded(m: Modifiers, name: str, t: str) -> Form:
+    fmt = FORMATS[t]
     optional = name in ("add", "sub", "mul") or (name == "div" and m.flag("full"))
     mode = (m.take(*MODES) or "rn") if optional else m.need(*MODES)
-    nearest = {"f32": fma32, "f64": fma64}.get(t) if name == "fma" else _NEAREST[name]
+    nearest = (
+        {"f32": fma32, "f32x2": fma32, "f64": fma64}.get(t) if name == "fma" else _NEAREST[name]
+    )
     if nearest and mode == "rn":
         if t == "f32" and not m.left:  # most arithmetic, so worth the shortcut
             return Form(
@@ -116,7 +134,8 @@ def _approximation(m: Modifiers, t: str) -> Form:
 
 
 def _sign_bits(t: str) -> int:
-    return 0x80008000 if t.endswith("x2") else 1 << BITS[t] - 1
+    top = 1 << BITS[t] - 1
+    return top | top >> BITS[t] // 2 if t.endswith("x2") else top
 
 
 def _sign_operation(m: Modifiers, t: str) -> Form:
@@ -150,3 +169,9 @@ def _extremum(m: Modifiers, t: str) -> Form:
         return FORMATS[t].encode(result)
 
     return _with_modifiers(m, t, function, 2)
+
+
+def extremum_of_three(m: Modifiers) -> Form:
+    """`min` and `max` take three operands from sm_100."""
+    function, t, _ = _extremum(m, m.need("f32"))
+    return Form(lambda a, b, c: function(function(a, b), c), t, [t] * 3)

@@ -16,7 +16,7 @@ from tilec.sim.instructions.decoding import (
     form,
     rule,
 )
-from tilec.sim.instructions.floating import float_arithmetic
+from tilec.sim.instructions.floating import extremum_of_three, float_arithmetic
 from tilec.sim.machine.batch import Step
 from tilec.sim.ptx.floats import FORMATS
 from tilec.sim.ptx.types import BITS, UNSIGNED, integer_dtype
@@ -37,7 +37,8 @@ def typed(function: Callable[..., Bits], type_name: str) -> Callable[..., Bits]:
 @rule("add", "sub", "mul", "mad", "div", "abs", "neg", "min", "max")
 def arithmetic(ins: Instruction) -> Step:
     if any(part in FORMATS for part in ins.left):
-        return elementwise(ins, float_arithmetic)
+        three = ins.name in ("min", "max") and len(ins.texts) == 4
+        return elementwise(ins, extremum_of_three if three else float_arithmetic)
     if "cc" in ins.left:
         return with_carry(ins)
     return elementwise(ins, multiply if ins.name in ("mul", "mad") else plain_arithmetic)

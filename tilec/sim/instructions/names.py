@@ -84,6 +84,7 @@ class Scope:
         self.file, self.parent = file, parent
         self.names: dict[str, Register | Symbol] = {}
         self.labels: dict[str, Target] = {}
+        self.jump_tables: dict[str, list[str]] = parent.jump_tables if parent else {}
         self._ranges: dict[str, tuple[int, int]] = {}  # `%r<8>`: prefix to count and bits
 
     def declare_register(self, name: str, bits: int) -> None:

@@ -53,7 +53,7 @@ class _Reader:
 
     def read(self, address: int, size: int) -> bytes:
         at = np.array([address], np.int64)
-        return self.batch.spaces["generic"].load(self.batch.site, self.lanes, at, size).tobytes()
+        return bytes(self.batch.spaces["generic"].load(self.batch.site, self.lanes, at, size))
 
     def string(self, address: int) -> str:
         if address not in self.strings:

@@ -21,15 +21,6 @@ BARRIERS = 16
 _MBARRIER_BYTES = b"mbarrier"  # kept at its address, to notice a store on top of it
 
 
-def _by_value(lanes: Lanes, values: Array) -> Iterator[tuple[int, Lanes]]:
-    """Split lanes by an operand that is nearly always the same in all of them."""
-    if (values == values[0]).all():
-        yield int(values[0]), lanes
-    else:
-        for value in np.unique(values):
-            yield int(value), lanes.select(values == value)
-
-
 @rule("bar", "barrier")
 def barrier(ins: Instruction) -> Step:
     if ins.name == "bar" and ins.flag("warp"):
@@ -46,7 +37,7 @@ def barrier(ins: Instruction) -> Step:
 
     def step(batch: Batch) -> None:
         go_on = partial(batch.threads.release, batch.following)
-        for which, lanes in _by_value(batch.lanes, batch.pick(number)):
+        for which, lanes in batch.lanes.split(batch.pick(number)):
             if which >= BARRIERS:
                 raise SimError(f"barrier {which} does not exist; a block has {BARRIERS}")
             if which not in batch.barriers:
@@ -122,7 +113,7 @@ def mbarriers(
 ) -> Iterator[tuple[Mbarrier, Lanes]]:
     """Each mbarrier that the active threads name, with the threads that name it."""
     window = WINDOWS["shared"] if where.space == "generic" else 0
-    for address, lanes in _by_value(batch.lanes, where.of(batch) - window):
+    for address, lanes in batch.lanes.split(where.of(batch) - window):
         offsets = batch.shared.offsets(lanes.warps, np.full(len(lanes.warps), address), 8)
         if address not in batch.mbarriers:
             batch.mbarriers[address] = Mbarrier(batch.blocks, batch.warps_per_block, batch.clocks)

@@ -90,6 +90,7 @@ FORMATS = {
     "e5m2x2": Format(ml_dtypes.float8_e5m2, 2),
     "tf32": Format(np.float32, fraction_bits=10),
     "f32": Format(np.float32),
+    "f32x2": Format(np.float32, 2),
     "f64": Format(np.float64),
 }
 

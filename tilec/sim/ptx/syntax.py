@@ -27,6 +27,11 @@ class Label(NamedTuple):
     name: str
 
 
+class JumpTable(NamedTuple):
+    name: str
+    labels: list[str]
+
+
 class Registers(NamedTuple):
     """A `.reg` declaration. A name such as `%r<8>` stands for `%r0` to `%r7`."""
 
@@ -48,7 +53,7 @@ class Variable:
     initial: list[str]
 
 
-Statement = Operation | Label | Registers | Brace | Variable
+Statement = Operation | Label | JumpTable | Registers | Brace | Variable
 
 
 @dataclass(eq=False)
@@ -76,6 +81,7 @@ _STATEMENT = re.compile(
       (?P<operation>(?:@(?P<guard>!?[%\w$]+)\s+)?
           (?P<opcode>[a-z]\w*(?:\.\w+(?:::\w+)*)*)(?![\w$]|\s*:)(?P<operands>[^;]*);)
     | \.loc\s+(?P<loc>\d+\s+\d+\s+\d+)[^\n]*
+    | (?P<table>(?P<table_name>[%\w$]+)\s*:\s*\.branchtargets(?P<labels>[^;]*);)
     | (?P<label>[%\w$]+)\s*:
     | (?P<brace>[{{}}])
     | \.reg\s+\.(?P<registers>[^;]*);
@@ -114,6 +120,8 @@ def parse(text: str) -> Module:
                 source = (files[file], row, column) if row and file in files else None
             elif kind == "label" and depth:
                 body.append(Label(content))
+            elif kind == "table" and depth:
+                body.append(JumpTable(match["table_name"], split(match["labels"])))
             elif kind == "brace" and depth:
                 depth += 1 if content == "{" else -1
                 if depth:

@@ -20,6 +20,7 @@ BITS = {name: int(name[1:]) for name in INTEGERS} | {
     "bf16x2": 32,
     "tf32": 32,
     "f32": 32,
+    "f32x2": 64,
     "f64": 64,
 }
 UNSIGNED: dict[int, np.dtype[Any]] = {1: np.dtype(bool)} | {

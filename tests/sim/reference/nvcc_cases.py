@@ -1,0 +1,67 @@
+"""Reference cases whose PTX nvcc made. Each `.cu` file gives the command for its `.ptx`."""
+
+from pathlib import Path
+
+import numpy as np
+
+from tests.sim.reference.case import F16, F32, I32, Case, blank, random, wide
+from tilec.sim import TensorMap
+
+
+def stored_ptx(name):
+    return Path(__file__).with_name(f"{name}.ptx").read_text()
+
+
+def divergent_case(name, rng):
+    seeds = rng.integers(1, 500, (3, 8, 16)).astype(I32)
+    v, steps = seeds.copy(), np.zeros_like(seeds)
+    while (v != 1).any():
+        steps += v != 1
+        v = np.where(v == 1, 1, np.where(v % 2, 3 * v + 1, v // 2))
+    args = [seeds, blank((3, 16, 8), I32), np.zeros(1, I32)]
+    expected = {1: steps.transpose(0, 2, 1), 2: steps.sum()}
+    return Case(name, stored_ptx("collatz"), (3,), (16, 8), 0, args, expected, 0)
+
+
+def gathered_case(name, rng):
+    steps = 5
+    a, b = random(rng, (100, 64 * steps), F16), random(rng, (8, 64 * steps), F16)
+    rows = rng.integers(0, 100, (2, 64)).astype(I32)
+    args = [a, rows, TensorMap(b, (8, 64), 128), blank((2, 64, 8), F32), steps]
+    expected = {3: wide(a[rows]) @ wide(b).T}
+    return Case(name, stored_ptx("gathered_ring"), (2,), (256,), 0, args, expected, 1e-5)
+
+
+def library_case(name, rng):
+    x = np.concatenate([rng.uniform(0.5, 9, 60), [1e6, 1e15, 0.5, 2.5]])
+    y = rng.uniform(0.1, 3, 64)
+    bits = rng.integers(0, 2**32, 64).astype(np.uint32)
+    small = np.minimum(x, 9)
+    rows = [
+        np.sin(x),
+        np.exp(small),
+        np.log(x),
+        np.tanh(x),
+        small**y,
+        np.fmod(x, y),
+        np.arctan2(x, y),
+    ]
+    rows += [np.floor(x + 0.5), np.cbrt(x), 1 / np.sqrt(x)]
+    want = np.array(rows)
+    warps = bits.reshape(2, 32)
+    odd = (warps & 1).astype(np.int64)
+    words = [warps.sum(1, np.uint32), warps.min(1), (odd << np.arange(32)).sum(1), [odd.sum()] * 2]
+    args = [x, y, bits, blank(want.shape, np.float64), want, np.zeros((4, 2), np.uint32)]
+    expected = {3: np.ones_like(want), 5: np.array(words, np.float64)}
+    return Case(name, stored_ptx("library"), (1,), (64,), 0, args, expected, 1e-15)
+
+
+CASES = {
+    "nvcc_divergent": divergent_case,
+    "nvcc_gathered_ring": gathered_case,
+    "nvcc_library": library_case,
+}
+
+
+def build(name):
+    return CASES[name](name, np.random.default_rng(0))
