@@ -59,6 +59,8 @@ FEATURES = {
     "grid dependencies": Feature(90, 78),
     "approximate tanh": Feature(75, 70),
     "tfloat32 conversion": Feature(80),
+    "paired conversion": Feature(80),
+    "NaN-keeping minimum": Feature(80),
     "float8 conversion": Feature(89, 81),
     "mma m16n8k8": Feature(75, 65, opt_level=1),
     "mma": Feature(80, 70, opt_level=1),

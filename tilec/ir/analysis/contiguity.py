@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 from tilec.ir import ops
 from tilec.ir.analysis.aliasing import Arrays, divisor_of
-from tilec.ir.analysis.flow import merges
+from tilec.ir.analysis.flow import is_loop, merges
 from tilec.ir.bits import log2, permuted_bits, stretched_bits
-from tilec.ir.core import Kernel, Op, Value
+from tilec.ir.core import Block, Kernel, Op, Value
 from tilec.ir.types import TileType
 
 # Divisors are powers of two up to this, which divides the range of every integer type.
@@ -102,7 +102,19 @@ def _same_across_run(x: Pattern, y: Pattern) -> Pattern:
     return Pattern(tuple(0 if i in run else s for i, s in enumerate(_opaque(x, y).steps)))
 
 
-def _keeps_run(x: Pattern, y: Pattern, run: list[int]) -> Pattern:
+def _never_negative(value: Value) -> bool:
+    while value.producer and value.producer.kind in (ops.broadcast, ops.reshape):
+        value = value.producer.operands[0]
+    is_extent = value.producer is not None and value.producer.kind is ops.extent
+    return is_extent or not value.dtype.is_signed or (value.constant or 0) > 0
+
+
+def _quotient(op: Op, x: Pattern, y: Pattern) -> Pattern:
+    return _same_across_run(x, y) if _never_negative(op.operands[1]) else _opaque(x, y)
+
+
+def _remainder(op: Op, x: Pattern, y: Pattern) -> Pattern:
+    run = _run_within(x, y) if _never_negative(op.operands[1]) else []
     steps = (x.steps[i] if i in run else s for i, s in enumerate(_opaque(x, y).steps))
     return Pattern(tuple(steps), 1 << len(run))
 
@@ -129,8 +141,8 @@ INTEGER_RULES: dict[object, Callable[..., Pattern]] = {
     ops.neg: lambda op, x: _scaled(x, -1),
     ops.mul: _product,
     ops.shl: _shifted,
-    ops.floordiv: lambda op, x, y: _same_across_run(x, y),
-    ops.mod: lambda op, x, y: _keeps_run(x, y, _run_within(x, y)),
+    ops.floordiv: _quotient,
+    ops.mod: _remainder,
     ops.lt: lambda op, x, y: _same_across_run(x, y),
     ops.le: lambda op, x, y: _same_across_run(y, x),
     ops.minimum: _chosen,
@@ -147,44 +159,37 @@ class Patterns:
     def __init__(self, kernel: Kernel, arrays: Arrays) -> None:
         self._arrays = arrays
         self._found: dict[Value, Pattern] = {}
-        everything = list(kernel.body.walk())
-        self._merged = {name for op in everything for names, _ in merges(op) for name in names}
-        # The first sweep takes the best case for what flows in from later ops.
-        self._sweep(everything)
-        while self._merged and self._sweep(everything):
-            pass
+        self._changed = True
+        while self._changed:
+            self._changed = False
+            self._sweep(kernel.body)
 
     def __getitem__(self, value: Value) -> Pattern:
         return self._found.get(value) or _unknown(value)
 
-    def _sweep(self, everything: list[Op]) -> bool:
-        changed = False
-        for op in everything:
+    def _sweep(self, block: Block) -> None:
+        for op in block.ops:
+            if not op.blocks and len(op.results) == 1:
+                self._found[op.result] = self._rule(op)
             if op.kind is ops.for_:
                 start, _, step = (self[x].divisor for x in op.operands[:3])
                 self._found[op.blocks[0].args[0]] = Pattern((), math.gcd(start, step))
+            if is_loop(op):  # Hope that the initial patterns hold on every trip.
+                for names, sources in merges(op):
+                    self._merge(names, sources[:1])
+            for inner in op.blocks:
+                self._sweep(inner)
             for names, sources in merges(op):
-                changed |= self._merge(names, sources)
-            if len(op.results) == 1 and not op.blocks:
-                self._found[op.result] = self._rule(op)
-            elif op.kind in (ops.reduce, ops.scan):
-                self._found.update({x: _unknown(x) for x in op.results})
-        return changed
+                self._changed |= self._merge(names, sources) and is_loop(op)
 
     def _merge(self, names: list[Value], sources: list[Value]) -> bool:
-        known = [
-            self[x] for x in (names[0], *sources) if x in self._found or self._is_argument(x)
-        ] or [_unknown(names[0])]
-        merged = known[0]
-        for other in known[1:]:
+        """Weaken a variable's pattern to cover `sources`; say whether it changed."""
+        before = merged = self._found.get(names[0], self[sources[0]])
+        for other in map(self.__getitem__, sources):
             mine, theirs = merged.keeping(other.steps), other.keeping(merged.steps)
             merged = Pattern(mine.steps, math.gcd(mine.divisor, theirs.divisor))
-        changed = merged != self._found.get(names[0])
         self._found.update(dict.fromkeys(names, merged))
-        return changed
-
-    def _is_argument(self, value: Value) -> bool:
-        return value.producer is None and value not in self._merged
+        return merged != before
 
     def _rule(self, op: Op) -> Pattern:
         result = op.result

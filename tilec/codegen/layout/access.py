@@ -1,0 +1,140 @@
+"""How an access to global memory runs through addresses, and the thread layouts that suit it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from itertools import takewhile
+
+from tilec.codegen.layout.linear import Layout, thread_layout
+from tilec.codegen.layout.shared import VECTOR_BYTES
+from tilec.ir import ops
+from tilec.ir.analysis.aliasing import divisor_of
+from tilec.ir.analysis.contiguity import Patterns
+from tilec.ir.bits import axis_bits, bits_of, log2
+from tilec.ir.core import Op, Value
+from tilec.ir.types import ArrayFacts, TileType
+
+SECTOR_BYTES = 32
+# Where the indices begin among the operands of each kind of access.
+FIRST_INDEX = {
+    ops.load: 1,
+    ops.store: 2,
+    ops.gather: 3,
+    ops.scatter: 3,
+    ops.atomic: 3,
+    ops.atomic_cas: 4,
+}
+
+
+@dataclass(frozen=True)
+class Access:
+    order: tuple[int, ...]  # The tile's bits, those that move the address least first.
+    run: int  # So many of them walk through adjacent elements.
+    vector: int  # So many may share an instruction: aligned, and all in bounds or all out.
+    itemsize: int
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.itemsize << self.vector
+
+    def vector_bits(self, layout: Layout) -> tuple[int, ...]:
+        return tuple(takewhile(lambda bit: not bit & layout.mask, self.order[: self.vector]))
+
+    def suits(self, layout: Layout) -> bool:
+        """Whether each instruction is as wide as in the best layout, and takes whole sectors."""
+        best = self.coalesced(1 << len(layout.columns))
+        held = {*self.vector_bits(layout), *layout.lanes}
+        sector = self.order[: min(self.run, log2(SECTOR_BYTES // self.itemsize))]
+        wide = len(self.vector_bits(layout)) >= len(self.vector_bits(best))
+        return wide and held.issuperset(sector)
+
+    @functools.lru_cache(maxsize=1024)  # noqa: B019
+    def coalesced(self, threads: int, prefer: int | None = None) -> Layout:
+        """The best layout. Bits in `prefer` become register bits where that costs nothing.
+
+        By default a thread takes neighbouring rows, which share a bounds test and transpose well.
+        """
+        per_thread = max(len(self.order) - log2(threads), 0)
+        rest = list(self.order[min(self.vector, per_thread) :])
+        # The lanes must first complete a cache line, or a run that is shorter.
+        line = self.order[: min(self.run, log2(128 // self.itemsize))]
+        if prefer is None:
+            prefer = sum(self.order[self.run :]) if self.itemsize << self.run >= 64 else 0
+        for bit in [bit for bit in rest if bit & prefer and bit not in line]:
+            if len(rest) > log2(threads):
+                rest.remove(bit)
+        return thread_layout(rest, threads)
+
+    def in_vectors(self, vector: int, threads: int) -> Layout:
+        """For `cp.async`: whole vectors even if threads are left over, and rows far apart.
+
+        Such rows have the same swizzle, so one address in shared memory serves them all.
+        """
+        return thread_layout(self.order[vector:], threads)
+
+
+@functools.cache
+def in_row_major(type: TileType) -> Access:
+    """For a tile that no array constrains: as if it were stored densely."""
+    order, itemsize = tuple(bits_of(type.size - 1)), type.dtype.itemsize
+    return Access(order, len(order), min(len(order), log2(VECTOR_BYTES // itemsize)), itemsize)
+
+
+def accessed_tile(op: Op) -> TileType:
+    dtype = op.operands[0].dtype
+    return TileType(dtype, op.attrs["shape"] if op.kind is ops.load else op.operands[1].shape)
+
+
+def describe_access(op: Op, facts: ArrayFacts, patterns: Patterns) -> Access:
+    kind, tile = op.kind, accessed_tile(op)
+    itemsize = tile.dtype.itemsize
+    strides = list(map(divisor_of, facts.strides, facts.stride_divisors))
+    # Every row starts at a multiple of this, in elements. An axis of one element moves nothing.
+    aligned = [0 if n == 1 else s for n, s in zip(facts.extents, strides, strict=True)]
+    if kind in (ops.load, ops.store):
+        axis, order, run, width = _window(tile, facts)
+    else:
+        axis, order, run, width = _indexed(op.operands[FIRST_INDEX[kind] :], facts, patterns, tile)
+        mask = patterns[op.operands[1]]
+        same = takewhile(lambda bit: mask.steps[log2(bit)] == 0, order[:run])
+        width = min(width, 1 << len(list(same)))
+    if axis is None or op.attrs["order"] != "weak":
+        return Access(order, run, 0, itemsize)
+    if op.attrs["check_bounds"]:
+        width = math.gcd(width, divisor_of(facts.extents[axis], facts.extent_divisors[axis]))
+    others = (stride for i, stride in enumerate(aligned) if i != axis)
+    width = math.gcd(width, VECTOR_BYTES // itemsize, facts.alignment // itemsize, *others)
+    return Access(order, run, log2(width), itemsize)
+
+
+Shape = tuple[int | None, tuple[int, ...], int, int]  # Contiguous axis, order, run, widest vector.
+
+
+def _window(tile: TileType, facts: ArrayFacts) -> Shape:
+    axes = sorted(range(len(tile.shape)), key=lambda axis: (facts.strides[axis] != 1, -axis))
+    axes = [axis for axis in axes if tile.shape[axis] > 1]
+    order = tuple(bit for axis in axes for bit in axis_bits(tile.shape, axis))
+    if not axes or facts.strides[axes[0]] != 1:
+        return None, order, 0, 1
+    return axes[0], order, log2(tile.shape[axes[0]]), tile.shape[axes[0]]
+
+
+def _indexed(indices: list[Value], facts: ArrayFacts, patterns: Patterns, tile: TileType) -> Shape:
+    bits = bits_of(tile.size - 1)
+    found: Shape = None, tuple(bits), 0, 1
+    for axis, index in enumerate(indices):
+        if facts.strides[axis] != 1:
+            continue
+        own, others = patterns[index], [patterns[x] for i, x in enumerate(indices) if i != axis]
+        run: list[int] = []
+        while 1 << len(run) in own.steps:
+            position = own.steps.index(1 << len(run))
+            if any(other.steps[position] != 0 for other in others):
+                break
+            run.append(1 << position)
+        if len(run) > found[2]:
+            order = (*run, *(bit for bit in bits if bit not in run))
+            found = axis, order, len(run), 1 << min(len(run), len(own.run()))
+    return found

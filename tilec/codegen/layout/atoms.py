@@ -1,0 +1,129 @@
+"""The tensor-core instructions as a table, and the thread layouts that they ask of a product.
+
+A fragment is written as the bits that the five lane bits stand for, then those that its registers
+count through. "n1 n2 m0 m1 m2 / n0 m3" says that lane bit 0 is bit 1 of the column, and so on.
+"-" is a lane bit that makes no difference. A bit past the end of a small tile is treated likewise,
+so the instruction computes some rows or columns twice.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilec.codegen.layout.linear import LANE_BITS, Layout, thread_layout
+from tilec.ir import dtypes
+from tilec.ir.bits import axis_bits, log2
+from tilec.ir.core import Op
+
+PTX_TYPES = {
+    dtypes.float16: "f16",
+    dtypes.bfloat16: "bf16",
+    dtypes.tfloat32: "tf32",
+    dtypes.float32: "f32",
+    dtypes.float64: "f64",
+    dtypes.float8_e4m3fn: "e4m3",
+    dtypes.float8_e5m2: "e5m2",
+    dtypes.int8: "s8",
+    dtypes.uint8: "u8",
+    dtypes.int32: "s32",
+}
+
+
+@dataclass(frozen=True)
+class Atom:
+    feature: str
+    shape: str
+    inputs: tuple[str, ...]
+    depth: int  # Its extent along K.
+    a: str
+    b: str
+    c: str = "n1 n2 m0 m1 m2 / n0 m3"
+
+    @property
+    def is_async(self) -> bool:
+        return self.feature == "wgmma"
+
+
+A8, A16, A32 = "k2 k3 m0 m1 m2 / k0 k1 m3 k4", "k1 k2 m0 m1 m2 / k0 m3 k3", "k0 k1 m0 m1 m2 / m3 k2"
+B8, B16, B32 = "k2 k3 n0 n1 n2 / k0 k1 k4", "k1 k2 n0 n1 n2 / k0 k3", "k0 k1 n0 n1 n2 / k2"
+HALVES, BYTES, FLOAT8 = ("f16", "bf16"), ("s8", "u8"), ("e4m3", "e5m2")
+
+# Best first. In `wgmma` the four warps of a group are bits m4 and m5, and B is in shared memory.
+ATOMS = (
+    Atom("wgmma", "m64nNk16", HALVES, 16, A16, ""),
+    Atom("wgmma", "m64nNk8", ("tf32",), 8, A32, ""),
+    Atom("wgmma", "m64nNk32", BYTES + FLOAT8, 32, A8, ""),
+    Atom("mma", "m16n8k16", HALVES, 16, A16, B16),
+    Atom("mma", "m16n8k8", ("tf32",), 8, A32, B32),
+    Atom("mma", "m16n8k32", BYTES, 32, A8, B8),
+    Atom("mma float8", "m16n8k32", FLOAT8, 32, A8, B8),
+    Atom("mma m16n8k8", "m16n8k8", ("f16",), 8, "k1 k2 m0 m1 m2 / k0 m3", "k1 k2 n0 n1 n2 / k0"),
+)
+WARPGROUP_ROWS, WARPGROUP_COLUMNS = 64, 256
+
+
+class Product:
+    """Names the bits of one `mma`: "m3" is bit 3 of the row, and "z0" bit 0 of the batch."""
+
+    AXES = {"a": "zmk", "b": "zkn", "c": "zmn"}  # noqa: RUF012
+
+    def __init__(self, op: Op) -> None:
+        self.bits: dict[str, dict[str, int]] = {}
+        for (operand, letters), value in zip(self.AXES.items(), op.operands, strict=True):
+            shape = (1, *value.shape)[-3:]
+            self.bits[operand] = {
+                f"{letter}{i}": bit
+                for axis, letter in enumerate(letters)
+                for i, bit in enumerate(axis_bits(shape, axis))
+            }
+        *_, self.m, self.n = op.operands[2].shape
+        self.k = op.operands[0].shape[-1]
+
+    def named(self, operand: str, names: str) -> tuple[int, ...]:
+        return tuple(self.bits[operand].get(name, 0) for name in names.split())
+
+    def along(self, operand: str, letter: str) -> tuple[int, ...]:
+        return tuple(bit for name, bit in self.bits[operand].items() if name[0] == letter)
+
+    def carry(self, source: str, target: str) -> Layout:
+        """From the bits of one operand to the same bits of another, or 0."""
+        names = {bit: name for name, bit in self.bits[source].items()}
+        return Layout(tuple(self.bits[target].get(names[bit], 0) for bit in sorted(names)))
+
+    def register_bits(self, atom: Atom, operand: str) -> tuple[int, ...]:
+        return self.named(operand, getattr(atom, operand).split("/")[1])
+
+    def operand_layout(self, atom: Atom | None, operand: str, accumulator: Layout) -> Layout:
+        """The layout of "a" or "b" that goes with an accumulator's."""
+        carried = accumulator.then(self.carry("c", operand))
+        if atom is None:
+            return carried
+        lanes = self.named(operand, getattr(atom, operand).split("/")[0])
+        return Layout((*lanes, *carried.columns[LANE_BITS:]))
+
+    def accumulator_layout(self, atom: Atom | None, threads: int, whole_rows: bool) -> Layout:
+        """With `whole_rows`, each row stays in one warp if there are rows enough."""
+        if atom is None:
+            return self._scalar_layout(threads)
+        chosen = list(self.named("c", atom.c.split("/")[0]))
+        if atom.is_async:
+            chosen += self.named("c", "m4 m5")
+        taken = {*chosen, *self.register_bits(atom, "c")}
+        batch, rows, columns = ([b for b in self.along("c", x) if b not in taken] for x in "zmn")
+        while len(chosen) < log2(threads) and (batch or rows or columns):
+            # Near-square warp tiles read the least from shared memory. A row bit is 16 rows, and
+            # a column bit 8 columns.
+            by_rows = whole_rows or atom.is_async or len(rows) + 1 >= len(columns)
+            chosen.append((batch or (rows if by_rows else columns) or rows or columns).pop())
+        return thread_layout(chosen, threads)
+
+    def _scalar_layout(self, threads: int) -> Layout:
+        """For FMA: each thread takes a near-square patch, with up to four adjacent columns."""
+        batch, rows, columns = (list(self.along("c", letter)) for letter in "zmn")
+        held = len(batch) + len(rows) + len(columns) - log2(threads)
+        held_columns = min(len(columns), max((held + 1) // 2, held - len(rows), 0))
+        held_rows = min(len(rows), max(held - held_columns, 0))
+        low = min(held_columns, 2)
+        columns = columns[low : len(columns) - held_columns + low]
+        rows = rows[: len(rows) - held_rows]
+        return thread_layout([*columns[:3], *rows, *columns[3:], *batch], threads)

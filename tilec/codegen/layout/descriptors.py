@@ -1,0 +1,76 @@
+"""Recognises the shared layouts that a `wgmma` matrix descriptor can describe.
+
+With rows of W bytes, `i` along M or N, and `b` the byte within a row, the offsets before
+swizzling are (PTX ISA, "Shared memory matrix layout"):
+
+    K-major     i // 8 * stride + i % 8 * W + b
+    MN-major    k // 8 * stride + k % 8 * W + b // W * leading + b % W
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilec.codegen.layout.atoms import WARPGROUP_COLUMNS, WARPGROUP_ROWS, Atom, Product
+from tilec.codegen.layout.linear import LANE_BITS, Layout
+from tilec.codegen.layout.shared import swizzle
+from tilec.ir.bits import log2
+
+SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    offsets: Layout  # The shared layout before swizzling; start addresses are taken from it.
+    width: int
+    transposed: bool  # MN-major.
+    leading: int
+    stride: int
+
+    @property
+    def low_word(self) -> int:
+        """What is added to the start address, which counts units of 16 bytes."""
+        return self.leading >> 4 << 16
+
+    @property
+    def high_word(self) -> int:
+        return self.stride >> 4 | SWIZZLE_CODES[self.width] << 30
+
+
+def instruction_columns(product: Product, accumulator: Layout) -> int:
+    """N for one `wgmma`: the columns up to those that another warpgroup computes."""
+    others = [bit for bit in product.along("c", "n") if bit in accumulator.columns[LANE_BITS:]]
+    return min(product.n, WARPGROUP_COLUMNS, *others)
+
+
+def describe_operand(
+    product: Product, atom: Atom, operand: str, accumulator: Layout, shared: Layout, itemsize: int
+) -> Descriptor | None:
+    if operand == "a":
+        across = product.along("a", "m")[: log2(WARPGROUP_ROWS)]
+    else:
+        across = product.along("b", "n")[: log2(instruction_columns(product, accumulator))]
+    return _match(shared, itemsize, across, product.along(operand, "k")[: log2(atom.depth)])
+
+
+def _match(
+    shared: Layout, itemsize: int, across: Sequence[int], depth: Sequence[int]
+) -> Descriptor | None:
+    """`across` and `depth` are the bits of M or N, and of K, that one instruction covers."""
+    if not all(shared(bit) for bit in (*across, *depth)) or len(across) < 3:
+        return None
+    for width in SWIZZLE_CODES:
+        offsets = Layout(tuple(swizzle(column, width) for column in shared.columns))
+        i, k = [offsets(bit) for bit in across], [offsets(bit) for bit in depth]
+        row = log2(width // itemsize)
+        if any(column.bit_count() > 1 for column in offsets.columns):
+            continue
+        if _doubles(k, itemsize) and _doubles(i[:3], width) and _doubles(i[3:]):
+            return Descriptor(offsets, width, False, 16, [*i[3:], 8 * width][0])
+        fills_rows = itemsize == 2 and len(i) >= row and _doubles(i[:row], itemsize)
+        if fills_rows and _doubles(k, width) and _doubles(i[row:]):
+            return Descriptor(offsets, width, True, [*i[row:], 16][0], k[3])
+    return None
+
+
+def _doubles(offsets: list[int], first: int | None = None) -> bool:
+    return all(offset == (first or offsets[0]) << i for i, offset in enumerate(offsets))

@@ -1,0 +1,171 @@
+"""Addresses and bounds tests for the accesses of one thread to global memory.
+
+An address is the thread's first element, plus strides times constants, plus an immediate. Offsets
+are summed in 32 bits when the launch has shown that the array is small: the sum may wrap on the
+way, but is exact for an element that is inside.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilec.codegen.layout.access import FIRST_INDEX
+from tilec.codegen.layout.linear import Layout
+from tilec.codegen.lower.context import Context
+from tilec.codegen.lower.shared import apply
+from tilec.codegen.lower.values import ArrayRef
+from tilec.codegen.thread.code import INTEGER_BITS, Reg
+from tilec.codegen.thread.integers import split_constant
+from tilec.ir import ops
+from tilec.ir.analysis.aliasing import divisor_of
+from tilec.ir.bits import axis_bits
+from tilec.ir.core import OpDef, Value
+
+LARGEST_IMMEDIATE = 1 << 23  # What fits in the instruction itself.
+
+
+@dataclass(frozen=True)
+class Place:
+    pointer: Reg
+    offset: int
+    inside: Reg
+
+
+def locate(
+    cx: Context,
+    kind: OpDef,
+    operands: Sequence[Value],
+    shape: tuple[int, ...],
+    layout: Layout,
+    keys: Sequence[int],
+    check_bounds: bool,
+    enabled: Reg,
+) -> list[Place]:
+    array, indices = cx.array(operands[0]), operands[FIRST_INDEX[kind] :]
+    if kind in (ops.load, ops.store):
+        origins = [
+            origin(cx, x, n, extent.type)
+            for x, n, extent in zip(indices, shape, array.extents, strict=True)
+        ]
+        return _window(cx, array, origins, shape, layout, keys, check_bounds, enabled)
+    mask, tiles = cx.get(operands[1], layout), [cx.get(x, layout) for x in indices]
+    signs = [x.dtype.is_signed for x in indices]
+    return [
+        _element(
+            array, [x.regs[key] for x in tiles], signs, check_bounds, [mask.regs[key], enabled]
+        )
+        for key in keys
+    ]
+
+
+def origin(cx: Context, index: Value, size: int, type: str) -> Reg:
+    """A tile's first coordinate, unsigned. A far tile must not wrap back into the array."""
+    f, x, bits = cx.f, cx.scalar(index), INTEGER_BITS[type]
+    if INTEGER_BITS[x.type] < bits:
+        x = f.resize(x, type, signed=index.dtype.is_signed)
+    fits = x.low >= 0 and (x.high + 1) * size <= 1 << bits
+    if not fits and (size > 1 or x.type != type):
+        x = f.extreme("umin", x, (1 << bits - 1) // size)
+    return f.resize(x, type, signed=False) * size
+
+
+def _window(
+    cx: Context,
+    array: ArrayRef,
+    origins: list[Reg],
+    shape: tuple[int, ...],
+    layout: Layout,
+    keys: Sequence[int],
+    check_bounds: bool,
+    enabled: Reg,
+) -> list[Place]:
+    f, facts, size = cx.f, array.facts, math.prod(shape)
+    along = [Layout(axis_bits(shape, axis)).inverse(size) for axis in range(len(shape))]
+    first = [
+        start + f.resize(apply(layout.then(to_axis), cx.thread), start.type, signed=False)
+        for start, to_axis in zip(origins, along, strict=True)
+    ]
+    # One test serves all the coordinates within a multiple of what divides the extent.
+    tests = []
+    for axis in range(len(shape) if check_bounds else 0):
+        unit = math.gcd(shape[axis], divisor_of(facts.extents[axis], facts.extent_divisors[axis]))
+        start = origins[axis] if unit == shape[axis] else first[axis]
+        tests.append((start, array.extents[axis], [along[axis](key) & -unit for key in keys]))
+    inside = _all_inside(tests, enabled, len(keys))
+
+    base, places = _pointer(array, first, [True] * len(first)), []
+    for key, ok in zip(keys, inside, strict=True):
+        pointer, offset = base, 0
+        for stride, to_axis in zip(array.strides, along, strict=True):
+            step = to_axis(key) * array.type.dtype.itemsize
+            if stride.is_constant and offset + step * stride.value < LARGEST_IMMEDIATE:
+                offset += step * stride.value
+            elif step:
+                pointer = f.wide_mad(stride, step, pointer)
+        places.append(Place(pointer, offset, ok))
+    return places
+
+
+def _all_inside(tests: list[tuple[Reg, Reg, list[int]]], enabled: Reg, count: int) -> list[Reg]:
+    """Each test is (first coordinate, extent, offset of each key) for one axis.
+
+    The axes on which all keys agree are folded into the room that is left on another, so that a
+    key costs one comparison with a constant and holds no predicate from trip to trip.
+    """
+    f = enabled.scope.emitter
+    common = f.all_of(
+        [enabled, *(f.compare("ult", x, n) for x, n, offsets in tests if not any(offsets))]
+    )
+    varying = [test for test in tests if any(test[2])]
+    found = [f.true if varying else common] * count
+    for i, (x, extent, offsets) in enumerate(varying):
+        room = extent - (x if x.low >= 0 else f.extreme("umin", x, extent))
+        room = f.select(common, room, 0) if i == 0 else room
+        found = [
+            ok & f.compare("slt", f.like(room, n), room)
+            for ok, n in zip(found, offsets, strict=True)
+        ]
+    return found
+
+
+def _element(
+    array: ArrayRef, index: list[Reg], signs: list[bool], check_bounds: bool, conditions: list[Reg]
+) -> Place:
+    f, itemsize = array.base.scope.emitter, array.type.dtype.itemsize
+    offset, moved = 0, []
+    for x, signed, extent, stride in zip(index, signs, array.extents, array.strides, strict=True):
+        wide = max(x.type, extent.type, key=INTEGER_BITS.__getitem__)
+        if check_bounds:
+            pair = f.resize(x, wide, signed=signed), f.resize(extent, wide, signed=False)
+            conditions.append(f.compare("ult", *pair))
+        if array.facts.small:
+            x = f.resize(x, "i32", signed=signed)
+            base, constant = split_constant(x)
+            step = constant * stride.value * itemsize if stride.is_constant else 0
+            if 0 < step < LARGEST_IMMEDIATE - offset:
+                x, offset = base or f.i32(0), offset + step
+        moved.append(x)
+    return Place(_pointer(array, moved, signs), offset, f.all_of(conditions))
+
+
+def _pointer(array: ArrayRef, index: Sequence[Reg], signs: Sequence[bool]) -> Reg:
+    f, itemsize = array.base.scope.emitter, array.type.dtype.itemsize
+    type = "i32" if array.facts.small else "i64"
+    terms = [
+        part * f.resize(stride, type, signed=True)
+        for x, signed, stride in zip(index, signs, array.strides, strict=True)
+        for part in _parts(f.resize(x, type, signed=signed))
+    ]
+    return f.wide_mad(f.total(terms, type), itemsize, array.base)
+
+
+def _parts(x: Reg) -> list[Reg]:
+    """A sum's terms, if some change in the current loop and others do not."""
+    base, constant = split_constant(x)
+    outside = x.scope.emitter.scope.outside_loops
+    if base is None or base.op != "add" or not outside:
+        return [x]
+    fixed, moving = sorted(base.args, key=lambda term: term.scope.depth)
+    if not fixed.scope.depth <= outside[0].depth < moving.scope.depth:
+        return [x]
+    return [fixed + constant, moving]

@@ -1,0 +1,137 @@
+"""What each elementwise op does to one element."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tilec.codegen.lower.casts import cast, ptx_name
+from tilec.codegen.target import Target
+from tilec.codegen.thread.code import Reg
+from tilec.codegen.thread.integers import within
+from tilec.codegen.thread.packing import as_integer
+from tilec.ir import dtypes
+from tilec.ir.dtypes import DType
+from tilec.ir.errors import TileUnsupportedFeatureError
+
+# LLVM does these on 16-bit floats, and on pairs of them. Without `contract` it fuses nothing, so
+# every thread that holds a copy of a value rounds it alike.
+NATIVE = {"add": "fadd", "sub": "fsub", "mul": "fmul", "neg": "fneg"}
+INTRINSICS = {"fma": "fma", "abs": "fabs"}
+PREDICATES = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
+SUFFIXES = {"half": "f16", "bfloat": "bf16", "float": "f32", "double": "f64"}
+DIRECTED = ("rz", "rm", "rp")
+LOG2_E = float.fromhex("0x1.715476p+0")  # As a float32.
+
+
+def integer_op(name: str, dtype: DType, x: Reg, *rest: Reg) -> Reg:
+    f, sign = x.scope.emitter, "s" if dtype.is_signed else "u"
+    zero, y = f.const(x.type, 0), rest[0] if rest else x
+    rules: dict[str, Callable[[], Reg]] = {
+        "add": lambda: x + y,
+        "sub": lambda: x - y,
+        "mul": lambda: x * y,
+        "neg": lambda: zero - x,
+        "abs": lambda: f.extreme("smax", x, zero - x) if dtype.is_signed else x,
+        "floordiv": lambda: f.divide(x, y, signed=dtype.is_signed)[0],
+        "mod": lambda: f.divide(x, y, signed=dtype.is_signed)[1],
+        "cdiv": lambda: _ceiling_quotient(x, y, dtype.is_signed),
+        "minimum": lambda: f.extreme(sign + "min", x, y),
+        "maximum": lambda: f.extreme(sign + "max", x, y),
+        "and": lambda: x & y,
+        "or": lambda: x | y,
+        "xor": lambda: x ^ y,
+        "not": lambda: ~x,
+        "shl": lambda: x << y,
+        "shr": lambda: f.shift("ashr" if dtype.is_signed else "lshr", x, y),
+    }
+    if name in rules:
+        return rules[name]()
+    return f.compare(name if name in ("eq", "ne") else sign + name, x, y)
+
+
+def _ceiling_quotient(x: Reg, y: Reg, signed: bool) -> Reg:
+    f = x.scope.emitter
+    if x.low >= 0 and y.is_constant and y.value > 0:  # As unsigned, the sum cannot overflow.
+        quotient = f.divide(x + (y.value - 1), y, signed=False)[0]
+        return within(quotient, 0, -(-x.high // y.value))
+    quotient, remainder = f.divide(x, y, signed=signed)
+    return quotient + f.resize(f.compare("ne", remainder, 0), x.type, signed=False)
+
+
+def is_native(name: str, attrs: dict[str, Any]) -> bool:
+    plain = attrs.get("rounding") in (None, "rn") and not attrs.get("ftz")
+    return plain and (name in NATIVE or name in INTRINSICS)
+
+
+def native_op(name: str, *xs: Reg) -> Reg:
+    f, type = xs[0].scope.emitter, xs[0].type
+    if name in NATIVE:
+        return f.pure(type, name, f"{NATIVE[name]} {type} " + ", ".join(["{}"] * len(xs)), *xs)
+    suffix = SUFFIXES.get(type) or "v2" + SUFFIXES[type[5:-1]]
+    return f.call(type, f"llvm.{INTRINSICS[name]}.{suffix}", *xs)
+
+
+def compare_floats(predicate: str, x: Reg, y: Reg) -> Reg:
+    return x.scope.emitter.pure("i1", "fcmp", f"fcmp {predicate} {x.type} {{}}, {{}}", x, y)
+
+
+def float_op(target: Target, name: str, dtype: DType, attrs: dict[str, Any], *xs: Reg) -> Reg:
+    rounding = attrs.get("rounding")
+    if name in PREDICATES:
+        return compare_floats(PREDICATES[name], *xs)
+    if is_native(name, attrs):
+        return native_op(name, *xs)
+    if rounding == "ra":
+        raise TileUnsupportedFeatureError(f"no GPU rounds `{name}` with ties away from zero")
+    if dtype.bitwidth == 16:
+        wide = [cast(target, [x], dtype, dtypes.float32)[0] for x in xs]
+        result = float_op(target, name, dtypes.float32, attrs, *wide)
+        back = rounding if rounding in DIRECTED else None
+        return cast(target, [result], dtypes.float32, dtype, back)[0]
+
+    f, type, suffix = xs[0].scope.emitter, xs[0].type, ptx_name(dtype)
+    ftz = ".ftz" if attrs.get("ftz") and type == "float" else ""
+
+    def instruction(opcode: str, *operands: Reg) -> Reg:
+        listed = ", ".join(f"${i}" for i in range(len(operands) + 1))
+        return f.compute(type, f"{opcode}.{suffix} {listed};", *operands)
+
+    if name == "div" and xs[0].is_constant and xs[0].value == 1 and rounding != "full":
+        name, xs = "rcp", xs[1:]
+    if name in ("add", "sub", "mul", "fma", "div", "rcp", "sqrt"):
+        return instruction(f"{name}.{rounding or 'rn'}{ftz}", *xs)
+    if name in ("floor", "ceil"):
+        return f.call(type, f"llvm.{name}.{suffix}", *xs)
+    if name in ("minimum", "maximum"):
+        if attrs["propagate_nan"] and type == "float" and target.use("NaN-keeping minimum"):
+            return instruction(f"{name[:3]}{ftz}.NaN", *xs)
+        result = f.call(type, f"llvm.nvvm.f{name[:3]}{ftz}.{type[0]}", *xs)
+        unordered = compare_floats("uno", *xs) & attrs["propagate_nan"]
+        return f.select(unordered, f.const(type, math.nan), result)
+    if name == "mod":
+        return _float_remainder(*xs)
+    if type == "float" and name in ("exp2", "rsqrt"):
+        return instruction(f"{'ex2' if name == 'exp2' else name}.approx{ftz}", *xs)
+    if type == "float" and rounding == "approx":
+        if name == "exp":
+            return instruction("ex2.approx", native_op("mul", xs[0], f.const(type, LOG2_E)))
+        if name == "tanh" and target.use("approximate tanh"):
+            return instruction("tanh.approx", *xs)
+    return _library(name, *xs)
+
+
+def _library(name: str, *xs: Reg) -> Reg:
+    f, type = xs[0].scope.emitter, xs[0].type
+    symbol = f"__nv_{name}" + "f" * (type == "float")
+    f.declarations[symbol] = f"declare {type} @{symbol}({', '.join(x.type for x in xs)})"
+    f.libdevice[symbol] = f.libdevice.get(symbol, 0) + 1
+    return f.call(type, symbol, *xs)
+
+
+def _float_remainder(x: Reg, y: Reg) -> Reg:
+    """`fmod` is exact but has the dividend's sign; the result takes the divisor's, even if zero."""
+    f, rest = x.scope.emitter, _library("fmod", x, y)
+    differ = f.compare("slt", as_integer(rest) ^ as_integer(y), 0)
+    wraps = differ & compare_floats("une", rest, f.const(x.type, 0.0))
+    chosen = f.select(wraps, native_op("add", rest, y), rest)
+    return f.call(x.type, f"llvm.copysign.{SUFFIXES[x.type]}", chosen, y)

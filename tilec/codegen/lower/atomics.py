@@ -1,0 +1,105 @@
+"""Atomic updates. What a target lacks is done by a compare-and-swap loop."""
+
+from tilec.codegen.layout.access import accessed_tile
+from tilec.codegen.lower.addresses import Place
+from tilec.codegen.lower.arithmetic import float_op
+from tilec.codegen.lower.casts import ptx_name
+from tilec.codegen.lower.context import Context, lowers
+from tilec.codegen.lower.memory import access_layout, agreed, pieces, scope_name
+from tilec.codegen.lower.values import Fragment
+from tilec.codegen.plan.survey import ACQUIRES
+from tilec.codegen.target import FEATURES
+from tilec.codegen.thread.code import Reg
+from tilec.codegen.thread.packing import as_integer, bitcast
+from tilec.ir import dtypes, ops
+from tilec.ir.core import Op
+from tilec.ir.dtypes import DType
+from tilec.ir.errors import TileUnsupportedFeatureError
+
+FLOAT_ADDS = {
+    dtypes.float16: ("add.noftz.f16", "float16 atomic add"),
+    dtypes.bfloat16: ("add.noftz.bf16", "bfloat16 atomic add"),
+    dtypes.float64: ("add.f64", "float64 atomic add"),
+}
+
+
+@lowers(ops.atomic, ops.atomic_cas)
+def _atomic(cx: Context, op: Op) -> Fragment:
+    tile, layout = accessed_tile(op), access_layout(cx, op)
+    combine = op.attrs.get("combine", "cas")
+    values = [cx.get(x, layout) for x in op.operands[2 : 4 if combine == "cas" else 3]]
+    operation, regs = _operation(cx, combine, tile.dtype), {}
+    watched = (
+        cx.flow.users[op.result] or op.attrs["order"] in ACQUIRES or combine in ("cas", "xchg")
+    )
+    for (key,), place in pieces(cx, op, layout, once=True):
+        xs = [x.regs[key] for x in values]
+        if operation is None:
+            regs[key] = _by_swapping(cx, op, place, xs[0])
+        elif watched:
+            regs[key] = _update(cx, op, operation, place, *xs)
+        else:
+            code = f"red{_qualifiers(cx, op)}.{operation} [$0+{place.offset}], $1;"
+            cx.f.asm(code, place.pointer, _operand(xs[0]), when=place.inside)
+            regs[key] = xs[0]
+    return agreed(cx, op, Fragment(layout, tile.size, regs))
+
+
+def _require(cx: Context, feature: str, what: str) -> None:
+    if not cx.target.use(feature):
+        lowest = FEATURES[feature].sm
+        raise TileUnsupportedFeatureError(
+            f"{what} needs sm_{lowest}, but the target is sm_{cx.target.sm}"
+        )
+
+
+def _operation(cx: Context, combine: str, dtype: DType) -> str | None:
+    """The end of the instruction's name, or None if there is no such instruction."""
+    if dtype.itemsize < 4:
+        if dtype.itemsize == 1 or not dtype.is_float or combine in ("cas", "xchg"):
+            raise TileUnsupportedFeatureError(f"no GPU has an atomic {combine} on {dtype}")
+        _require(cx, "float16 atomic add", f"an atomic on {dtype}")
+    if combine not in ("add", "min", "max"):
+        return f"{combine.replace('xchg', 'exch')}.b{dtype.bitwidth}"
+    if not dtype.is_float:
+        return f"{combine}.{f'u{dtype.bitwidth}' if combine == 'add' else ptx_name(dtype)}"
+    name, feature = FLOAT_ADDS.get(dtype, ("add.f32", None))
+    return name if combine == "add" and (feature is None or cx.target.use(feature)) else None
+
+
+def _qualifiers(cx: Context, op: Op) -> str:
+    scope = scope_name(cx, op)
+    if scope == "sys":
+        _require(cx, "scoped atomics", "an atomic with system scope")
+    relaxed = ".relaxed" * cx.target.has("memory orders")
+    return relaxed + f".{scope}" * cx.target.has("scoped atomics") + ".global"
+
+
+def _operand(x: Reg) -> Reg:
+    return as_integer(x) if x.type in ("half", "bfloat") else x
+
+
+def _update(cx: Context, op: Op, operation: str, place: Place, *xs: Reg) -> Reg:
+    inputs = ", ".join(f"${2 + i}" for i in range(len(xs)))
+    code = f"atom{_qualifiers(cx, op)}.{operation} $0, [$1+{place.offset}], {inputs};"
+    operands = list(map(_operand, xs))
+    (old,) = cx.f.asm(code, place.pointer, *operands, updates=operands[:1], when=place.inside)
+    return bitcast(old, xs[0].type)
+
+
+def _by_swapping(cx: Context, op: Op, place: Place, x: Reg) -> Reg:
+    f, dtype = cx.f, op.result.dtype
+    name = {"min": "minimum", "max": "maximum"}.get(op.attrs["combine"], "add")
+    always = Place(place.pointer, place.offset, f.true)
+
+    def attempt(expected: Reg) -> list[Reg]:
+        wanted = float_op(
+            cx.target, name, dtype, {"propagate_nan": False}, bitcast(expected, x.type), x
+        )
+        found = _update(cx, op, f"cas.b{dtype.bitwidth}", always, expected, as_integer(wanted))
+        return [f.compare("ne", found, expected), found]
+
+    # The first attempt guesses zero, and so doubles as the first read.
+    guess = f.like(as_integer(x), 0)
+    (old,) = f.branch(place.inside, lambda: f.repeat([guess], attempt), lambda: [as_integer(x)])
+    return bitcast(old, x.type)

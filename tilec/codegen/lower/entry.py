@@ -1,0 +1,135 @@
+"""The kernel as a whole: its parameters, and its roles."""
+
+from tilec.codegen.lower import rings
+from tilec.codegen.lower.arrays import (
+    GRID_LIMITS,
+    field_types,
+    from_fields,
+    never_negative,
+    scratch_bytes,
+)
+from tilec.codegen.lower.context import Context, Module
+from tilec.codegen.lower.convert import shuffle
+from tilec.codegen.lower.tma import tensor_maps
+from tilec.codegen.lower.values import register_type
+from tilec.codegen.machine.values import size_of
+from tilec.codegen.plan.choose import PRODUCER_THREADS, Plan
+from tilec.codegen.plan.survey import RELEASES, acquires
+from tilec.codegen.program import Options
+from tilec.codegen.target import Target
+from tilec.codegen.thread.code import Buffer, Reg, Team, Touch
+from tilec.codegen.thread.integers import Emitter, within
+from tilec.ir import ops
+from tilec.ir.analysis.aliasing import Arrays
+from tilec.ir.core import Block, Kernel, Op, Value
+from tilec.ir.types import TileType
+
+
+def lower(kernel: Kernel, plan: Plan, target: Target, options: Options) -> Module:
+    f, everything = Emitter(plan.threads), list(kernel.body.walk())
+    module = Module(
+        kernel,
+        f,
+        target,
+        options,
+        Arrays(kernel),
+        plan.scratch_bytes,
+        has_order=any(acquires(op) or op.attrs.get("order") in RELEASES for op in everything),
+        has_async_products=any(atom and atom.is_async for atom, _ in plan.products.values()),
+    )
+    scalars = _declare_parameters(module, [op for op in everything if op.kind is ops.scratch])
+    thread = f.special("tid.x", plan.threads)
+    if plan.registers:
+        (op,) = kernel.body.ops
+        _run_roles(module, op, plan, thread, scalars)
+    else:
+        cx = Context(module, kernel.body, thread, plan.threads)
+        if module.has_async_products:
+            cx.warp = _uniform_warp(thread)
+        _run(cx, kernel.body, scalars)
+    return module
+
+
+def _declare_parameters(module: Module, scratch: list[Op]) -> dict[Value, Reg]:
+    """In the order that `tilec.codegen.program` gives. Returns the scalars."""
+    f, scalars = module.f, {}
+    for value in module.kernel.body.args:
+        if not isinstance(value.type, TileType):
+            fields = never_negative([f.param(type) for type in field_types(value.type)])
+            module.values[value] = from_fields(module, value, fields)
+        elif (type := register_type(value.dtype)) == "i1":
+            scalars[value] = f.compare("ne", f.param("i8"), 0)
+        else:
+            scalars[value] = f.param(type)
+    for recipe in tensor_maps(module.kernel):
+        # Without `grid_constant` the map would be copied to local memory, where TMA cannot see it.
+        module.tensor_maps[recipe] = f.param(
+            "ptr", 'byval([128 x i8]) align 64 "nvvm.grid_constant"'
+        )
+    for op in scratch:
+        module.workspace_offsets[op] = module.workspace_bytes
+        module.workspace_bytes += scratch_bytes(op)
+    if scratch:
+        block = f.special("ctaid.x", GRID_LIMITS[0])
+        module.workspace = f.wide_mad(block, module.workspace_bytes, f.param("i64"))
+        module.grid = [within(f.param("i32"), 1, GRID_LIMITS[0]) for _ in range(3)]
+    return scalars
+
+
+def _uniform_warp(thread: Reg) -> Reg:
+    """Through a shuffle, so that ptxas knows the lanes agree and uses uniform registers."""
+    warp = thread >> 5
+    return within(shuffle(warp, "idx", thread & 0), 0, warp.high)
+
+
+def _run(cx: Context, block: Block, scalars: dict[Value, Reg]) -> None:
+    cx.bind(list(scalars), list(scalars.values()))
+    cx.run(block)
+    for action in cx.at_exit:
+        action()
+
+
+def _run_roles(module: Module, op: Op, plan: Plan, thread: Reg, scalars: dict[Value, Reg]) -> None:
+    f, registers, consumers = module.f, plan.registers, 32 * plan.warps
+    assert registers is not None
+    module.target.use("warp roles")
+    all_rings, (producer, consumer) = op.attrs["rings"], op.blocks
+    warp, first = _uniform_warp(thread), f.compare("eq", thread, 0)
+    for tensor_map in module.tensor_maps.values():
+        f.asm("prefetch.tensormap [$0];", tensor_map, when=first)
+    rings.initialise(module, all_rings, plan.warps, first)
+
+    def take_registers(change: str, count: int) -> None:
+        if registers.changes:
+            f.asm(f"setmaxnreg.{change}.sync.aligned.u32 {count};")
+
+    def produce() -> None:
+        take_registers("dec", registers.producer)
+        cx = Context(module, producer, thread & PRODUCER_THREADS - 1, PRODUCER_THREADS)
+        rings.start_cursors(cx, all_rings, producer=True)
+        gathers = any(not member.by_tma for ring in all_rings for member in ring.members)
+        if gathers or any(size_of(x) > 1 for inner in producer.walk() for x in inner.results):
+            _run(cx, producer, scalars)
+            f.asm("cp.async.wait_all;" if gathers else "")
+            for (
+                item
+            ) in f.scope.walk():  # Its scratch is in use at times that the consumer cannot see.
+                if isinstance(item, Touch) and isinstance(item.memory, Buffer):
+                    item.memory.from_start = item.memory.to_end = True
+        else:  # One thread can do it all, with no predicates.
+            cx.leader = f.true
+            f.branch(f.compare("eq", warp, plan.warps), lambda: alone(cx))
+
+    def alone(cx: Context) -> None:
+        (elected,) = f.asm("elect.sync _|$0, -1;", gives=["i1"])
+        f.branch(elected, lambda: _run(cx, producer, scalars))
+
+    def consume() -> None:
+        take_registers("inc", registers.consumer)
+        cx = Context(module, consumer, thread & consumers - 1, consumers)
+        cx.warp = warp & plan.warps - 1
+        rings.start_cursors(cx, all_rings, producer=False)
+        _run(cx, consumer, scalars)
+
+    teams = Team(consumers, barrier=1), Team(PRODUCER_THREADS, barrier=2)
+    f.branch(f.compare("slt", warp, plan.warps), consume, produce, teams)

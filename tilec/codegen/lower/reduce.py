@@ -1,0 +1,148 @@
+"""Reductions and scans, one bit of the axis at a time.
+
+A register bit is combined within the thread, a lane bit by a shuffle, and the warp bits by
+converting to a layout in which they are register bits. Threads that hold copies of a result
+combine the same numbers in the same order, so they agree exactly.
+"""
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+from tilec.codegen.layout.access import in_row_major
+from tilec.codegen.layout.linear import LANE_BITS, Layout
+from tilec.codegen.lower.casts import constant
+from tilec.codegen.lower.context import Context, lowers
+from tilec.codegen.lower.convert import shuffle
+from tilec.codegen.lower.elementwise import compute
+from tilec.codegen.lower.values import Fragment
+from tilec.codegen.machine.layouts import reduced
+from tilec.codegen.machine.values import VIEWS, size_of
+from tilec.codegen.thread.code import Reg
+from tilec.ir import ops
+from tilec.ir.bits import axis_bits, bits_of
+from tilec.ir.core import Op
+from tilec.ir.errors import TileUnsupportedFeatureError
+
+COMMUTATIVE = (ops.add, ops.mul, ops.minimum, ops.maximum, ops.and_, ops.or_, ops.xor)
+Row = Sequence[Reg]  # One element of each operand.
+Rows = dict[int, Row]
+
+
+class Combiner:
+    def __init__(self, cx: Context, op: Op) -> None:
+        self.cx, self.block, self.size = cx, op.blocks[0], size_of(op.operands[0])
+        self.bits = axis_bits(op.operands[0].shape, op.attrs["axis"])
+        default = in_row_major(op.operands[0].type).coalesced(cx.count, 0)
+        self.layout = cx.own_layout(op.operands + op.results * (op.kind is ops.scan)) or default
+        tiles = [cx.get(x, self.layout) for x in op.operands]
+        self.rows: Rows = {k: [x.regs[k] for x in tiles] for k in self.layout.registers(self.size)}
+        first, *others = self.block.ops or [op]
+        whole = set(first.operands) == set(self.block.args) and first.results == self.block.results
+        self.commutes = not others and first.kind in COMMUTATIVE and whole
+
+    def __call__(self, left: Row, right: Row) -> Row:
+        cx, known = self.cx, dict(zip(self.block.args, (*left, *right), strict=True))
+        for op in self.block.ops:
+            xs = [known.get(x) or cx.scalar(x) for x in op.operands]
+            if op.kind.elementwise:
+                known[op.result] = compute(cx.target, op, *xs)
+            elif op.kind is ops.constant:
+                known[op.result] = constant(cx.f, op.result.dtype, op.attrs["value"])
+            elif op.kind in VIEWS and size_of(op.result) == 1:
+                known[op.result] = xs[0]
+            else:
+                raise TileUnsupportedFeatureError(f"a combiner cannot use `{op.kind}`", op.loc)
+        return [known.get(x) or cx.scalar(x) for x in self.block.results]
+
+    def choose(self, condition: Reg, x: Row, y: Row) -> Row:
+        return [self.cx.f.select(condition, a, b) for a, b in zip(x, y, strict=True)]
+
+    def is_set(self, bit: int) -> Reg:
+        """Whether a thread bit is set in the numbers of this thread's elements."""
+        return self.cx.f.compare("ne", self.cx.thread & 1 << self.layout.columns.index(bit), 0)
+
+    def across_lanes(self, row: Row, bit: int) -> tuple[Row, Row]:
+        """The two halves of a pair of lanes, in the order of their numbers if that matters."""
+        lane = self.cx.f.i32(1 << self.layout.lanes.index(bit))
+        other, upper = [shuffle(x, "bfly", lane) for x in row], self.is_set(bit)
+        return self.choose(upper, other, row), self.choose(upper, row, other)
+
+    def across_warps(self, rows: Rows, bits: int, finished: int) -> Rows:
+        """Bring the warp `bits` into registers. The `finished` bits no longer matter."""
+        kept = Layout(tuple(bits_of(self.size - 1 & ~finished)))
+        dense, size = kept.inverse(self.size), 1 << len(kept.columns)
+        source, target = self.layout.then(dense), self.layout.without(bits).then(dense)
+        tiles = [
+            self.cx.convert(
+                Fragment(source, size, dict(zip(map(dense, rows), column, strict=True))), target
+            )
+            for column in zip(*rows.values(), strict=True)
+        ]
+        return {kept(key): [x.regs[key] for x in tiles] for key in target.registers(size)}
+
+    def fold(self, rows: Rows, bits: int) -> Rows:
+        """Combine in pairs over register bits, which keeps chains and rounding errors short."""
+        for bit in bits_of(bits):
+            rows = {key: self(rows[key], rows[key | bit]) for key in rows if not key & bit}
+        return rows
+
+    def fragments(self, rows: Rows, layout: Layout, size: int) -> list[Fragment]:
+        columns = zip(*rows.values(), strict=True)
+        return [Fragment(layout, size, dict(zip(rows, x, strict=True))) for x in columns]
+
+
+@lowers(ops.reduce)
+def _reduce(cx: Context, op: Op) -> list[Fragment]:
+    combine = Combiner(cx, op)
+    axis, layout = sum(combine.bits), combine.layout
+    rows = combine.fold(combine.rows, axis & ~layout.mask)
+    for i, bit in enumerate(layout.lanes):
+        if bit & axis and combine.commutes:
+            lane = cx.f.i32(1 << i)
+            rows = {key: combine(row, [shuffle(row[0], "bfly", lane)]) for key, row in rows.items()}
+        elif bit & axis:
+            rows = {key: combine(*combine.across_lanes(row, bit)) for key, row in rows.items()}
+    if warps := axis & sum(layout.columns[LANE_BITS:]):
+        rows = combine.fold(combine.across_warps(rows, warps, axis & ~warps), warps)
+    to_result = reduced(op)
+    rows = {to_result(key): row for key, row in rows.items()}
+    return combine.fragments(rows, layout.then(to_result), size_of(op.results[0]))
+
+
+@lowers(ops.scan)
+def _scan(cx: Context, op: Op) -> list[Fragment]:
+    """Scan each thread's own run, then put before it all that comes earlier, bit by bit."""
+    combine, reverse = Combiner(cx, op), op.attrs["reverse"]
+    layout, rows = combine.layout, dict(combine.rows)
+    finished = sum(takewhile(lambda bit: not bit & layout.mask, combine.bits))
+    totals: Rows = {}
+    for key in sorted(rows, reverse=reverse):
+        run = key & ~finished
+        totals[run] = rows[key] = combine(totals[run], rows[key]) if run in totals else rows[key]
+
+    # For each run, what precedes it so far, and whether anything does.
+    nothing = ~cx.f.true
+    before = {run: (total, nothing) for run, total in totals.items()}
+    for bit in (bit for bit in combine.bits if not bit & finished):
+        halves = _halves(combine, totals, bit, finished)
+        for run, (known, exists) in before.items():
+            earlier = halves[run & ~finished & ~bit][reverse]
+            later = combine.is_set(bit) if bit & layout.mask else cx.f.const("i1", bool(run & bit))
+            later ^= reverse
+            longer = combine.choose(exists, combine(earlier, known), earlier)
+            before[run] = combine.choose(later, longer, known), exists | later
+        totals = {key: combine(pair[reverse], pair[not reverse]) for key, pair in halves.items()}
+        finished |= bit
+    own = sum(takewhile(lambda bit: not bit & layout.mask, combine.bits))
+    for key, row in rows.items():
+        known, exists = before[key & ~own]
+        rows[key] = combine.choose(exists, combine(known, row), row)
+    return combine.fragments(rows, layout, combine.size)
+
+
+def _halves(combine: Combiner, totals: Rows, bit: int, finished: int) -> dict[int, tuple[Row, Row]]:
+    if bit in combine.layout.lanes:
+        return {key: combine.across_lanes(row, bit) for key, row in totals.items()}
+    if bit & combine.layout.mask:
+        totals = combine.across_warps(totals, bit, finished)
+    return {key: (row, totals[key | bit]) for key, row in totals.items() if not key & bit}

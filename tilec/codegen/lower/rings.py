@@ -1,0 +1,242 @@
+"""The two lowerings of a ring: `cp.async` groups in line, or mbarriers between two roles.
+
+With roles each slot has two mbarriers. `full` completes when the copies have landed, and `empty`
+when every consumer warp has freed the slot. A cursor's phase flips each time it wraps.
+"""
+
+from functools import partial
+
+from tilec.codegen.layout.linear import span
+from tilec.codegen.lower.addresses import Place, locate
+from tilec.codegen.lower.context import Context, Module, lowers
+from tilec.codegen.lower.tma import load_by_tma
+from tilec.codegen.lower.values import SharedTile, register_type
+from tilec.codegen.machine import ops as machine
+from tilec.codegen.machine.ops import Ring
+from tilec.codegen.plan.choose import PRODUCER_THREADS
+from tilec.codegen.plan.transport import copy_bits
+from tilec.codegen.thread.code import Buffer, Reg
+from tilec.ir.bits import bits_of
+from tilec.ir.core import Op
+
+# With bounded waits, so many attempts, each of which the hardware may suspend for a while.
+MOST_ATTEMPTS = 1 << 24
+
+
+def _slots(module: Module, ring: Ring) -> Buffer:
+    fresh = Buffer(ring.slots * ring.slot_bytes, ring.alignment, from_start=ring.by_role)
+    return module.buffers.setdefault(ring, fresh)
+
+
+def _mbarriers(module: Module, ring: Ring) -> Reg:
+    """The `full` barriers, then the `empty` ones."""
+    fresh = Buffer(16 * ring.slots, 8, from_start=True, to_end=True)
+    return module.f.address_of(module.buffers.setdefault((ring, "mbarriers"), fresh))
+
+
+def _gathers(ring: Ring) -> bool:
+    return not all(member.by_tma for member in ring.members)
+
+
+def _tma_bytes(ring: Ring) -> int:
+    return sum(member.strips.bytes for member in ring.members if member.by_tma)
+
+
+def initialise(module: Module, rings: tuple[Ring, ...], consumer_warps: int, first: Reg) -> None:
+    f = module.f
+
+    def set_counts() -> None:
+        for ring in rings:
+            full = PRODUCER_THREADS * _gathers(ring) + bool(_tma_bytes(ring))
+            counts = [full] * ring.slots + [consumer_warps] * ring.slots * ring.refilled
+            for i, count in enumerate(counts):
+                f.asm(f"mbarrier.init.shared.b64 [$0+{8 * i}], {count};", _mbarriers(module, ring))
+            f.touch(module.buffers[ring, "mbarriers"], writes=False)
+        f.asm("fence.mbarrier_init.release.cluster;")
+
+    f.branch(first, set_counts)
+    f.barrier()
+
+
+def start_cursors(cx: Context, rings: tuple[Ring, ...], *, producer: bool) -> None:
+    for ring in rings:
+        # A fresh mbarrier passes a wait for phase 1, so the producer finds every slot empty.
+        cx.cursors[ring, "phase"] = cx.f.i32(producer)
+        cx.cursors[ring, "fill" if producer else "read"] = cx.cursors[ring, "held"] = cx.f.i32(0)
+
+
+def _slot(cx: Context, ring: Ring, cursor: str) -> Reg:
+    return cx.cursors[ring, cursor] if ring.slots > 1 else cx.f.i32(0)
+
+
+def _advance(cx: Context, ring: Ring, cursor: str) -> None:
+    following = _slot(cx, ring, cursor) + 1
+    wraps = cx.f.compare("eq", following, ring.slots)
+    if ring.slots > 1:
+        cx.cursors[ring, cursor] = cx.f.select(wraps, cx.f.i32(0), following)
+    if ring.by_role:
+        phase = cx.cursors[ring, "phase"]
+        cx.cursors[ring, "phase"] = cx.f.select(wraps, phase ^ 1, phase)
+
+
+def _full(cx: Context, ring: Ring, cursor: str) -> Reg:
+    return _mbarriers(cx.module, ring) + _slot(cx, ring, cursor) * 8
+
+
+def _await(cx: Context, ring: Ring, barrier: Reg) -> None:
+    test = "mbarrier.try_wait.parity.shared.b64 done, [$0], $1;"
+    code = f"{{\n.reg .pred done;\nagain:\n{test}\n@!done bra again;\n}}"
+    if cx.module.options.bounded_waits:
+        code = (
+            f"{{\n.reg .pred done, late;\n.reg .b32 tries;\nmov.b32 tries, 0;\nagain:\n{test}\n"
+            f"add.s32 tries, tries, 1;\nsetp.eq.s32 late, tries, {MOST_ATTEMPTS};\n@late trap;\n"
+            "@!done bra again;\n}"
+        )
+    cx.f.asm(code, barrier, cx.cursors[ring, "phase"])
+
+
+def _tile(cx: Context, op: Op, cursor: str) -> SharedTile:
+    ring: Ring = op.attrs["ring"]
+    member, slot = ring.members[op.attrs["member"]], _slot(cx, ring, cursor)
+    type, offset = register_type(member.type.dtype), ring.offset(op.attrs["member"])
+    # With one slot in line, plain barriers order the fill and the read.
+    owner = ring if ring.by_role or ring.slots > 1 else None
+    return SharedTile(
+        _slots(cx.module, ring), member.strips.layout, type, offset, slot, ring.slot_bytes, owner
+    )
+
+
+@lowers(machine.ring_tile)
+def _ring_tile(cx: Context, op: Op) -> SharedTile:
+    return _tile(cx, op, "read")
+
+
+@lowers(machine.ring_open)
+def _open(cx: Context, op: Op) -> None:
+    ring = op.attrs["ring"]
+    cx.cursors[ring, "fill"] = cx.cursors[ring, "read"] = cx.f.i32(0)
+    cx.f.touch(_slots(cx.module, ring), writes=True, owner=(ring, "filling"))
+
+
+@lowers(machine.ring_claim)
+def _claim(cx: Context, op: Op) -> None:
+    ring = op.attrs["ring"]
+    if not ring.by_role:
+        cx.f.touch(_slots(cx.module, ring), writes=True, owner=(ring, "filling"))
+        return
+    full = _full(cx, ring, "fill")
+    if ring.refilled:  # A thread that `full` does not count could fall a whole phase behind.
+        waits = cx.f.true if _gathers(ring) else cx.leader
+        cx.f.branch(waits, lambda: _await(cx, ring, full + 8 * ring.slots))
+    if expected := _tma_bytes(ring):
+        cx.f.asm(f"mbarrier.arrive.expect_tx.shared.b64 _, [$0], {expected};", full, when=cx.leader)
+
+
+@lowers(machine.ring_copy)
+def _copy(cx: Context, op: Op) -> None:
+    ring, tile, (enabled, *operands) = op.attrs["ring"], _tile(cx, op, "fill"), op.operands
+    f, member, access = cx.f, ring.members[op.attrs["member"]], op.attrs["access"]
+    if member.by_tma:
+        assert tile.slot is not None
+        address = f.address_of(tile.buffer) + tile.slot * tile.slot_bytes + tile.offset
+        load_by_tma(cx, operands, member.strips, address, _full(cx, ring, "fill"))
+        return
+
+    cx.target.use("cp.async")
+    vector = copy_bits(access, member.strips)
+    layout = access.in_vectors(len(vector), cx.count)
+    keys = span(tuple(bit for bit in bits_of(layout.register_mask(tile.size)) if bit not in vector))
+    sources = locate(
+        cx,
+        op.attrs["kind"],
+        operands,
+        member.type.shape,
+        layout,
+        keys,
+        op.attrs["check_bounds"],
+        cx.scalar(enabled),
+    )
+    size, first = access.itemsize << len(vector), cx.is_first_copy(layout)
+
+    def issue(source: Place, address: Reg, offset: int) -> None:
+        # Outside the array nothing is read, and zeros are written.
+        name = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
+        code = f"{name} [$0+{offset}], [$1+{source.offset}], {size}"
+        f.loc = op.loc
+        if source.inside is f.true:
+            f.asm(f"{code};", address, source.pointer, when=first)
+        else:
+            f.asm(f"{code}, $2;", address, source.pointer, ~source.inside, when=first)
+
+    for source, target in zip(sources, cx.addresses(tile, layout, keys), strict=True):
+        cx.background.append(partial(issue, source, *target))
+    if ring.by_role or ring.slots == 1:
+        cx.catch_up()
+
+
+@lowers(machine.ring_commit)
+def _commit(cx: Context, op: Op) -> None:
+    ring = op.attrs["ring"]
+    if not ring.by_role and ring.slots > 1:
+        cx.background.append(partial(cx.f.asm, "cp.async.commit_group;"))
+    elif ring.by_role and _gathers(ring):
+        cx.f.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", _full(cx, ring, "fill"))
+    _advance(cx, ring, "fill")
+
+
+@lowers(machine.ring_wait)
+def _wait(cx: Context, op: Op) -> None:
+    f, ring = cx.f, op.attrs["ring"]
+    cx.catch_up()
+    if ring.by_role:
+        _await(cx, ring, _full(cx, ring, "read"))
+    else:
+        f.asm(f"cp.async.wait_group {ring.slots - 2};" if ring.slots > 1 else "cp.async.wait_all;")
+    if _gathers(ring) and cx.module.has_async_products:
+        f.asm("fence.proxy.async.shared::cta;")
+    if not ring.by_role and ring.slots > 1:
+        f.barrier()
+    elif not ring.by_role:
+        f.touch(_slots(cx.module, ring), writes=True, owner=(ring, "filling"))
+
+
+def _release(cx: Context, ring: Ring, empty: Reg, condition: Reg) -> None:
+    """One lane arrives for its warp, once all the lanes have finished reading."""
+    f = cx.f
+    if ring in cx.read_by_lanes:
+        f.asm("bar.warp.sync -1;")
+        if _tma_bytes(ring):
+            f.asm("fence.proxy.async.shared::cta;")
+    first_lane = f.compare("eq", cx.thread & 31, 0)
+    f.asm("mbarrier.arrive.shared.b64 _, [$0];", empty, when=first_lane & condition)
+
+
+@lowers(machine.ring_free)
+def _free(cx: Context, op: Op) -> None:
+    ring = op.attrs["ring"]
+    if ring.by_role and ring.refilled:
+        _release(cx, ring, _full(cx, ring, "read") + 8 * ring.slots, cx.f.true)
+    elif ring.slots > 1:
+        cx.cursors[ring, "fill"] = cx.cursors[ring, "read"]
+    _advance(cx, ring, "read")
+
+
+@lowers(machine.ring_hold)
+def _hold(cx: Context, op: Op) -> None:
+    ring = op.attrs["ring"]
+    held = cx.cursors[ring, "held"]  # The address of its `empty` barrier, which is never 0.
+    _release(cx, ring, held, cx.f.compare("ne", held, 0))
+    cx.cursors[ring, "held"] = _full(cx, ring, "read") + 8 * ring.slots
+    _advance(cx, ring, "read")
+
+
+@lowers(machine.ring_drain)
+def _drain(cx: Context, op: Op) -> None:
+    ring = op.attrs["ring"]
+    if ring.by_role:
+        _release(cx, ring, cx.cursors[ring, "held"], cx.f.true)
+        cx.cursors[ring, "held"] = cx.f.i32(0)
+    else:
+        cx.f.asm("cp.async.wait_group 0;")
+        del cx.cursors[ring, "fill"], cx.cursors[ring, "read"]
+    cx.f.touch(_slots(cx.module, ring), writes=not ring.by_role, owner=ring)

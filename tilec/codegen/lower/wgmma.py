@@ -1,0 +1,115 @@
+"""Asynchronous products by `wgmma`.
+
+The fence, the instructions and the commit of one product are a single piece of inline PTX. So
+LLVM computes every input before the fence, and cannot put a copy of an accumulator in between.
+"""
+
+from itertools import product as combinations
+
+from tilec.codegen.layout.atoms import PTX_TYPES, WARPGROUP_ROWS, Atom, Product
+from tilec.codegen.layout.descriptors import Descriptor, describe_operand, instruction_columns
+from tilec.codegen.layout.linear import LANE_BITS, Layout, span
+from tilec.codegen.lower.context import Context, lowers
+from tilec.codegen.lower.shared import apply
+from tilec.codegen.lower.values import Fragment, SharedTile
+from tilec.codegen.machine import ops as machine
+from tilec.codegen.thread import packing
+from tilec.codegen.thread.code import Reg
+from tilec.ir.bits import log2
+from tilec.ir.core import Op
+
+
+class _Operand:
+    """A or B, as the text that each instruction needs for it."""
+
+    def __init__(self, cx: Context, op: Op, atom: Atom, name: str, inputs: dict[Reg, int]) -> None:
+        product, value, acc = Product(op), op.operands["ab".index(name)], op.attrs["layout"]
+        self.name, self.inputs, self.carry = name, inputs, product.carry("c", name)
+        self.steps = span(product.along(name, "k")[log2(atom.depth) :])
+        self.tile, self.descriptor = cx.shared(value), None
+        if self.tile:
+            itemsize = value.dtype.itemsize
+            self.descriptor = describe_operand(product, atom, name, acc, self.tile.layout, itemsize)
+        if self.tile and self.descriptor:
+            groups = Layout(acc.columns[LANE_BITS + 2 :]).then(self.carry)
+            self.start = _start_word(cx, self.tile, self.descriptor, groups)
+        else:
+            self.tile, self.keys = None, span(product.register_bits(atom, name))
+            self.regs = cx.get(value, product.operand_layout(atom, name, acc)).regs
+
+    def _input(self, x: Reg) -> str:
+        return f"$<{self.inputs.setdefault(x, len(self.inputs))}>"
+
+    def text(self, corner: int, step: int) -> tuple[str, str]:
+        """Code that prepares the operand, and the operand."""
+        first = self.carry(corner) | self.steps[step]
+        if self.descriptor is None:
+            words = packing.operand_words([self.regs[first | key] for key in self.keys])
+            return "", f"{{{', '.join(map(self._input, words))}}}"
+        low = f"add.s32 low, {self._input(self.start)}, {self.descriptor.offsets(first) >> 4};"
+        high = f"0x{self.descriptor.high_word:x}"
+        return f"{low}\nmov.b64 {self.name}, {{low, {high}}};\n", self.name
+
+
+def _start_word(cx: Context, tile: SharedTile, descriptor: Descriptor, groups: Layout) -> Reg:
+    """The low word of the descriptor of this warpgroup's first instruction."""
+    f = cx.f
+    own = apply(groups.then(descriptor.offsets), cx.warp >> 2)
+    terms = [((f.address_of(tile.buffer) + tile.offset + own & 0x3FFFF) >> 4) + descriptor.low_word]
+    if tile.slot is not None:
+        terms.append(tile.slot * (tile.slot_bytes >> 4))
+    return f.total(terms)
+
+
+def async_product(cx: Context, op: Op, atom: Atom, acc: Fragment) -> Fragment:
+    product, inputs = Product(op), dict[Reg, int]()
+    a, b = (_Operand(cx, op, atom, name, inputs) for name in "ab")
+    columns = instruction_columns(product, acc.layout)
+    inner = span((*product.register_bits(atom, "c"), *product.along("c", "n")[3 : log2(columns)]))
+    corners = [key for key in acc.layout.registers(acc.size) if not key & inner[-1]]
+    keys = [corner | key for corner in corners for key in inner]
+    old = [acc.regs[key] for key in keys]
+    from_zero = all(x.is_constant and x.value == 0 for x in old)
+
+    a_type, b_type, c_type = (PTX_TYPES[x.dtype] for x in op.operands)
+    shape = f"m{WARPGROUP_ROWS}n{columns}k{atom.depth}"
+    name = f"wgmma.mma_async.sync.aligned.{shape}.{c_type}.{a_type}.{b_type}"
+    flags = ", 1, 1" * op.result.dtype.is_float
+    if op.operands[0].dtype.itemsize == 2:
+        flags += "".join(f", {int(x.descriptor.transposed)}" for x in (a, b) if x.descriptor)
+    code = "{\n.reg .b32 low;\n.reg .b64 a, b;\nwgmma.fence.sync.aligned;\n"
+    for step, (i, corner) in combinations(range(len(a.steps)), enumerate(corners)):
+        (prepare_a, left), (prepare_b, right) = a.text(corner, step), b.text(corner, step)
+        sums, keep = packing.operand_list(i * len(inner), len(inner)), step > 0 or not from_zero
+        code += f"{prepare_a}{prepare_b}{name} {sums}, {left}, {right}, {int(keep)}{flags};\n"
+    code += "wgmma.commit_group.sync.aligned;\n}"
+    for number in inputs.values():
+        code = code.replace(f"$<{number}>", f"${len(keys) + number}")
+
+    tiles = [x.tile for x in (a, b) if x.tile]
+    _touch(cx, tiles)
+    cx.in_flight.append(tiles)
+    if from_zero:
+        new = cx.f.asm(code, *inputs, gives=[x.type for x in old])
+    else:
+        new = cx.f.asm(code, *inputs, updates=old)
+    cx.catch_up()
+    return Fragment(acc.layout, acc.size, dict(zip(keys, new, strict=True)))
+
+
+def _touch(cx: Context, tiles: list[SharedTile]) -> None:
+    for tile in tiles:
+        cx.f.touch(tile.buffer, writes=False, owner=tile.owner)
+
+
+@lowers(machine.mma_wait)
+def _wait(cx: Context, op: Op) -> list[Fragment]:
+    pending, results = op.attrs["pending"], []
+    tiles = [cx.get(x, cx.own_layout([x]) or cx.everyone) for x in op.operands]
+    flying = [reg for x in tiles for reg in x.regs.values()]
+    landed = iter(cx.f.asm(f"wgmma.wait_group.sync.aligned {pending};", updates=flying))
+    for x in tiles:
+        results.append(Fragment(x.layout, x.size, {key: next(landed) for key in x.regs}))
+    while len(cx.in_flight) > pending:  # Its operands were being read until now.
+        _touch(cx, cx.in_flight.pop(0))
+    return results

@@ -1,0 +1,80 @@
+"""The ops that machine IR adds to tile IR.
+
+A *ring* is a few slots of shared memory through which loads reach the matrix products. Each use
+of a ring runs `claim`, `copy`, `commit`, then `wait`, reads its `tile`s, and ends with `free`.
+The fill and the read each have a cursor that steps round the slots; the cursors are implicit, and
+carry on from one loop to the next.
+"""
+
+from dataclasses import dataclass
+
+from tilec.codegen.layout.shared import Strips
+from tilec.ir import dtypes
+from tilec.ir.core import Effect, OpDef
+from tilec.ir.types import TileType
+
+
+@dataclass(frozen=True)
+class Member:
+    """One tile of a slot."""
+
+    type: TileType
+    strips: Strips
+    by_tma: bool
+
+
+@dataclass(eq=False)
+class Ring:
+    members: tuple[Member, ...]
+    by_role: bool  # Filled by a producer and guarded by mbarriers, not by `cp.async` groups.
+    slots: int = 1
+    refilled: bool = False  # Whether a slot may be filled more than once.
+
+    def offset(self, member: int) -> int:
+        alignment = self.alignment
+        return sum(m.strips.bytes + -m.strips.bytes % alignment for m in self.members[:member])
+
+    @property
+    def alignment(self) -> int:
+        return max(member.strips.alignment for member in self.members)
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.offset(len(self.members))
+
+    def __repr__(self) -> str:
+        return f"ring({self.slots} x {' '.join(str(m.type) for m in self.members)})"
+
+
+def _statement(name: str) -> OpDef:
+    return OpDef(name, lambda op: [], effect=Effect.OTHER)
+
+
+fma = OpDef("fma", lambda op: op.operands[0].type, elementwise=True)
+# A copy of the operand in shared memory, arranged as `strips`.
+share = OpDef("share", lambda op: op.operands[0].type)
+# Waits until only the last `pending` asynchronous products are in flight. Results that were in
+# flight pass through it, so that nothing can read them early.
+mma_wait = OpDef("mma_wait", lambda op: [x.type for x in op.operands], effect=Effect.OTHER)
+
+# All of these have the attribute `ring`.
+ring_open = _statement("ring_open")  # Puts the cursors at the first slot.
+ring_claim = _statement("ring_claim")
+# (enabled, *operands of a load or a gather), with that op's attributes, its `kind` and `member`.
+ring_copy = _statement("ring_copy")
+ring_commit = _statement("ring_commit")
+ring_wait = _statement("ring_wait")
+ring_tile = OpDef(
+    "ring_tile", lambda op: op.attrs["ring"].members[op.attrs["member"]].type, effect=Effect.OTHER
+)
+ring_free = _statement("ring_free")
+# In place of `free`: frees the slot that was held before, and holds this one.
+ring_hold = _statement("ring_hold")
+# Ends a loop: frees the slot that is held, or waits for the copies that ran past the last trip.
+ring_drain = _statement("ring_drain")
+FILLING = (ring_claim, ring_copy, ring_commit)
+
+# Two blocks that run at once on different warps: the producer and the consumer. Attribute: rings.
+roles = _statement("roles")
+# An extent of the user's grid, when the launched blocks share it out. Attribute: axis.
+user_grid = OpDef("user_grid", lambda op: TileType(dtypes.int32))

@@ -1,0 +1,69 @@
+"""Where a tile lives.
+
+- A *view* (reshape, permute, broadcast) is another numbering of its operand, and holds nothing.
+- A *free* tile is made from constants, scalars and `iota`. It is computed anew in each layout.
+- A *shared* tile is in shared memory, and is read in whatever layout a use asks for.
+- Any other tile is in registers, in the layout that `assign_layouts` gives it.
+"""
+
+from collections.abc import Iterable
+
+from tilec.codegen.layout.linear import Layout
+from tilec.codegen.machine import ops as machine
+from tilec.ir import ops
+from tilec.ir.analysis.contiguity import source_bits
+from tilec.ir.core import Op, Value
+from tilec.ir.types import TileType
+
+VIEWS = (ops.reshape, ops.permute, ops.broadcast)
+SOURCES = (ops.constant, ops.iota, ops.undefined)
+
+
+def size_of(value: Value) -> int:
+    """The number of elements of a tile; an array or a list counts as one."""
+    return value.type.size if isinstance(value.type, TileType) else 1
+
+
+def to_operand(view: Op) -> Layout:
+    """From the element numbers of a view to those of its operand."""
+    return Layout(source_bits(view))
+
+
+def through_views(value: Value) -> tuple[Value, list[Op]]:
+    """The tile behind `value`, and the views that lead from it to `value`."""
+    views: list[Op] = []
+    while value.producer is not None and value.producer.kind in VIEWS:
+        views.append(value.producer)
+        value = value.producer.operands[0]
+    return value, views[::-1]
+
+
+def viewed(layout: Layout, views: list[Op]) -> Layout:
+    """A shared layout, as seen through `views`."""
+    for view in views:
+        layout = to_operand(view).then(layout)
+    return layout
+
+
+def shared_layout(value: Value) -> Layout | None:
+    root, views = through_views(value)
+    op = root.producer
+    if op is not None and op.kind is machine.share:
+        return viewed(op.attrs["strips"].layout, views)
+    if op is not None and op.kind is machine.ring_tile:
+        return viewed(op.attrs["ring"].members[op.attrs["member"]].strips.layout, views)
+    return None
+
+
+def free_values(everything: Iterable[Op]) -> set[Value]:
+    """Scalars are left out: they have only one layout, so they are computed where they stand."""
+    free: set[Value] = set()
+    for op in everything:
+        cheap = op.kind.elementwise or op.kind in VIEWS or op.kind in SOURCES
+        if (
+            cheap
+            and size_of(op.result) > 1
+            and all(x in free or size_of(x) == 1 for x in op.operands)
+        ):
+            free.add(op.result)
+    return free

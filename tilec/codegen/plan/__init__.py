@@ -1,0 +1,1 @@
+"""The plan: every choice that shapes a kernel, made once, with its reason."""

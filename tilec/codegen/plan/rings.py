@@ -1,0 +1,82 @@
+"""Groups the staged loads into uses of rings, and gives the rings their slots."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from tilec.codegen.machine.ops import Member, Ring
+from tilec.codegen.plan.survey import Survey
+from tilec.codegen.plan.transport import can_run_ahead
+from tilec.ir.analysis.flow import is_loop, nested
+from tilec.ir.core import Block, Op
+
+
+@dataclass(eq=False)
+class RingUse:
+    """Loads of one block that fill one slot. `first` and `last` are the ops that read it."""
+
+    loads: list[Op]
+    ring: Ring
+    first: Op
+    last: Op
+    streams: bool  # Whether more slots let its loads run ahead.
+
+
+def group_loads(survey: Survey, members: dict[Op, Member], *, by_role: bool) -> list[RingUse]:
+    """In line, all that runs ahead in a loop is one ring. Otherwise a first reader has its own."""
+    flow, position = survey.flow, survey.position
+    groups: dict[Op | Block, list[Op]] = {}
+    readers: dict[Op, list[Op]] = {}
+    for load in members:
+        block = flow.block_of[load]
+        readers[load] = [
+            next(op for op in (user, *flow.around(user)) if flow.block_of[op] is block)
+            for user in survey.real_users(load.result)
+        ]
+        ahead = not by_role and can_run_ahead(survey, load)
+        key = block if ahead else min(readers[load], key=position.__getitem__)
+        groups.setdefault(key, []).append(load)
+
+    uses: list[RingUse] = []
+    for key, loads in groups.items():
+        found = sorted((op for load in loads for op in readers[load]), key=position.__getitem__)
+        in_loop = bool(flow.loops_around(loads[0]))
+        ring = Ring(tuple(members[load] for load in loads), by_role, refilled=in_loop)
+        streams = in_loop and not any(map(is_loop, found)) if by_role else isinstance(key, Block)
+        uses.append(RingUse(loads, ring, found[0], found[-1], streams))
+    if by_role:
+        _share_rings(survey, uses)
+    return uses
+
+
+def _share_rings(survey: Survey, uses: list[RingUse]) -> None:
+    """A producer's rings last the whole kernel, so uses that never overlap take turns in one."""
+    busy_until: dict[Ring, int] = {}
+    for use in uses:
+        start = survey.position[use.loads[0]]
+        for ring, end in busy_until.items():
+            if end < start and ring.members == use.ring.members:
+                use.ring, ring.refilled = ring, True
+                break
+        busy_until[use.ring] = max(survey.position[op] for op in nested(use.last))
+
+
+def set_stages(survey: Survey, uses: list[RingUse], stages: int) -> int:
+    """Give each ring slots for so many trips, and return the bytes that the rings then need."""
+    per_trip = Counter(
+        (use.ring, survey.flow.block_of[use.loads[0]]) for use in uses if use.streams
+    )
+    for use in uses:
+        use.ring.slots = 1
+    for (ring, _), count in per_trip.items():
+        ring.slots = max(ring.slots, stages * min(count, 2))
+
+    def alive_with(use: RingUse) -> set[Ring]:
+        at, position = survey.position[use.first], survey.position
+        return {
+            other.ring
+            for other in uses
+            if other.ring.by_role
+            or position[other.loads[0]] <= at <= max(position[op] for op in nested(other.last))
+        } | {use.ring}
+
+    return max((sum(r.slots * r.slot_bytes for r in alive_with(use)) for use in uses), default=0)

@@ -1,0 +1,62 @@
+"""What the planner knows of a kernel: the analyses, and the remarks made so far."""
+
+from tilec.codegen.layout.access import FIRST_INDEX, describe_access
+from tilec.codegen.machine.values import VIEWS, free_values
+from tilec.codegen.program import Options, Remark
+from tilec.codegen.target import Target
+from tilec.ir import ops
+from tilec.ir.analysis.aliasing import Arrays
+from tilec.ir.analysis.contiguity import Patterns
+from tilec.ir.analysis.flow import Flow
+from tilec.ir.core import Kernel, Op, Value
+
+ACQUIRES, RELEASES = ("acquire", "acq_rel"), ("release", "acq_rel")
+
+
+def acquires(op: Op) -> bool:
+    """Whether memory that is read after this op may have been written by someone else."""
+    return op.attrs.get("order") in ACQUIRES or op.attrs.get("action") == "wait"
+
+
+class Survey:
+    def __init__(self, kernel: Kernel, target: Target, options: Options) -> None:
+        self.kernel, self.target, self.options = kernel, target, options
+        self.flow, self.arrays = Flow(kernel.body), Arrays(kernel)
+        self.position = {op: i for i, op in enumerate(self.flow.ops)}
+        self.free = free_values(self.flow.ops)
+        self.products = [op for op in self.flow.ops if op.kind is ops.mma]
+        patterns = Patterns(kernel, self.arrays)
+        self.accesses = {
+            op: describe_access(op, self.arrays.facts_of(op.operands[0]), patterns)
+            for op in self.flow.ops
+            if op.kind in FIRST_INDEX
+        }
+        self.remarks: list[Remark] = []
+
+    def remark(self, text: str, op: Op | None = None, *, declined: bool = False) -> None:
+        loc = op.loc if op else None
+        remark = Remark(text, loc.filename if loc else None, loc.line if loc else None, declined)
+        if remark not in self.remarks:
+            self.remarks.append(remark)
+
+    def feeding(self, value: Value) -> list[Value]:
+        """`value`, and the tiles that reach it through views and elementwise ops alone."""
+        found = [value]
+        seen = {value}
+        for item in found:
+            op = item.producer
+            if op and (op.kind.elementwise or op.kind in VIEWS) and item not in self.free:
+                found += [x for x in dict.fromkeys(op.operands) if x not in seen]
+                seen.update(op.operands)
+        return found
+
+    def real_users(self, value: Value) -> list[Op]:
+        """The ops that use `value` or a view of it."""
+        found, pending = [], [value]
+        while pending:
+            for op in self.flow.users[pending.pop()]:
+                if op.kind in VIEWS:
+                    pending.append(op.result)
+                else:
+                    found.append(op)
+        return found

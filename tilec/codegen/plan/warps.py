@@ -1,0 +1,104 @@
+"""Chooses the instruction for each product, and enough warps that the live tiles do not spill."""
+
+from collections import Counter
+from collections.abc import Collection
+
+from tilec.codegen.layout.atoms import ATOMS, PTX_TYPES, WARPGROUP_ROWS, Atom, Product
+from tilec.codegen.machine.values import VIEWS, size_of, through_views
+from tilec.codegen.plan.survey import Survey
+from tilec.ir import dtypes, ops
+from tilec.ir.analysis.flow import nested
+from tilec.ir.core import Op, Value
+
+MAX_REGISTERS = 255
+# Registers to leave beside the live tiles: for addresses, and for fragments of A and B.
+MARGIN, ASYNC_MARGIN = 64, 40
+
+
+def choose_atom(survey: Survey, op: Op) -> Atom | None:
+    """The best tensor-core instruction for a product, or None for FMA."""
+    product, dtype = Product(op), op.operands[0].dtype
+    usable = [a for a in ATOMS if survey.target.has(a.feature) and PTX_TYPES[dtype] in a.inputs]
+    for atom in usable:
+        small = product.m < WARPGROUP_ROWS or product.n < 8 or product.along("c", "z")
+        if atom.is_async and small:
+            survey.remark("no wgmma: it needs M >= 64, N >= 8 and no batch", op, declined=True)
+        elif product.k >= atom.depth:
+            name = "wgmma" if atom.is_async else "mma.sync"
+            survey.remark(f"product by {name} {atom.shape}", op)
+            return atom
+    if usable:
+        reason = f"K is {product.k}, and they need {min(atom.depth for atom in usable)}"
+    elif dtype is dtypes.float32:
+        reason = "float32 is multiplied exactly; cast the operands to tfloat32 to allow them"
+    else:
+        reason = f"none for {dtype} on sm_{survey.target.sm} at opt_level {survey.target.opt_level}"
+    survey.remark(f"no tensor cores: {reason}", op, declined=True)
+    return None
+
+
+def needs_whole_rows(survey: Survey) -> set[tuple[int, ...]]:
+    """The shapes of products that feed a row reduction or the A of another, and of that other."""
+    shapes: set[tuple[int, ...]] = set()
+    for op in survey.flow.ops:
+        by_rows = op.kind is ops.reduce and op.attrs["axis"] == len(op.operands[0].shape) - 1
+        if by_rows or op.kind is ops.mma:
+            for value in survey.feeding(op.operands[0]):
+                if value.producer and value.producer.kind is ops.mma:
+                    shapes |= {value.shape, op.results[0].shape}
+    return shapes
+
+
+def live_words(survey: Survey, staged: Collection[Op]) -> int:
+    """The most 32-bit words that the block's tiles hold in registers at one time."""
+    position, flow = survey.position, survey.flow
+    ends = {op: position[op] + sum(1 for _ in nested(op)) - 1 for op in flow.ops if op.blocks}
+    changes: Counter[float] = Counter()
+
+    def count(value: Value, born: float, loops: list[Op]) -> None:
+        if size_of(value) == 1 or value in survey.free:
+            return
+        last = born
+        for user in survey.real_users(value):
+            inner = [loop for loop in flow.loops_around(user) if loop not in loops]
+            yielded = any(through_views(x)[0] is value for b in user.blocks for x in b.results)
+            last = max(
+                last, ends[inner[-1]] if inner else ends[user] if yielded else position[user]
+            )
+        words = size_of(value) * value.dtype.itemsize // 4
+        changes[born] += words
+        changes[last] -= words  # A result may take the place of an operand.
+
+    for op in flow.ops:
+        loops = flow.loops_around(op)
+        if op not in staged and op.kind not in VIEWS:
+            for value in op.results:
+                count(value, ends.get(op, position[op]), loops)
+        for value in op.blocks[-1].args if op.blocks else ():
+            count(value, position[op], [op, *loops])
+    peak = live = 0
+    for moment in sorted(changes):
+        live += changes[moment]
+        peak = max(peak, live)
+    return peak
+
+
+def choose_warps(survey: Survey, atoms: Collection[Atom | None], words: int) -> int:
+    """The warps that compute; a producer comes on top."""
+    tiles = (x for op in survey.flow.ops for x in (*op.operands, *op.results))
+    largest = max(map(size_of, tiles), default=1)
+    least, most = (4, 8) if any(atom and atom.is_async for atom in atoms) else (1, 32)
+    if any(atoms):
+        warps = 8 if words > 128 * (MAX_REGISTERS - MARGIN) else 4 if largest > 512 else 1
+        reason = f"the live tiles take {words // (32 * warps)} registers per thread"
+    else:
+        # A block of one warp would leave half of a multiprocessor's places empty.
+        per_warp = 32 * (64 if atoms and largest > 8192 else 32)
+        warps = min(max(largest // per_warp, 2 if largest > 128 else 1), 16)
+        reason = f"each thread holds up to {max(largest // (32 * warps), 1)} elements of a tile"
+    if hinted := survey.options.num_worker_warps:
+        # Too few would give each thread more code than can be compiled in reasonable time.
+        warps, reason = max(hinted, warps // 2), f"num_worker_warps is {hinted}"
+    warps = min(max(warps, least), most)
+    survey.remark(f"{warps} warps: {reason}")
+    return warps
