@@ -1,5 +1,6 @@
 """Runs the code generator's steps in order."""
 
+import itertools
 import re
 
 from tilec.codegen import llvm
@@ -20,8 +21,10 @@ from tilec.ir import ops
 from tilec.ir.core import Kernel
 from tilec.ir.errors import TileUnsupportedFeatureError
 from tilec.ir.passes.dce import eliminate_dead_code
+from tilec.ir.passes.large_tiles import split_large_tiles
 
 # Tried in turn until the kernel fits in shared memory.
+LARGEST_TILES = (128 * 1024, 32 * 1024, 8 * 1024)
 LIMITS = (
     Limits(),
     Limits(scratch_bytes=16384),
@@ -34,9 +37,9 @@ LIMITS = (
 
 def generate(kernel: Kernel, options: Options) -> Program:
     """Compile an optimised kernel to PTX."""
-    for limits in LIMITS:
+    for tile_bytes, limits in itertools.product(LARGEST_TILES, LIMITS):
         target = Target(options.sm, options.opt_level)
-        survey = Survey(_prepare(kernel, target), target, options)
+        survey = Survey(_prepare(kernel, target, tile_bytes), target, options)
         plan = make_plan(survey, limits)
         module = lower(to_machine_ir(survey, plan), plan, target, options)
         shared_bytes = allocate(module.f.root)
@@ -65,7 +68,8 @@ def generate(kernel: Kernel, options: Options) -> Program:
     )
 
 
-def _prepare(kernel: Kernel, target: Target) -> Kernel:
+def _prepare(kernel: Kernel, target: Target, tile_bytes: int) -> Kernel:
+    kernel = split_large_tiles(kernel, tile_bytes)
     if any(op.kind is ops.scratch for op in kernel.body.ops):
         kernel = share_out_grid(kernel)
     return eliminate_dead_code(simplify(kernel, target))

@@ -179,6 +179,8 @@ def _commit(cx: Context, op: Op) -> None:
     ring = op.attrs["ring"]
     if not ring.by_role and ring.slots > 1:
         cx.background.append(partial(cx.f.asm, "cp.async.commit_group;"))
+        if cx.cursors[ring, "fill"].is_constant:  # In the prologue there is nothing to hide behind.
+            cx.catch_up()
     elif ring.by_role and _gathers(ring):
         cx.f.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", _full(cx, ring, "fill"))
     _advance(cx, ring, "fill")
@@ -190,6 +192,7 @@ def _wait(cx: Context, op: Op) -> None:
     cx.catch_up()
     if ring.by_role:
         _await(cx, ring, _full(cx, ring, "read"))
+        f.touch(_slots(cx.module, ring), writes=False, owner=ring)
     else:
         f.asm(f"cp.async.wait_group {ring.slots - 2};" if ring.slots > 1 else "cp.async.wait_all;")
     if _gathers(ring) and cx.module.has_async_products:

@@ -101,10 +101,6 @@ class _Pipeliner(Rewriter):
             waits.append(emitted.pop())
         distance, nonempty = build.full(ring.slots - 1, start.dtype), start < stop
 
-        def early_trip(trip: Value, *carried: Value) -> list[Value]:
-            exists = nonempty & _trip_exists(start, trip, stop, step)
-            return fetch.emit(self, start + trip * step, exists, carried)
-
         def trip(index: Value, *carried: Value) -> list[Value]:
             machine.ring_wait.emit(ring=ring)
             exists = _trip_exists(index, distance, stop, step)
@@ -112,8 +108,10 @@ class _Pipeliner(Rewriter):
             return [*self.inline(body, [index, *carried[:count]]), *following]
 
         machine.ring_open.emit(ring=ring)
-        zero = build.full(0, start.dtype)
-        ahead = build.loop(zero, distance, [first[i] for i in fetch.carried], early_trip)
+        ahead = [first[i] for i in fetch.carried]
+        for early in (build.full(n, start.dtype) for n in range(ring.slots - 1)):
+            exists = nonempty & _trip_exists(start, early, stop, step)
+            ahead = fetch.emit(self, start + early * step, exists, ahead)
         emitted += reversed(waits)
         block = build_block([x.type for x in (start, *first, *ahead)], trip)
         results = ops.for_.emit(start, stop, step, *first, *ahead, blocks=[block]).results

@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tilec.codegen.layout.atoms import Product
+from tilec.codegen.layout.descriptors import describe_operand
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.machine.ops import Ring
 from tilec.codegen.machine.values import shared_layout, through_views
@@ -25,6 +27,14 @@ def place_waits(kernel: Kernel) -> Kernel:
 def _is_async(op: Op | None) -> bool:
     atom = op.attrs.get("atom") if op else None
     return atom is not None and bool(atom.is_async)
+
+
+def _reads_in_place(op: Op) -> bool:
+    a, atom, layout = op.operands[0], op.attrs["atom"], op.attrs["layout"]
+    shared = shared_layout(a)
+    return bool(
+        shared and describe_operand(Product(op), atom, "a", layout, shared, a.dtype.itemsize)
+    )
 
 
 def _rings_read(op: Op) -> set[Ring]:
@@ -102,11 +112,12 @@ class _Waiter(Rewriter):
     def _chains(self, body: Block) -> list[int]:
         """The carried accumulators, if all the loop's products do nothing but add to them."""
         products, carried = {op for op in body.ops if _is_async(op)}, []
+        if not all(map(_reads_in_place, products)):
+            return []  # The next trip would overwrite the registers that hold A.
         waits = Counter(op.attrs["ring"] for op in body.ops if op.kind is machine.ring_wait)
         for source in (through_views(x)[0] for op in products for x in op.operands[:2]):
             op = source.producer
-            if op is None or shared_layout(source) is None:
-                return []
+            assert op is not None
             ring = op.attrs.get("ring")
             late = ring is not None and ring.by_role and ring.slots > 1 and waits[ring] == 1
             if self.flow.block_of[op] is body and not late:

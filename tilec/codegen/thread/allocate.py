@@ -18,13 +18,14 @@ def allocate(root: Scope) -> int:
     _measure(root, count(), spans, loops)
     tiny_bytes = 0
     for buffer, (first, last) in spans.items():
-        for start, end in loops:  # What is used in a loop and outside it lives on every trip.
-            if first < start < last or first < end < last:
-                first, last = min(first, start), max(last, end)
         tiny_bytes += buffer.size if buffer.size <= TINY else 0
         apart = buffer.size <= TINY and tiny_bytes <= TINY_TOTAL
         first = -math.inf if buffer.from_start or apart else first
-        spans[buffer] = first, math.inf if buffer.to_end or apart else last
+        last = math.inf if buffer.to_end or apart else last
+        for start, end in loops:  # What lives both in a loop and outside it lives on every trip.
+            if first < start < last or first < end < last:
+                first, last = min(first, start), max(last, end)
+        spans[buffer] = first, last
 
     placed: list[Buffer] = []
     for buffer in sorted(spans, key=lambda b: -b.size):
