@@ -5,6 +5,7 @@ Run it from the repository's root: `python -m benchmarks.sim_speed`.
 
 import time
 
+from rich.box import MARKDOWN
 from rich.console import Console
 from rich.table import Table
 
@@ -37,11 +38,11 @@ def cpu_milliseconds(name: str, check: bool, decode: bool) -> float:
 
 
 def main() -> None:
-    table = Table("Workload", "New text, checks on", "Checks on", "Checks off", title="CPU ms")
+    table = Table("CPU ms", "New text, checks on", "Checks on", "Checks off", box=MARKDOWN)
     for name, title in WORKLOADS.items():
         settings = [(True, True), (True, False), (False, False)]
         table.add_row(title, *(f"{cpu_milliseconds(name, *s):.0f}" for s in settings))
-    Console().print(table)
+    Console(width=100).print(table)
 
 
 if __name__ == "__main__":

@@ -195,6 +195,7 @@ def test_checks_can_be_turned_off():
         ("@%warp0 bar.sync 1, 64; bar.sync 2, 64;", "deadlock.*bar.sync.*bar.sync"),
         ("bar.sync 1, 32;", "more threads arrive"),
         ("shfl.sync.idx.b32 %r0, %t, 0, 31, 0xFFFF;", "not in its member mask"),
+        ("st.global.u32 [%at0], 1; ld.global.nc.u32 %r0, [%at0];", "non-coherent"),
         ("L: bra L;", "deadlock.*repeats"),
         ("L: ld.volatile.global.u32 %r0, [%arg0]; setp.eq.u32 %p0, %r0, 0; @%p0 bra L;", "repeats"),
         (INIT + BARRIER + "@%thread0 st.shared.u32 [smem+8192], 0;" + ARRIVE, "overwritten"),

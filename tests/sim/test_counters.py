@@ -6,7 +6,7 @@ import pytest
 from tests.sim.kernels import run, words
 
 VECTORS = {4: "b32 {}, %t", 8: "v2.b32 {}, {{%t, %t}}", 16: "v4.b32 {}, {{%t, %t, %t, %t}}"}
-FILL = "mov.u32 %r0, %mine; L: st.shared.u32 [%r0], 0; add.u32 %r0, %r0, 128; setp.lt.u32 %p0, %r0, 4096; @%p0 bra L;"
+FILL = "".join(f"st.shared.u32 [%mine+{row}], 0;" for row in range(0, 4096, 128))
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,14 @@
 
 import mmap
 import random
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.sim.kernels import kernel, run, words
-from tests.sim.reference import nvcc_cases
+from tests.sim.reference import stored_cases
 from tilec.sim import SimError, TensorMap, run_ptx
 
 INCREMENT = "ld.global.u32 %r0, [%at0]; add.u32 %r0, %r0, 1; st.global.u32 [%at1], %r0;"
@@ -133,7 +135,7 @@ def test_bad_ptx_is_refused_with_its_line(body, message):
 def test_damaged_ptx_raises_only_sim_errors(count):
     rng, refused = random.Random(0), 0
     for _ in range(count):
-        case = nvcc_cases.build(rng.choice(["nvcc_gathered_ring", "nvcc_library"]))
+        case = stored_cases.build(rng.choice(["nvcc_gathered_ring", "nvcc_library"]))
         at, insert = rng.randrange(len(case.ptx)), rng.choice(["", *"{}[](),;:.%|!-+_0 "])
         case.ptx = case.ptx[:at] + insert + case.ptx[at + rng.choice([0, 1, 3, 9]) :]
         case.args = []  # the text is decoded before the arguments are counted
@@ -160,3 +162,9 @@ def test_damaged_ptx_raises_only_sim_errors(count):
 def test_tensor_map_limits(array, box, swizzle, message):
     with pytest.raises(SimError, match=message):
         TensorMap(array, box, swizzle)
+
+
+def test_the_manuals_example():
+    page = Path(__file__).parents[2] / "docs" / "simulator.md"
+    (example,) = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    exec(example, {})

@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from tests.sim.reference import nvcc_cases
+from tests.sim.reference import stored_cases
 from tilec.sim import SimError
 
-BUILDERS = dict.fromkeys(nvcc_cases.CASES, nvcc_cases.build)
+BUILDERS = dict.fromkeys(stored_cases.CASES, stored_cases.build)
 if importlib.util.find_spec("triton"):
     from tests.sim.reference import triton_cases
 
@@ -37,7 +37,7 @@ def test_triton_unpacks_f16_accumulators_before_its_wait():
 @pytest.mark.parametrize("options", [{"seed": 1}, {"seed": 2}, {"check": False}], ids=str)
 @pytest.mark.parametrize(
     "name",
-    [*nvcc_cases.CASES, "cumsum", "atomics", "mma_f16", "specialised_ring", "attention_sm90"],
+    [*stored_cases.CASES, "cumsum", "atomics", "mma_f16", "specialised_ring", "attention_sm90"],
 )
 def test_result_does_not_depend_on_schedule_or_checks(name, options):
     case = build(name)

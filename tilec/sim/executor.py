@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import math
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 
 import numpy as np
@@ -27,9 +27,9 @@ _TIMEOUTS = 8  # how often a `try_wait` fails with nothing else to run, before t
 
 
 class _Pause(enum.Enum):
-    WORKING = enum.auto()  # it changed global memory since its last pause
-    WAITING = enum.auto()  # it did not
-    REPEATING = enum.auto()  # and its whole state is one that it had before
+    WORKING = enum.auto()
+    WAITING = enum.auto()  # since its last pause it polled, and global memory did not change
+    REPEATING = enum.auto()  # its whole state, and global memory, are as at an earlier pause
 
 
 def run_grid(program: Program, launch: Launch) -> list[int]:
@@ -68,7 +68,7 @@ class _Runner:
             batch.registers[register.slot] = np.atleast_1d(value).astype(np.uint32)
         self._version = batch.launch.host.version
         self._states: set[int] = set()
-        self._timeouts = 0
+        self._timeouts: Counter[int] = Counter()  # by the phases that had ended
 
     def run(self) -> Iterator[_Pause]:
         batch, threads = self.batch, self.batch.threads
@@ -161,8 +161,9 @@ class _Runner:
     def _time_out(self) -> None:
         """Nothing can run. Let waits that may fail do so; otherwise report the deadlock."""
         batch = self.batch
-        self._timeouts += 1
-        if self._timeouts <= _TIMEOUTS:
+        phases = sum(int(barrier.phase.sum()) for barrier in batch.mbarriers.values())
+        self._timeouts[phases] += 1
+        if self._timeouts[phases] <= _TIMEOUTS:
             for barrier in batch.mbarriers.values():
                 waiters, barrier.waiters = barrier.waiters, []
                 for waiter in waiters:
@@ -189,6 +190,7 @@ class _Runner:
     def _pause(self) -> _Pause:
         batch, host = self.batch, self.batch.launch.host
         host.watched = True
+        polled, batch.threads.polls = batch.threads.polls > 0, 0
         if host.version != self._version:
             self._version = host.version
             self._states.clear()
@@ -197,7 +199,7 @@ class _Runner:
         if state in self._states:
             return _Pause.REPEATING
         self._states.add(state)
-        return _Pause.WAITING
+        return _Pause.WAITING if polled else _Pause.WORKING
 
     def _state(self) -> Iterator[bytes]:
         batch = self.batch

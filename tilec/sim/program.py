@@ -8,6 +8,7 @@ never leave their block: they need no such merge, and are dropped after their la
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -62,7 +63,18 @@ class Program:
 
 @functools.lru_cache(maxsize=32)
 def load_program(ptx: str, entry: str | None) -> Program:
-    module = parse(ptx)
+    # Decoding makes many objects and no garbage. The collector's full passes would double its
+    # time in a process that holds a large library.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _decode(parse(ptx), entry)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _decode(module: Module, entry: str | None) -> Program:
     kernels = {name: f for name, f in module.functions.items() if f.is_entry}
     if entry not in kernels and (entry is not None or len(kernels) != 1):
         raise SimError(

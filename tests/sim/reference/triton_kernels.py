@@ -203,8 +203,11 @@ def consumer(c, a_tiles, b_tiles, full, empty, steps):
 @gluon.jit
 def specialised_kernel(a, b, c, steps, STAGES: gl.constexpr):
     """One warp feeds a ring of tiles through TMA while the others multiply."""
-    a_tiles = gl.allocate_shared_memory(gl.float16, [STAGES] + a.block_type.shape, a.layout)
-    b_tiles = gl.allocate_shared_memory(gl.float16, [STAGES] + b.block_type.shape, b.layout)
+    BM: gl.constexpr = a.block_type.shape[0]
+    BK: gl.constexpr = a.block_type.shape[1]
+    BN: gl.constexpr = b.block_type.shape[1]
+    a_tiles = gl.allocate_shared_memory(gl.float16, [STAGES, BM, BK], a.layout)
+    b_tiles = gl.allocate_shared_memory(gl.float16, [STAGES, BK, BN], b.layout)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(STAGES):

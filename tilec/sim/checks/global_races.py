@@ -108,6 +108,11 @@ class _Touches:
 
     def _check_pairs(self, entry: Array, first: Array, second: Array) -> None:
         clocks, log = self.clocks, self.log
+        stale = np.array([".nc." in e.site.opcode for e in log])[entry[second]]
+        if stale.any():
+            write, read = (log[entry[side[stale][0]]].site for side in (first, second))
+            message = f"{read} reads through the non-coherent cache what {write} wrote"
+            raise SimError(message).at(read)
         column = np.array([clocks.columns[e.kind] for e in log])[entry[first]]
         per_warp = np.array([isinstance(e.kind, str) for e in log])[entry[first]]
         agent = column + self.warp[first] % clocks.warps_per_block * per_warp

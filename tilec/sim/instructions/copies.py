@@ -118,6 +118,10 @@ class _Boxes:
         check_alignment(start, 128, "TMA shared")
         if (corners[0] * tensor.itemsize % UNIT).any():
             raise SimError("a TMA box must start at a multiple of 16 bytes in its row")
+        if tensor.box[0] * tensor.itemsize < tensor.swizzle:
+            raise SimError(
+                "a box narrower than its swizzle is not supported: no case fixes its layout"
+            )
         column = corners[0, :, None] * tensor.itemsize
         column = column + np.arange(0, tensor.box[0] * tensor.itemsize, UNIT)
         used = np.clip(tensor.extents[0] * tensor.itemsize - column, 0, UNIT) * (column >= 0)
@@ -129,10 +133,7 @@ class _Boxes:
             used = (inside * used[:, None]).reshape(lanes.count, -1)
         self.units = address.shape[1]
         self.warp = lanes.warp.repeat(self.units)
-        # The hardware gives each row of a swizzled box the whole width of the swizzle.
-        row = tensor.box[0] * tensor.itemsize
-        rows, within = np.divmod(np.arange(0, self.size, UNIT), row)
-        dense = start[:, None] + rows * (tensor.swizzle or row) + within
+        dense = start[:, None] + np.arange(0, self.size, UNIT)
         self.shared = swizzled(dense, tensor.swizzle or UNIT).ravel()
         self.inside = used.ravel().nonzero()[0]
         self.address, self.used = address.ravel()[self.inside], used.ravel()[self.inside]

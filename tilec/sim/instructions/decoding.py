@@ -109,7 +109,7 @@ class Instruction(Modifiers):
             return self.file.constant(literal(text, type_name), bits)
         if first == "!" and bits == 1:
             return self._derived(self.source(text[1:], "pred"), np.invert, bits)
-        found = self.scope.find(text)
+        found = self.scope.names.get(text) or self.scope.find(text)
         if isinstance(found, Symbol):
             return self._address_of(found, bits)
         self.reads.append(found.slot)

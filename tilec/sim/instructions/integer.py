@@ -36,7 +36,7 @@ def typed(function: Callable[..., Bits], type_name: str) -> Callable[..., Bits]:
 
 @rule("add", "sub", "mul", "mad", "div", "abs", "neg", "min", "max")
 def arithmetic(ins: Instruction) -> Step:
-    if any(part in FORMATS for part in ins.left):
+    if not FORMATS.keys().isdisjoint(ins.left):
         three = ins.name in ("min", "max") and len(ins.texts) == 4
         return elementwise(ins, extremum_of_three if three else float_arithmetic)
     if "cc" in ins.left:

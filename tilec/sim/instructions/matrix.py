@@ -5,12 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from tilec.sim.instructions.decoding import Instruction, Together, rule
-from tilec.sim.instructions.fragments import ELEMENT_BYTES, accumulate, compatible, operand
+from tilec.sim.instructions.fragments import ELEMENT_BYTES, accumulate, compatible, operand, values
+from tilec.sim.instructions.memory import to_bytes
 from tilec.sim.instructions.warp import sync_lanes
 from tilec.sim.lanes import WARP, Array
 from tilec.sim.machine.batch import Batch, Step
 
-# By the size of an element. `m8n8k4` of f16 has another layout, and is not supported.
+# By the size of an element. `m8n8k4` of f16 has a layout of its own.
 _SHAPES = {
     1: {"m8n8k16": (8, 16), "m16n8k16": (16, 16), "m16n8k32": (16, 32)},
     2: {"m16n8k8": (16, 8), "m16n8k16": (16, 16)},
@@ -29,6 +30,8 @@ def aligned(ins: Instruction, together: Together = Together.WARP) -> None:
 @rule("mma")
 def multiply(ins: Instruction) -> Step:
     aligned(ins)
+    if "m8n8k4" in ins.left and "f16" in ins.left:
+        return _quad_pair_multiply(ins)
     d, a, b = ins.need(*_ACCUMULATORS), ins.need(*ELEMENT_BYTES), ins.need(*ELEMENT_BYTES)
     c, size = ins.need(*_ACCUMULATORS), ELEMENT_BYTES[a]
     rows, depth = _SHAPES[size][ins.need(*_SHAPES[size])]
@@ -55,6 +58,37 @@ def multiply(ins: Instruction) -> Step:
         )
         product = left @ right.transpose(0, 2, 1)
         batch.put_all(d_slots, accumulate(product, batch.pick_all(c_slots), c, d, saturate))
+
+    return step
+
+
+def _quad_pair_multiply(ins: Instruction) -> Step:
+    """sm_70's product. Lane `16 * h + 4 * q + t` works on the warp's product `q` of four.
+
+    A K-major operand has its line `4 * h + t` in the lane's four elements. The other order has K
+    index `t` of the lines from `4 * h`. Accumulator `i` is at row `4 * h + (i & 2) + (t & 1)` and
+    column `(i & 4) + (t & 2) + (i & 1)`.
+    """
+    for modifier in ("m8n8k4", "f32", "f16", "f16", "f32"):
+        ins.need(modifier)
+    k_major = ins.need("row", "col") == "row", ins.need("row", "col") == "col"
+    d_text, *texts = ins.operands(4)
+    *inputs, c_slots = (ins.sources(x, "b32", n) for x, n in zip(texts, (2, 2, 8), strict=True))
+    d_slots = ins.targets(d_text, "b32", 8)
+
+    def lines(batch: Batch, which: int) -> Array:
+        """Indexed by warp, product, line and K."""
+        elements = values(to_bytes(batch.pick_all(inputs[which])), "f16").reshape(-1, 2, 4, 4, 4)
+        order = (0, 2, 1, 3, 4) if k_major[which] else (0, 2, 1, 4, 3)
+        return elements.transpose(order).reshape(-1, 4, 8, 4)
+
+    def step(batch: Batch) -> None:
+        sync_lanes(batch)
+        product = lines(batch, 0) @ lines(batch, 1).transpose(0, 1, 3, 2)
+        # Axes: warp, q, h, i & 2, t & 1, i & 4, t & 2, i & 1.
+        terms = product.reshape(-1, 4, 2, 2, 2, 2, 2, 2).transpose(5, 3, 7, 0, 2, 1, 6, 4)
+        total = terms.reshape(8, -1) + batch.pick_all(c_slots).view(np.float32)
+        batch.put_all(d_slots, total.astype(np.float32).view(np.uint32))
 
     return step
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -45,31 +46,34 @@ def shuffle(ins: Instruction) -> Step:
 
     def step(batch: Batch) -> None:
         sync_lanes(batch)
-        b, c = (batch.registers[slot].view(np.int32) for slot in (distance, limits))
-        b, c = (x.reshape(-1, WARP) if len(x) > 1 else x for x in (b & 31, c))
-        segment = c >> 8 & 31
-        first = _LANES & segment
-        last = first | c & 31 & ~segment
-        if mode == "up":
-            lane = _LANES - b
+        b, c = batch.registers[distance], batch.registers[limits]
+        if len(b) == len(c) == 1:
+            source, in_range = _uniform_shuffle(mode, int(b[0]), int(c[0]), batch.size)
         else:
-            lane = (
-                _LANES + b
-                if mode == "down"
-                else _LANES ^ b
-                if mode == "bfly"
-                else first | b & ~segment
-            )
-        in_range = lane >= last if mode == "up" else lane <= last
-        source = np.where(in_range, lane, _LANES) + np.arange(0, batch.size, WARP)[:, None]
-        result = batch.full(value).take(source.ravel())
+            b, c = (batch.full(slot).astype(np.int64) for slot in (distance, limits))
+            source, in_range = _shuffle_sources(mode, b, c, batch.size)
+        result = batch.full(value).take(source)
         if not batch.lanes.whole_warps:  # a lane that does not take part gives an undefined value
-            result[~batch.lanes.mask.take(source.ravel())] = 2**32 - 1
+            result[~batch.lanes.mask.take(source)] = 2**32 - 1
         batch.registers[target] = result
         for slot in valid:
-            batch.registers[slot] = np.broadcast_to(in_range, source.shape).ravel()
+            batch.registers[slot] = in_range
 
     return step
+
+
+def _shuffle_sources(mode: str, b: Array, c: Array, threads: int) -> tuple[Array, Array]:
+    """The thread that each thread reads, and whether that lies within its segment of the warp."""
+    thread = np.arange(threads)
+    own, b, segment = thread % WARP, b & 31, c >> 8 & 31
+    first = own & segment
+    last = first | c & 31 & ~segment
+    lane = {"up": own - b, "down": own + b, "bfly": own ^ b, "idx": first | b & ~segment}[mode]
+    in_range = lane >= last if mode == "up" else lane <= last
+    return np.where(in_range, thread - own + lane, thread), in_range
+
+
+_uniform_shuffle = functools.lru_cache(maxsize=256)(_shuffle_sources)
 
 
 @rule("vote")

@@ -11,6 +11,7 @@ from tilec.sim.instructions.copies import UNIT, group_step
 from tilec.sim.instructions.decoding import Instruction, Together, rule
 from tilec.sim.instructions.fragments import ELEMENT_BYTES, accumulate, compatible, operand, values
 from tilec.sim.instructions.matrix import aligned
+from tilec.sim.instructions.warp import sync_lanes
 from tilec.sim.lanes import Array
 from tilec.sim.machine.batch import Batch, Step
 from tilec.sim.machine.host_memory import read_pieces
@@ -24,6 +25,7 @@ _WIDTHS = np.array([UNIT, 128, 64, 32])  # of the swizzle, by the descriptor's t
 
 @rule("wgmma")
 def warpgroup_instruction(ins: Instruction) -> Step:
+    ins.before.append(sync_lanes)
     if ins.flag("mma_async"):
         return _multiply(ins)
     aligned(ins)

@@ -12,6 +12,7 @@ import numpy as np
 from tilec.sim.lanes import WARP, Array, Lanes
 
 TRIPS_PER_TURN = 1024  # after this many backward branches, a loop is deferred even without a poll
+TRIPS_PER_POLL = 32
 
 
 class Threads:
@@ -22,6 +23,7 @@ class Threads:
         self.converging: dict[int, Lanes] = {}  # waiting for the rest of their warp or warpgroup
         self.polled = False  # whether memory was polled since the last backward branch
         self.trips = 0  # backward branches, with a poll weighing more
+        self.polls = 0  # backward branches that followed a poll
         self._turn_ends = TRIPS_PER_TURN
         self._shuffle = shuffle
         self.release(0, self.live)
@@ -39,7 +41,8 @@ class Threads:
 
     def loop(self, block: int, lanes: Lanes) -> None:
         """Take a backward branch."""
-        self.trips += 32 if self.polled else 1
+        self.trips += TRIPS_PER_POLL if self.polled else 1
+        self.polls += self.polled
         if self.polled or self.trips >= self._turn_ends:
             self.polled, self._turn_ends = False, self.trips + TRIPS_PER_TURN
             _join(self.deferred, block, lanes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any
 
@@ -44,6 +45,7 @@ def integer(text: str) -> int:
     return int(text.rstrip("U"), 8 if match[1] else 0)
 
 
+@functools.lru_cache(maxsize=4096)
 def literal(text: str, type_name: str) -> int:
     """The bits of a constant used as a `type_name`."""
     bits = BITS[type_name]

@@ -1,4 +1,7 @@
-"""Reference cases whose PTX nvcc made. Each `.cu` file gives the command for its `.ptx`."""
+"""Reference cases whose PTX is stored, so that they need no compiler.
+
+Each `.cu` file gives the nvcc command for its `.ptx`, and `make_old_targets.py` writes the others.
+"""
 
 from pathlib import Path
 
@@ -56,7 +59,16 @@ def library_case(name, rng):
     return Case(name, stored_ptx("library"), (1,), (64,), 0, args, expected, 1e-15)
 
 
+def old_target_case(name, rng):
+    a, b = random(rng, (32, 16), F16), random(rng, (32, 16), F16)
+    args = [x.T.copy() if name.endswith("mmajor") else x for x in (a, b)] + [blank((32, 32), F32)]
+    return Case(name, stored_ptx(name), (1,), (128,), 8192, args, {2: wide(a) @ wide(b).T}, 1e-6)
+
+
 CASES = {
+    "mma_sm70_kmajor": old_target_case,
+    "mma_sm70_mmajor": old_target_case,
+    "mma_sm75": old_target_case,
     "nvcc_divergent": divergent_case,
     "nvcc_gathered_ring": gathered_case,
     "nvcc_library": library_case,
