@@ -29,7 +29,8 @@ def facts_of(views: Sequence[View], alias_groups: tuple[int, ...] = ()) -> Array
         stride_divisors=tuple(math.gcd(vector, *steps) for steps in strides),
         alignment=math.gcd(VECTOR_BYTES, *(view.address for view in views)),
         alias_groups=alias_groups,
-        self_overlap=any(map(_may_overlap_itself, views)) or _spans_meet(views),
+        self_overlap=any(map(_may_overlap_itself, views))
+        or (len(views) > 1 and _spans_meet(views)),
         small=all(view.span <= 2**31 for view in views),
         nonempty=all(0 not in values for values in extents + strides),
     )

@@ -62,7 +62,7 @@ def launch(
         return
     plan = _plan(request, programmatic_dependent_launch)
     plan.start(plan.new_slot())
-    warm.remember(kernel, request.call, plan, stream, grid, kernel_args)
+    warm.remember(kernel, request.call, plan, stream, kernel_args)
 
 
 def bind(

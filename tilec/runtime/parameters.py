@@ -63,10 +63,13 @@ def pack(leaf: Leaf, type: Type) -> list[bytes]:
         return [POINTER.pack(0), struct.pack("i", len(leaf))]
     if isinstance(leaf, View):
         assert isinstance(type, ArrayType)
-        size = type.index_dtype.itemsize
-        fields = (n.to_bytes(size, "little") for n in (*leaf.shape, *leaf.strides))
-        return [POINTER.pack(leaf.address), *fields]
+        return [POINTER.pack(leaf.address), *pack_fields(leaf, type.index_dtype.itemsize)]
     return [leaf.tobytes()]
+
+
+def pack_fields(view: View, size: int) -> list[bytes]:
+    """The extents and strides, as signed integers of `size` bytes."""
+    return [n.to_bytes(size, "little", signed=True) for n in view.shape + view.strides]
 
 
 def pack_workspace(address: int, grid: Grid) -> list[bytes]:

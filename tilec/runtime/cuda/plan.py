@@ -1,19 +1,20 @@
-"""A launch that is settled but for its addresses and scalars.
+"""A launch that is settled but for its grid and the values of its parameters.
 
-A plan fixes the function, context, stream, grid, and each array's extents and strides. Parameters
-live in a `Slot`, which the driver copies during the call. The driver takes a table of pointers, so
-the slot is free to keep the values that vary at its front, where one `pack_into` sets them all:
+A plan fixes the function, context and stream. The rest lives in a `Slot`, which the driver copies
+during the call. The driver takes a table of pointers, so the layout is ours to choose:
 
-    | 8 bytes for each leaf | the other parameters | tensor maps | table of pointers |
+    | the parameters of each leaf, padded to 8 bytes | workspace | tensor maps | table of pointers |
 
 A plan holds no array, so keeping it keeps no memory alive.
 """
 
 import contextlib
+import itertools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tilec.ir.types import ArrayType
 from tilec.runtime import devices, parameters
 from tilec.runtime.cuda import driver, streams, tensor_maps
 from tilec.runtime.cuda.driver import Context, api, call
@@ -23,29 +24,24 @@ from tilec.runtime.errors import TileDriverError
 from tilec.runtime.parameters import POINTER, Grid, Leaf, views_in
 from tilec.runtime.variants import Variant
 
-CELL = 8  # Bytes for each parameter but a tensor map.
+LEAF_ALIGNMENT = 8
 MAX_WORKSPACE_BYTES = 2**30
 WRONG_CONTEXT = (201, 400)  # CUDA_ERROR_INVALID_CONTEXT and CUDA_ERROR_INVALID_HANDLE
 
 
 class Slot:
-    """The memory for the parameters of one launch at a time."""
+    """The memory and configuration of one launch at a time."""
 
-    __slots__ = ("mapped", "maps", "memory", "table")
+    __slots__ = ("config", "grid", "memory", "table")
 
-    def __init__(self, cells: bytes, order: Sequence[int], maps_at: int, map_count: int) -> None:
-        maps_offset = -(-len(cells) // MAP_BYTES) * MAP_BYTES
-        table_offset = maps_offset + map_count * MAP_BYTES
-        buffer = parameters.host_buffer(table_offset + POINTER.size * (len(order) + map_count))
+    def __init__(self, contents: bytes, offsets: Sequence[int], config: Any) -> None:
+        buffer = parameters.host_buffer(len(contents) + POINTER.size * len(offsets))
         base = buffer.ctypes.data
         self.memory = buffer.data
-        self.memory[: len(cells)] = cells
-        self.maps = [base + maps_offset + i * MAP_BYTES for i in range(map_count)]
-        self.mapped = [0] * map_count  # The base address that each map now describes.
-        pointers = [base + CELL * cell for cell in order]
-        pointers[maps_at:maps_at] = self.maps
-        struct.pack_into(f"{len(pointers)}Q", self.memory, table_offset, *pointers)
-        self.table = base + table_offset if pointers else 0
+        self.memory[:] = contents + struct.pack(f"{len(offsets)}Q", *(base + n for n in offsets))
+        self.table = base + len(contents) if offsets else 0
+        self.config = config
+        self.grid: tuple[int, ...] = ()  # With the caller's number of axes, for a cheap comparison.
 
 
 class Plan:
@@ -58,32 +54,20 @@ class Plan:
         leaves: Sequence[Leaf],
         overlap: bool = False,
     ) -> None:
-        self.context, self.stream, self.overlap = context, stream, overlap
+        self.context, self.stream, self.grid, self.overlap = context, stream, grid, overlap
         self.program = variant.program(variant.options(devices.target_for(context.gpu)))
         self.function = function_for(self.program, context, stream)
-        launched = parameters.launched_grid(self.program, grid, self._resident_blocks())
-        self.config = self._configure(launched)
-        self.workspace_bytes = launched[0] * self.program.workspace_bytes
-        self._lay_out(variant, leaves, grid)
-
-        self.encoders = [
-            (recipe.param * CELL, tensor_maps.encoder(recipe, *views_in(leaves[recipe.param])))
-            for recipe in self.program.tensor_maps
-        ]
-        self.list_tables = [
-            (position * CELL, parameters.list_table(leaf))
-            for position, leaf in enumerate(leaves)
-            if isinstance(leaf, list)
-        ]
+        self._resident_blocks = self._count_resident_blocks()
+        self._lay_out(variant, leaves)
         pending = {view.pending_on for leaf in leaves for view in views_in(leaf)}
-        self.producers = [streams.handle_of(handle) for handle in pending - {None, stream}]
+        self._producers = [streams.handle_of(handle) for handle in pending - {None, stream}]
         # Whether the stream needs nothing but the launch itself.
-        self.alone = not (self.list_tables or self.producers or self.workspace_bytes)
+        self._alone = not (self._list_tables or self._producers or self.program.workspace_bytes)
         # Threads take a slot from here and put it back, so no two ever fill the same one.
         self.free_slots: list[Slot] = []
         self._launch, self._get_context = api().cuLaunchKernelEx, api().cuCtxGetCurrent
 
-    def _resident_blocks(self) -> int:
+    def _count_resident_blocks(self) -> int:
         program = self.program
         if not program.workspace_bytes:
             return 0
@@ -93,9 +77,40 @@ class Plan:
         affordable = MAX_WORKSPACE_BYTES // program.workspace_bytes
         return max(min(each * self.context.gpu.multiprocessors, affordable), 1)
 
-    def _configure(self, grid: Grid) -> Any:
+    def _lay_out(self, variant: Variant, leaves: Sequence[Leaf]) -> None:
+        contents = bytearray()
+
+        def place(fields: Sequence[bytes], alignment: int = LEAF_ALIGNMENT) -> list[int]:
+            """Append the fields; return where each starts, and where the last ends."""
+            contents.extend(bytes(-len(contents) % alignment))
+            bounds = list(itertools.accumulate(map(len, fields), initial=len(contents)))
+            contents.extend(b"".join(fields))
+            return bounds
+
+        types = [value.type for value in variant.ir.body.args]
+        placed = [place(fields) for fields in map(parameters.pack, leaves, types)]
+        workspace = place(parameters.pack_workspace(0, self.grid) * bool(self._resident_blocks))
+        maps = place([bytes(MAP_BYTES)] * len(self.program.tensor_maps), MAP_BYTES)
+        self._contents = bytes(contents)
+        self._offsets = [offset for bounds in (*placed, maps, workspace) for offset in bounds[:-1]]
+        self._workspace = slice(workspace[0], workspace[-1])
+        self._list_tables = [
+            (bounds[0], parameters.list_table(leaf))
+            for bounds, leaf in zip(placed, leaves, strict=True)
+            if isinstance(leaf, list)
+        ]
+        self._maps = []  # Where each is, where its array's fields are, and what encodes it.
+        for offset, recipe in zip(maps, self.program.tensor_maps, strict=False):
+            bounds, type = placed[recipe.param], types[recipe.param]
+            assert isinstance(type, ArrayType)
+            encode = tensor_maps.encoder(recipe, type, variant.ir.params[recipe.param].name)
+            self._maps.append(
+                (slice(offset, offset + MAP_BYTES), slice(bounds[0], bounds[-1]), encode)
+            )
+
+    def new_slot(self) -> Slot:
+        """A slot that holds the launch from which this plan was made."""
         config = api().CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.blockDimY, config.blockDimZ = self.program.threads, 1, 1
         config.sharedMemBytes, config.hStream = self.program.shared_bytes, self.stream
         if self.overlap and self.context.gpu.sm >= 90:  # Elsewhere, kernels simply run in turn.
@@ -103,53 +118,43 @@ class Plan:
             attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [attribute], 1
-        return config
+        slot = Slot(self._contents, self._offsets, config)
+        self.set_grid(slot, self.grid)
+        return slot
 
-    def _lay_out(self, variant: Variant, leaves: Sequence[Leaf], grid: Grid) -> None:
-        """Put each parameter in a cell; `_order` lists the cells as the entry takes them."""
-        types = (value.type for value in variant.ir.body.args)
-        packed = list(map(parameters.pack, leaves, types))
-        cells = [fields[0] for fields in packed]
-        self._order: list[int] = []
-        for position, fields in enumerate(packed):
-            self._order += [position, *range(len(cells), len(cells) + len(fields) - 1)]
-            cells += fields[1:]
-        self._maps_at, self._workspace_offset = len(self._order), len(cells) * CELL
-        if self.workspace_bytes:
-            fields = parameters.pack_workspace(0, grid)
-            self._order += range(len(cells), len(cells) + len(fields))
-            cells += fields
-        self._cells = b"".join(cell.ljust(CELL, b"\0") for cell in cells)
-
-    def new_slot(self) -> Slot:
-        """A slot that holds the arguments from which this plan was made."""
-        return Slot(self._cells, self._order, self._maps_at, len(self.encoders))
+    def set_grid(self, slot: Slot, given: Any) -> None:
+        """Raises if the grid is illegal or empty."""
+        grid = parameters.read_grid(given)
+        if 0 in grid:
+            raise ValueError("an empty grid has no launch")
+        config, launched = slot.config, grid
+        if self._resident_blocks:
+            launched = parameters.launched_grid(self.program, grid, self._resident_blocks)
+            slot.memory[self._workspace] = b"".join(parameters.pack_workspace(0, grid))
+        config.gridDimX, config.gridDimY, config.gridDimZ = launched
+        slot.grid = grid[: len(given)]
 
     def start(self, slot: Slot) -> None:
         """Queue the kernel, with the parameters that are in `slot`."""
         if int(self._get_context()[1] or 0) != self.context.handle:
             with self.context.current():
                 return self.start(slot)
-        if self.encoders:
+        if self._maps:
             self._update_maps(slot)
-        if not self.alone:
+        if not self._alone:
             return self._start_with_memory(slot)
-        (status,) = self._launch(self.config, self.function, slot.table, 0)
+        (status,) = self._launch(slot.config, self.function, slot.table, 0)
         if status:
             raise self._failure(status)
         return None
 
     def _update_maps(self, slot: Slot) -> None:
-        for i, (offset, encode) in enumerate(self.encoders):
-            (address,) = POINTER.unpack_from(slot.memory, offset)
-            if address != slot.mapped[i]:
-                slot.mapped[i] = 0
-                encode(slot.maps[i], address)
-                slot.mapped[i] = address
+        for destination, fields, encode in self._maps:
+            slot.memory[destination] = encode(slot.memory[fields].tobytes())
 
     def _start_with_memory(self, slot: Slot) -> None:
         """Memory is allocated and freed in stream order, so launches never share or outlive it."""
-        for producer in self.producers:
+        for producer in self._producers:
             streams.wait_for(producer, self.stream)
         with contextlib.ExitStack() as cleanup:
 
@@ -159,24 +164,25 @@ class Plan:
                 POINTER.pack_into(slot.memory, offset, address)
                 return address
 
-            for offset, table in self.list_tables:
+            for offset, table in self._list_tables:
                 streams.refuse_capture(self.stream, "a list of arrays", "pass them as a tuple")
                 address = allocate(offset, table.nbytes)
                 call("cuMemcpyHtoDAsync", address, table.ctypes.data, table.nbytes, self.stream)
-            if self.workspace_bytes:
-                allocate(self._workspace_offset, self.workspace_bytes)
-            (status,) = self._launch(self.config, self.function, slot.table, 0)
+            if self._resident_blocks:
+                size = slot.config.gridDimX * self.program.workspace_bytes
+                allocate(self._workspace.start, size)
+            (status,) = self._launch(slot.config, self.function, slot.table, 0)
         if status:
             raise self._failure(status)
 
     def bound(self, keep: object = None) -> Callable[[], None]:
         """A function that starts the launch from which this plan was made, and holds `keep`."""
-        if not self.alone:
+        if not self._alone:
             return lambda _keep=keep: self.start(self.new_slot())  # type: ignore[misc]
         slot = self.new_slot()
         with self.context.current():
             self._update_maps(slot)
-        launch, config, function, table = self._launch, self.config, self.function, slot.table
+        launch, config, function, table = self._launch, slot.config, self.function, slot.table
 
         def start(_keep: object = keep) -> None:
             # Asking for the context would cost a third of this call, and the driver refuses a

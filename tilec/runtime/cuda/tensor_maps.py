@@ -1,18 +1,21 @@
 """Encodes the 128-byte descriptors through which TMA sees an array.
 
 The driver wants a 64-byte-aligned destination, which the bindings' wrapper does not supply, so the
-function is called through ctypes, straight into a launch's parameter memory.
+function is called through ctypes.
 """
 
 import ctypes
 import functools
+import struct
 from collections.abc import Callable
 
 from tilec.codegen.program import TensorMapRecipe
-from tilec.runtime.arrays import View
+from tilec.ir.types import ArrayType
 from tilec.runtime.cuda import driver
 
 MAP_BYTES = 128
+MAPS_KEPT = 1024  # For one argument of one plan.
+_Room = ctypes.c_char * (2 * MAP_BYTES)
 _FUNCTION = "cuTensorMapEncodeTiled"
 _ELEMENT_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # The unsigned type of each size: copies move only bits.
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
@@ -26,27 +29,28 @@ def _encode() -> Callable[..., int]:
     return prototype(int(driver.call("cuGetProcAddress", _FUNCTION.encode(), 12000, 0)))
 
 
-def encoder(recipe: TensorMapRecipe, view: View) -> Callable[[int, int], None]:
-    """A function of (destination, base address), for any array that is laid out like `view`."""
-    axes, rank, itemsize = recipe.axes[::-1], len(recipe.axes), view.dtype.itemsize
-    # The driver asks for aligned strides even where an extent of 1 leaves them unused.
-    strides = [view.strides[axis] * itemsize if view.shape[axis] > 1 else 16 for axis in axes[1:]]
-    head = (_ELEMENT_TYPES[itemsize], rank)
-    tail = (
-        (ctypes.c_uint64 * rank)(*(view.shape[axis] for axis in axes)),
-        (ctypes.c_uint64 * rank)(*strides),
-        (ctypes.c_uint32 * rank)(*recipe.box[::-1]),
-        (ctypes.c_uint32 * rank)(*[1] * rank),
-        _NO_INTERLEAVE,
-        _SWIZZLES[recipe.swizzle],
-        _PROMOTE_128_BYTES,
-        _FILL_WITH_ZEROS,
-    )
-    encode, name = _encode(), view.name
+def encoder(recipe: TensorMapRecipe, type: ArrayType, name: str) -> Callable[[bytes], bytes]:
+    """A function from an array's packed address, extents and strides to its map."""
+    axes, rank, itemsize = recipe.axes[::-1], type.ndim, type.dtype.itemsize
+    layout = struct.Struct(f"=Q{2 * rank}{'q' if type.index_dtype.bitwidth == 64 else 'i'}")
+    wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
+    box, steps = narrow(*recipe.box[::-1]), narrow(*[1] * rank)
+    modes = (_NO_INTERLEAVE, _SWIZZLES[recipe.swizzle], _PROMOTE_128_BYTES, _FILL_WITH_ZEROS)
 
-    def write(destination: int, address: int) -> None:
-        if status := encode(destination, *head, address, *tail):
+    @functools.lru_cache(MAPS_KEPT)
+    def encode(fields: bytes) -> bytes:
+        address, *sizes = layout.unpack(fields)
+        extents = wide(*[sizes[axis] for axis in axes])
+        # The driver asks for aligned strides even where an extent of 1 leaves them unused.
+        strides = wide(*[sizes[rank + a] * itemsize if sizes[a] > 1 else 16 for a in axes[1:]])
+        room = _Room()
+        aligned = ctypes.addressof(room) + -ctypes.addressof(room) % MAP_BYTES
+        element = _ELEMENT_TYPES[itemsize]
+        if status := _encode()(
+            aligned, element, rank, address, extents, strides, box, steps, *modes
+        ):
             hint = "set TILEC_MAX_OPT_LEVEL=2, which uses no TMA"
             raise driver.failure(f"{_FUNCTION} for argument '{name}'", status, hint=hint)
+        return ctypes.string_at(aligned, MAP_BYTES)
 
-    return write
+    return encode

@@ -1,17 +1,18 @@
 """Repeats a launch at the least cost, through Python that is written for its argument types.
 
-The generated code decides nothing. It gathers into a key everything on which the checked path's
-outcome depends, finds the plan that was made under that key, and fills in addresses and scalars.
+The generated code decides nothing. It gathers into a key everything on which the choice of a plan
+depends, finds the plan that the checked path made under that key, and fills in the parameters.
 On any doubt it returns False, and the checked path runs. For `(array, 1.5, Constant 128)`:
 
     def repeat(stream, grid, args, overlap):
         try:
-            a0, a1, a2, = args
-            d0 = a0.__cuda_array_interface__
-            p0, readonly0 = d0["data"]
-            plan = plans[stream, grid, ..., d0["shape"], d0["typestr"], p0 & 15, a2]
+            [x, factor, tile] = args
+            about = x.__cuda_array_interface__
+            address, readonly = about["data"]
+            layout = layouts.known[about["typestr"], about["shape"], about.get("strides")]
+            plan = plans[stream, ..., layout.kind, readonly, address % 16, tile]
             slot = ...
-            pack(slot.memory, 0, p0, a1)
+            pack(slot.memory, 0, address, layout.fields32, factor)
         except Exception:
             return False
         plan.start(slot)
@@ -21,6 +22,7 @@ On any doubt it returns False, and the checked path runs. For `(array, 1.5, Cons
 import struct
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,10 +38,10 @@ from tilec.frontend.signature import (
 )
 from tilec.runtime import devices
 from tilec.runtime.arguments import AnyKernel, Call, members
-from tilec.runtime.arrays import LEGACY_STREAM, cuda_interface, is_torch, view_of
-from tilec.runtime.cuda import driver, streams
-from tilec.runtime.cuda.plan import CELL, Plan
-from tilec.runtime.facts import VECTOR_BYTES
+from tilec.runtime.arrays import LEGACY_STREAM, View, cuda_interface, is_torch, view_of
+from tilec.runtime.cuda import driver, layouts, streams
+from tilec.runtime.cuda.plan import LEAF_ALIGNMENT, Plan
+from tilec.runtime.facts import VECTOR_BYTES, facts_of
 
 MAX_PLANS = 4096  # For one launcher. Past this they are all dropped, and made again when needed.
 
@@ -60,6 +62,8 @@ def repeat(stream, grid, args, overlap):
         plan = plans[{key}]
         slots = plan.free_slots
         slot = slots.pop() if slots else plan.new_slot()
+        if grid != slot.grid:
+            plan.set_grid(slot, grid)
         pack(slot.memory, 0, {values})
     except Exception:
         return False
@@ -67,7 +71,7 @@ def repeat(stream, grid, args, overlap):
     slots.append(slot)
     return True
 
-def key_of(stream, grid, args, overlap):
+def key_of(stream, args, overlap):
     {outdented_reads}
     return {key}
 """
@@ -80,12 +84,13 @@ class _Unsupported(Exception):
 class _Writer:
     """Collects the statements that read the arguments, the key's parts, and the varying values."""
 
-    def __init__(self) -> None:
+    def __init__(self, views: Sequence[View]) -> None:
+        self.views = iter(views)
         self.reads: list[str] = []
         self.late_reads: list[str] = []  # Those that need the stream's handle.
-        self.key = ["stream", "grid", "overlap", "entered()"]
+        self.key = ["stream", "overlap", "entered()"]
         self.values: list[str] = []
-        self.layout = "="
+        self.format = "="  # Of a slot's leaves, for `struct`.
         self.addresses: list[str] = []
         self.default_stream = str(LEGACY_STREAM)
 
@@ -108,41 +113,52 @@ class _Writer:
             exact = type(value) in (int, bool, str) and name.count("_") == 1
             self.key.append(name if exact else f"exactly({name})")
         elif isinstance(spec, ScalarSpec) and spec.dtype.short in _STRUCT_CODES:
-            self._value(name, _STRUCT_CODES[spec.dtype.short])  # Packing checks the range.
+            self._values(_STRUCT_CODES[spec.dtype.short], name)  # Packing checks the range.
         elif isinstance(spec, ArraySpec):
-            self._array(name, value)
+            self._array(name, value, spec)
         else:
             raise _Unsupported
 
-    def _value(self, name: str, code: str) -> None:
-        self.values.append(name)
-        self.layout += f"{code}{CELL - struct.calcsize('=' + code)}x"
+    def _values(self, codes: str, *names: str) -> None:
+        self.values += names
+        self.format += f"{codes}{-struct.calcsize('=' + codes) % LEAF_ALIGNMENT}x"
 
-    def _array(self, name: str, value: Any) -> None:
-        at, about = f"{name}_at", f"{name}_about"
+    def _array(self, name: str, value: Any, spec: ArraySpec) -> None:
+        at, layout = f"{name}_at", f"{name}_layout"
+        description, view = self._read_array(name, value, at)
+        self.late_reads += [
+            f"description = {description}",
+            f"{layout} = known(description) or learn(description, {view})",
+        ]
+        # Static axes, and an IR kernel's own facts, hold only for this very layout.
+        ordinary = replace(spec.facts, alias_groups=()) == facts_of([next(self.views)])
+        self.key.append(f"{layout}.kind" if ordinary else f"{layout}.kind, {layout}.fields64")
+        self.key.append(f"{at} and {at} % {max(VECTOR_BYTES, spec.facts.alignment)} + 1")
+        self.addresses.append(at)
+        index = spec.type.index_dtype
+        fields = f"{layout}.fields{index.bitwidth}"
+        self._values(f"Q{2 * spec.type.ndim * index.itemsize}s", at, fields)
+
+    def _read_array(self, name: str, value: Any, at: str) -> tuple[str, str]:
+        """Read the address into `at` and add to the key; return Python for the layout and view."""
+        about, view = f"{name}_about", f"view_of({name}, '')"
         if is_torch(value):
             self.reads += [f"{at} = {name}.data_ptr()", f"{about} = {name}.get_device()"]
-            self.key += [
-                f"{name}.{x}" for x in ("shape", "stride()", "dtype", "is_cuda", "is_neg()")
-            ]
-            self.key.append(about)
+            self.key += [about, f"{name}.is_cuda", f"{name}.is_neg()"]
             if self.default_stream == str(LEGACY_STREAM):
                 self.default_stream = f"torch_stream({about})"
-        elif cuda_interface(value) is not None:
+            return f"{name}.dtype, {name}.shape, {name}.stride()", view
+        if cuda_interface(value) is not None:
             self.reads.append(f"{about} = {name}.__cuda_array_interface__")
             self.reads.append(f"{at}, {name}_readonly = {about}['data']")
-            self.key += [f"{about}['shape']", f"{about}['typestr']", f"{name}_readonly"]
-            self.key += [f"{about}.get('{entry}')" for entry in ("strides", "stream", "mask")]
+            self.key += [f"{name}_readonly", f"{about}.get('stream')", f"{about}.get('mask')"]
             if len(driver.gpus()) > 1:
                 self.key.append(f"ordinal_at({at})")
-        else:
-            self.late_reads.append(f"{about} = view_of({name}, '', stream or {LEGACY_STREAM})")
-            self.late_reads.append(f"{at} = {about}.address")
-            fields = ("shape", "strides", "dtype", "readonly", "on_gpu", "ordinal", "pending_on")
-            self.key += [f"{about}.{field}" for field in fields]
-        self.key.append(f"{at} and {at} % {VECTOR_BYTES} + 1")
-        self.addresses.append(at)
-        self._value(at, "Q")
+            return f"{about}['typestr'], {about}['shape'], {about}.get('strides')", view
+        self.late_reads.append(f"{about} = view_of({name}, '', stream or {LEGACY_STREAM})")
+        self.late_reads.append(f"{at} = {about}.address")
+        self.key += [f"{about}.{x}" for x in ("readonly", "on_gpu", "ordinal", "pending_on")]
+        return f"{about}.dtype, {about}.shape, {about}.strides", about
 
     def source(self) -> str:
         handle = f"{self.default_stream} if stream is None else handle_of(stream)"
@@ -169,13 +185,15 @@ def _exactly(value: Any) -> Any:
     return constant_key(value.item() if isinstance(value, np.generic) else value)
 
 
-def _generate(source: str, layout: str) -> dict[str, Any]:
+def _generate(source: str, format: str) -> dict[str, Any]:
     scope = {
         "plans": {},
-        "pack": struct.Struct(layout).pack_into,
+        "pack": struct.Struct(format).pack_into,
         "entered": devices.entered.get,
         "exactly": _exactly,
         "handle_of": streams.handle_of,
+        "known": layouts.known.get,
+        "learn": layouts.learn,
         "ordinal_at": driver.ordinal_at,
         "sharing": _sharing,
         "torch_stream": streams.torch_stream,
@@ -185,11 +203,9 @@ def _generate(source: str, layout: str) -> dict[str, Any]:
     return scope
 
 
-def remember(
-    kernel: AnyKernel, call: Call, plan: Plan, stream: Any, grid: Any, args: Sequence[Any]
-) -> None:
+def remember(kernel: AnyKernel, call: Call, plan: Plan, stream: Any, args: Sequence[Any]) -> None:
     """Let later launches that are like this one, which has just succeeded, reuse its plan."""
-    writer = _Writer()
+    writer = _Writer(call.views)
     try:
         writer.members("args", args, call.specs)
         source = writer.source()
@@ -197,13 +213,13 @@ def remember(
         return
     # Tuples of one outer type may differ inside. The latest to take the checked path goes first.
     scopes = vars(kernel).setdefault("_launcher_scopes", {}).setdefault((*map(type, args),), {})
-    scope = scopes.pop((source, writer.layout), None) or _generate(source, writer.layout)
-    scopes[source, writer.layout] = scope
+    scope = scopes.pop((source, writer.format), None) or _generate(source, writer.format)
+    scopes[source, writer.format] = scope
     if len(scope["plans"]) >= MAX_PLANS:
         scope["plans"].clear()
     try:
-        scope["plans"][scope["key_of"](stream, grid, args, plan.overlap)] = plan
-    except TypeError:  # A list as the grid or the shape cannot be part of a key.
+        scope["plans"][scope["key_of"](stream, args, plan.overlap)] = plan
+    except TypeError:  # An interface may give its shape as a list, which has no hash.
         return
     _warm_kernels.add(kernel)
     launchers = [scope["repeat"] for scope in reversed(list(scopes.values()))]

@@ -1,0 +1,235 @@
+"""Streams, contexts, copies and failures, through the real bindings over the stand-in driver."""
+
+import os
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import tilec as ct
+from tests.stand_in import GpuArray
+from tests.stand_in.libraries import DlpackArray, as_cuda_tensor
+from tests.workloads import WORKLOADS
+from tilec.runtime.cuda import driver
+from tilec.runtime.variants import Variant
+
+COUNT = np.arange(16, dtype=np.float32)
+
+
+@ct.kernel
+def double(x, out):
+    ct.store(out, (0,), ct.load(x, (0,), (16,)) * 2)
+
+
+@ct.kernel
+def first_of_each(arrays, out):
+    ct.store(out, (ct.bid(0),), ct.load(arrays[ct.bid(0)], (0,), (1,)))
+
+
+def altered_programs(monkeypatch, **changes):
+    program = Variant.program
+    monkeypatch.setattr(Variant, "program", lambda *args: replace(program(*args), **changes))
+
+
+def test_host_arrays_go_there_and_back(stand_in):
+    gpu, memory = stand_in("80"), np.full(40, -1, np.float32)
+    memory[1:33:2] = COUNT
+    ct.launch(None, (1,), double, (memory[1:33:2], memory[2:34:2]))
+    assert (memory[2:34:2] == 2 * COUNT).all() and (memory[1:33:2] == COUNT).all()
+    assert (memory[33:] == -1).all() and len(gpu.seen("launch")) == 1 and not gpu.regions()
+
+
+def test_host_and_gpu_arrays_mix(stand_in):
+    out = stand_in("80").array(COUNT)
+    ct.launch(None, (1,), double, (torch.from_numpy(COUNT), out))
+    assert (out.host == 2 * COUNT).all()
+
+
+def test_an_array_passed_twice_is_copied_once(stand_in):
+    gpu, x = stand_in("80"), COUNT.copy()
+    ct.launch(None, (1,), double, (x, x))
+    params = gpu.seen("launch")[0]["params"]
+    assert (x == 2 * COUNT).all() and params[0] == params[3]
+
+
+def test_a_list_s_table_lasts_for_one_launch(stand_in):
+    gpu = stand_in("80")
+    arrays, out = [gpu.array(COUNT[n:]) for n in (3, 5, 8)], gpu.array(COUNT[:3])
+    for chosen, expected in ((arrays, [3, 5, 8]), (arrays[::-1], [8, 5, 3])):
+        ct.launch(None, (3,), first_of_each, (chosen, out))
+        assert out.host.tolist() == expected and len(gpu.regions()) == 4
+
+
+def test_a_large_tile_gets_its_workspace(stand_in):
+    @ct.kernel
+    def centre(x, out):
+        row = ct.load(x, (ct.bid(1), 0), (1, 2**16))
+        ct.store(out, (ct.bid(1), 0), row - ct.max(row))
+
+    gpu, x = stand_in("80"), np.random.default_rng(0).integers(0, 999, (5, 2**16), np.int32)
+    assert ct.compile(centre, (x, x.copy())).program.workspace_bytes
+    ct.launch(None, (1, 5), centre, (x, out := np.zeros_like(x)))
+    assert (out == x - x.max(1, keepdims=True)).all() and not gpu.regions()
+    assert gpu.seen("launch")[0]["grid"] == [ct.current_device().multiprocessors, 1, 1]
+
+
+def test_tensor_maps_follow_the_arrays(stand_in):
+    gpu, work = stand_in("90"), WORKLOADS["matmul_128x128"]()
+    a, b, out = map(gpu.array, (*work.inputs, work.out))
+    other = gpu.array(-a.host)
+
+    def maps_encoded(left):
+        gpu.events.clear()
+        ct.launch(None, (1,), work.kernel, (left, b, out, *work.tiles))
+        expected = left.host[:128].astype(np.float32) @ b.host[:, :128].astype(np.float32)
+        np.testing.assert_allclose(out.host[:128, :128], expected, rtol=2e-3, atol=2e-3)
+        return [event["address"] for event in gpu.seen("tensor_map")]
+
+    assert a.host.ctypes.data in maps_encoded(a)
+    assert set(maps_encoded(other)) == {other.host.ctypes.data}
+    assert maps_encoded(a) == []
+    assert maps_encoded(a[:144]) == [a.host.ctypes.data]
+
+
+def test_streams_of_every_kind(stand_in):
+    gpu = stand_in("80", simulate=False)
+    x, handle = gpu.array(COUNT), gpu.stream()
+    streams = [
+        handle,
+        driver.api().CUstream(handle),
+        SimpleNamespace(__cuda_stream__=lambda: (0, handle)),
+        SimpleNamespace(cuda_stream=handle),
+        SimpleNamespace(ptr=handle),
+    ]
+    for stream in [*streams, None, 0, 2]:
+        ct.launch(stream, (1,), double, (x, x))
+    assert [launch["stream"] for launch in gpu.seen("launch")] == [handle] * 5 + [1, 1, 2]
+
+
+def test_none_means_torch_s_current_stream_and_producers_are_ordered_before_it(
+    stand_in, monkeypatch
+):
+    gpu = stand_in("80", simulate=False)
+    x, out = DlpackArray(gpu.array(COUNT).host), as_cuda_tensor(gpu.array(COUNT).host)
+    for stream in [gpu.stream()] * 2 + [gpu.stream()]:
+        current = {0: stream}.get
+        monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", current, raising=False)
+        ct.launch(None, (1,), double, (x, out))
+        assert gpu.seen("launch")[-1]["stream"] == x.streams[-1] == stream
+
+
+def test_an_array_that_is_pending_on_another_stream_is_awaited(stand_in):
+    gpu = stand_in("80", simulate=False)
+    theirs, ours = gpu.stream(), gpu.stream()
+    x = GpuArray(gpu.array(COUNT).host, stream=theirs)
+    for stream in (ours, ours, theirs):
+        ct.launch(stream, (1,), double, (x, x))
+    waited = [("record", theirs), ("wait", ours), ("launch", ours)]
+    calls = [(event["call"], event["stream"]) for event in gpu.events if "stream" in event]
+    assert calls == [*waited, *waited, ("launch", theirs)]
+
+
+@pytest.mark.parametrize(("capability", "allowed"), [("80", 0), ("90", 1)])
+def test_programmatic_dependent_launch_is_asked_for_where_it_exists(stand_in, capability, allowed):
+    gpu = stand_in(capability, simulate=False)
+    x = gpu.array(COUNT)
+    for overlap in (True, False, True):
+        ct.launch(None, (1,), double, (x, x), programmatic_dependent_launch=overlap)
+    assert [launch["overlap"] for launch in gpu.seen("launch")] == [allowed, 0, allowed]
+
+
+def test_arrays_run_on_their_own_gpu(stand_in):
+    gpu = stand_in("90,75")
+    here, there = gpu.array(COUNT, 0), gpu.array(COUNT, 1)
+    for x in (here, there, here, there):
+        ct.launch(None, (1,), double, (x, x))
+    assert [launch["device"] for launch in gpu.seen("launch")] == [0, 1, 0, 1]
+    assert (there.host == 4 * COUNT).all() and not int(driver.call("cuCtxGetCurrent"))
+    with pytest.raises(ct.TileArgumentError, match="'out' is on GPU 1, but 'x' is on GPU 0"):
+        ct.launch(None, (1,), double, (here, there))
+    with pytest.raises(ct.TileArgumentError, match="stream is on GPU 1"):
+        ct.launch(gpu.stream(1), (1,), double, (here, here))
+
+
+def test_memory_that_cuda_does_not_know_is_refused(stand_in):
+    stand_in("80")
+    with pytest.raises(ct.TileArgumentError, match="'x' claims to be on a GPU"):
+        ct.launch(None, (1,), double, (GpuArray(COUNT), COUNT.copy()))
+
+
+def test_asking_for_a_missing_gpu_says_why(stand_in):
+    stand_in("")
+    with ct.device("cuda"), pytest.raises(ct.TileDriverError, match="CUDA_ERROR_NO_DEVICE"):
+        ct.launch(None, (1,), double, (COUNT, COUNT.copy()))
+
+
+@pytest.mark.parametrize(("capability", "version"), [("80", 11080), ("130", 13000)])
+def test_the_driver_gets_ptx_when_it_could_not_use_a_cubin(stand_in, capability, version):
+    gpu = stand_in(capability, version)
+    ct.launch(None, (1,), double, (COUNT, out := COUNT.copy()))
+    assert [load["kind"] for load in gpu.seen("load")] == ["ptx"] and (out == 2 * COUNT).all()
+
+
+@pytest.mark.parametrize(("call", "message"), [("load", "refused by the hook"), ("launch", "700")])
+def test_a_driver_error_is_reported_and_leaves_tilec_usable(stand_in, call, message):
+    gpu, out = stand_in("80"), COUNT.copy()
+    gpu.refuse[call] = 700
+    with pytest.raises(ct.TileDriverError, match=message):
+        ct.launch(None, (1,), double, (COUNT, out))
+    assert (out == COUNT).all() and not gpu.regions()
+    gpu.refuse.clear()
+    ct.launch(None, (1,), double, (COUNT, out))
+    assert (out == 2 * COUNT).all()
+
+
+def test_large_shared_memory_is_opted_into_or_refused(stand_in, monkeypatch):
+    altered_programs(monkeypatch, shared_bytes=100 * 1024)
+    gpu = stand_in("80,86", simulate=False)
+    ct.launch(gpu.stream(0), (1,), double, (COUNT, COUNT.copy()))
+    assert gpu.seen("launch")[0]["shared"] == 100 * 1024
+    with pytest.raises(ct.TileUnsupportedFeatureError, match=r"102400 bytes .* allows 101376"):
+        ct.launch(gpu.stream(1), (1,), double, (COUNT, COUNT.copy()))
+
+
+def test_warp_roles_never_start_with_too_few_registers(stand_in, monkeypatch):
+    altered_programs(monkeypatch, entry_registers=168)
+    gpu = stand_in("90")
+    gpu.registers = 160
+    with pytest.raises(ct.TileDriverError, match=r"160 registers .* 168"):
+        ct.launch(None, (1,), double, (COUNT, COUNT.copy()))
+    assert not gpu.seen("launch")
+
+
+def test_graph_capture_takes_gpu_arrays_and_refuses_the_rest_unharmed(stand_in):
+    gpu = stand_in("80")
+    x, stream = gpu.array(COUNT), gpu.stream()
+    driver.call("cuStreamBeginCapture", stream, driver.api().CUstreamCaptureMode(0))
+    ct.launch(stream, (1,), double, (x, x))
+    for kernel, first in ((double, COUNT), (first_of_each, [x])):
+        with pytest.raises(ct.TileArgumentError, match="cannot be captured"):
+            ct.launch(stream, (1,), kernel, (first, x))
+    driver.call("cuStreamEndCapture", stream)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_told_to_spawn(stand_in):
+    x = stand_in("80").array(COUNT)
+    ct.launch(None, (1,), double, (x, x))
+    if not (child := os.fork()):
+        try:
+            ct.launch(None, (1,), double, (x, x))
+        except ct.TileDriverError as error:
+            os._exit(int("spawn" not in str(error)))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_timing_restores_the_arrays_and_frees_its_memory(stand_in, monkeypatch):
+    monkeypatch.setattr("tilec.runtime.timing.MAX_RUNS", 5)
+    gpu = stand_in("80")
+    x = gpu.array(COUNT)
+    assert ct.benchmark(None, (1,), double, (x, x)) > 0
+    assert (x.host == COUNT).all() and len(gpu.seen("launch")) == 6 and len(gpu.regions()) == 1
