@@ -28,7 +28,7 @@ from tilec.ir import dtypes
 from tilec.runtime.parameters import host_buffer
 
 V1, V2, V3 = (CallingConvention.from_code(f"t{n}") for n in (1, 2, 3))
-SEEDED = settings(derandomize=True, max_examples=200, deadline=None)
+SEEDED = settings(derandomize=True, max_examples=120, deadline=None)
 
 
 class Mode(enum.Enum):

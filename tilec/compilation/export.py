@@ -89,6 +89,7 @@ def _named(kernel: SourceKernel, signatures: Sequence[KernelSignature]) -> list[
     for signature in signatures:
         if signature.symbol is None:
             signature = signature.with_mangled_symbol(kernel.__name__)
+        signature = signature.with_symbol(_ascii(str(signature.symbol)))
         symbol = str(signature.symbol)
         if not re.fullmatch(r"[A-Za-z]\w*|_\w+", symbol, re.ASCII):
             raise ValueError(f"PTX cannot spell the symbol {symbol!r}; set one with with_symbol")
@@ -96,6 +97,10 @@ def _named(kernel: SourceKernel, signatures: Sequence[KernelSignature]) -> list[
             raise ValueError(f"two signatures have the symbol {symbol}")
         named[symbol] = signature
     return list(named.values())
+
+
+def _ascii(symbol: str) -> str:
+    return "".join(c if c.isascii() else f"_u{ord(c):x}_" for c in symbol)
 
 
 def _build(kernel: SourceKernel, signature: KernelSignature, locations: bool) -> Kernel:

@@ -1,0 +1,107 @@
+import math
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import tilec as ct
+from tilec.runtime import variants
+from tilec.tune import Measurement, TuningResult, exhaustive_search
+
+SCRIPT = """
+import numpy as np, tilec as ct
+from tilec.tune import estimate, exhaustive_search
+
+@ct.kernel
+def fill(x, TILE: ct.Constant[int]):
+    ct.store(x, (ct.bid(0),), ct.ones((TILE,), x.dtype))
+
+runs, simulate = [], estimate._simulate
+estimate._simulate = lambda *args: runs.append(1) or simulate(*args)
+x = np.zeros(1024, np.float32)
+grid, args = lambda tile: (1024 // tile,), lambda tile: (x, tile)
+result = exhaustive_search([128, 256], None, grid, fill, args, quiet=True)
+print(len(runs), result.best)
+"""
+
+
+@ct.kernel
+def increment(x, TILE: ct.Constant[int], ORDER: ct.Constant[str]):
+    """Each block takes one row, or in the order "F" one column, wasting most of each sector."""
+    index = (ct.bid(0), 0)
+    ct.store(x, index, ct.load(x, index, (1, TILE), order=ORDER) + 1, order=ORDER)
+
+
+@pytest.fixture(autouse=True)
+def settings(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEC_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("tilec.runtime.timing.MAX_RUNS", 5)
+
+
+def search(x, space, **options):
+    return exhaustive_search(space, None, lambda _: (8,), increment, lambda c: (x, *c), **options)
+
+
+def test_without_a_gpu_a_labelled_estimate_ranks_and_failures_are_listed(capsys):
+    x = np.zeros((512, 512), np.float32)
+    with ct.device("sim:sm_80"):
+        result = search(x, [(512, "F"), (100, "C"), (512, "C")])
+    assert [m.config for m in result.successes] == [(512, "C"), (512, "F")] and not x.any()
+    assert all(m.estimated and 0 < m.mean_us < math.inf for m in result.successes)
+    ((config, kind, message),) = result.failures
+    assert config == (100, "C") and issubclass(kind, ct.TileError) and "100" in message
+    printed = capsys.readouterr().out
+    assert "2 succeeded, 1 failed" in printed and "not timings" in printed
+
+
+def test_on_a_gpu_each_is_timed_once_and_an_estimate_never_stands_in(stand_in):
+    gpu, space = stand_in("80"), [(64, "C"), (64, "F")]
+    x = gpu.array(np.zeros((64, 64), np.float32))
+    with ct.device("sim:sm_80"):
+        assert search(x, space).best.estimated and not gpu.seen("launch")
+    timed = search(x, space)
+    assert [m.num_samples for m in timed.successes] == [5, 5] and not x.host.any()
+    gpu.events.clear()
+    assert search(x, space) == timed and not gpu.seen("launch")
+    assert search(x[:32], space) and gpu.seen("launch")
+
+
+def test_a_second_process_does_not_tune_again(tmp_path):
+    (tmp_path / "main.py").write_text(SCRIPT)
+    command, env = [sys.executable, "main.py"], os.environ | {"TILEC_DEVICE": "sim"}
+    first, second = (subprocess.check_output(command, cwd=tmp_path, env=env) for _ in range(2))
+    assert (first[:2], second[:2]) == (b"2 ", b"0 ") and first[2:] == second[2:]
+
+
+def test_a_slow_configuration_fails(stand_in):
+    x = stand_in("80").array(np.zeros((64, 64), np.float32))
+    with pytest.raises(ct.TileArgumentError, match=r"all 1 configurations failed.* TimeoutError"):
+        search(x, [(64, "C")], single_run_timeout_sec=1e-9)
+
+
+def test_hints_compile_once_however_often_they_are_replaced(monkeypatch):
+    monkeypatch.setenv("TILEC_CACHE_DIR", "off")
+    kernel, args = ct.kernel(increment._pyfunc), (np.zeros((8, 64), np.float32), 64, "C")
+    space = [{"opt_level": 0}, {"occupancy": 2}]
+    spy = mock.patch.object(variants, "_generate", wraps=variants._generate)
+    with ct.device("sim"), spy as generate:
+        found = exhaustive_search(
+            space, None, lambda _: (8,), lambda _: kernel, lambda _: args, dict
+        )
+        for _ in range(3):
+            ct.launch(None, (8,), kernel.replace_hints(**found.best.config), args)
+    options = [call.args[1] for call in generate.call_args_list]
+    assert [(o.opt_level, o.occupancy) for o in options] == [(0, None), (3, 2)]
+    assert (args[0] == 3).all()
+
+
+def test_the_summary_shows_both_ends():
+    times = [
+        Measurement(config=f"[b]{n}", mean_us=n, num_samples=9, error_margin_us=0.5)
+        for n in range(20)
+    ]
+    lines = TuningResult(best=times[0], successes=times, failures=[]).summary(top_k=2, bottom_k=1)
+    assert [line.split()[-1] for line in lines.splitlines()[2:]] == ["[b]0", "[b]1", "...", "[b]19"]
