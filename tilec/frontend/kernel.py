@@ -150,19 +150,20 @@ def _parameters(function: FunctionType) -> tuple[Parameter, ...]:
 def function(func: Any = None, /, *, host: bool = False, tile: bool = True) -> Any:
     """Marks a helper of kernels. Any plain function is one already, so this is optional.
 
-    Unless `host` is true, calling it outside a kernel is an error.
+    It may be called outside kernels only if `host` is true, and inside them only if `tile` is.
     """
     if func is None:
         return functools.partial(function, host=host, tile=tile)
-    if host:
-        return func
 
     @functools.wraps(func)
-    def tile_only(*args: Any, **kwargs: Any) -> NoReturn:
-        raise RuntimeError(f"{func.__name__} runs only inside a kernel, unless it has host=True")
+    def on_host(*args: Any, **kwargs: Any) -> Any:
+        if not host:
+            raise RuntimeError(f"{func.__name__} runs only inside a kernel, as it lacks host=True")
+        return func(*args, **kwargs)
 
-    TILE_FUNCTIONS[tile_only] = func
-    return tile_only
+    TILE_FUNCTIONS[on_host] = func if tile else None
+    return on_host
 
 
+# What a kernel inlines in place of each result of `function`.
 TILE_FUNCTIONS: WeakKeyDictionary[Callable[..., Any], Any] = WeakKeyDictionary()

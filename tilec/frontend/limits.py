@@ -6,4 +6,4 @@ MAX_STATIC_ITEMS = 1000  # Of one `static_iter`.
 MAX_CALL_DEPTH = 1000
 MAX_NESTING = 128  # Run-time branches and loops inside each other, inlined calls included.
 MAX_LENGTH = 2**16  # Of a tuple, with its nested tuples, and of a string.
-MAX_STEPS = 1_000_000  # Syntax nodes evaluated plus ops emitted, after unrolling and inlining.
+MAX_STEPS = 500_000  # Syntax nodes evaluated plus ops emitted, after unrolling and inlining.

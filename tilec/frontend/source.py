@@ -14,21 +14,26 @@ from tilec.ir.errors import TileSyntaxError
 
 Definition = ast.FunctionDef | ast.Lambda
 
-_captured: WeakKeyDictionary[FunctionType, list[str]] = WeakKeyDictionary()
+_captured: WeakKeyDictionary[FunctionType, str] = WeakKeyDictionary()
+_join = functools.lru_cache(maxsize=16)("".join)  # The functions of a file share one string.
 
 
-def capture(function: FunctionType) -> list[str]:
-    """The lines of the file that defines `function`."""
-    if function not in _captured:
-        filename = function.__code__.co_filename
-        linecache.checkcache(filename)  # The module may have been edited and reloaded.
-        _captured[function] = linecache.getlines(filename, function.__globals__)
-    return _captured[function]
+def capture(function: FunctionType) -> None:
+    """Keep the text of the files that define `function` and the global functions that it names."""
+    pending: list[object] = [function]
+    while pending:
+        found = pending.pop()
+        if isinstance(found, FunctionType) and found not in _captured:
+            code = found.__code__
+            linecache.checkcache(code.co_filename)  # The module may have been edited and reloaded.
+            _captured[found] = _join(tuple(linecache.getlines(code.co_filename, found.__globals__)))
+            pending += map(found.__globals__.get, code.co_names)
 
 
 def definition(function: FunctionType) -> Definition:
     code = function.__code__
-    found = _find("".join(capture(function)), code, code.co_firstlineno)
+    capture(function)
+    found = _find(_captured[function], code, code.co_firstlineno)
     if found is None:
         raise TileSyntaxError(
             f"cannot read the source of {function.__qualname__} from {code.co_filename}",

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilec.frontend.evaluator import calls, values
 from tilec.frontend.evaluator.branches import run_statements
-from tilec.frontend.evaluator.frame import Budget, Frame, Path, Task, run
+from tilec.frontend.evaluator.frame import Frame, Job, Path, Task, run
 from tilec.frontend.kernel import kernel as KernelFunction
 from tilec.frontend.language.arrays import Array, ArrayList
 from tilec.frontend.language.tile import Tile
@@ -76,7 +76,7 @@ def _argument(spec: Spec, inputs: Iterator[Any]) -> Any:
 
 def _evaluate(function: FunctionType, specs: Sequence[Spec], inputs: Iterator[Any]) -> Task:
     args = [_argument(spec, inputs) for spec in specs]
-    host = Frame("", function, None, frozenset(), Path({}), Budget(), depth=-1)
+    host = Frame("", function, None, frozenset(), Path({}), Job(), depth=-1)
     frame, node = calls.enter(host, function, args, {})
     frame.call_site = None
     calls.check_syntax(frame, node)

@@ -10,7 +10,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-from tilec.frontend import source
+from tilec.frontend import language, source
 from tilec.frontend.evaluator import syntax, values
 from tilec.frontend.evaluator.branches import run_statements
 from tilec.frontend.evaluator.frame import (
@@ -76,6 +76,8 @@ def call(frame: Frame, callee: Any, args: Arguments, kwargs: Keywords | None = N
     if _is_builtin(callee):
         return _run(frame, callee, callee, args, kwargs)
     if isinstance(callee, FunctionType) and callee in TILE_FUNCTIONS:
+        if TILE_FUNCTIONS[callee] is None:
+            raise UnsupportedCallError(f"{describe(callee)} is marked with tile=False")
         return call(frame, TILE_FUNCTIONS[callee], args, kwargs)
     if isinstance(callee, FunctionType) and callee.__code__ is _MANAGER_CODE:
         return Manager(vars(callee)["__wrapped__"], tuple(args), kwargs)
@@ -85,18 +87,17 @@ def call(frame: Frame, callee: Any, args: Arguments, kwargs: Keywords | None = N
         return construct(frame, callee, args, kwargs)
     if method := special_method(callee, "__call__"):
         return call(frame, method, args, kwargs)
-    if not callable(callee):
-        raise TileTypeError(f"{describe(callee)} cannot be called")
-    hint = "use a tilec built-in, or tilec.static_eval for constants"
-    raise UnsupportedCallError(
-        f"{describe(callee)} cannot be called in a kernel",
-        hint="remove its decorator to make it a helper" if isinstance(callee, kernel) else hint,
-    )
+    message = f"{describe(callee)} cannot be called in a kernel"
+    if isinstance(callee, type) or inspect.isroutine(callee):
+        hint = "use a tilec built-in, or tilec.static_eval for constants"
+        raise UnsupportedCallError(message, hint=hint)
+    hints = {kernel: "remove its decorator to make it a helper", partial: "use a lambda"}
+    raise TileTypeError(message, hint=hints.get(type(callee)))
 
 
 def _is_builtin(callee: Any) -> bool:
-    is_code = isinstance(callee, FunctionType) or callee is Slice
-    return is_code and str(callee.__module__).startswith("tilec.frontend.language.")
+    home = callee.__globals__.get("__package__") if isinstance(callee, FunctionType) else None
+    return home == language.__name__ or callee is Slice
 
 
 def _bind(name: Any, signature: inspect.Signature, args: Arguments, kwargs: Keywords) -> Keywords:
@@ -120,7 +121,7 @@ def _run(
         raise
     finally:
         reductions.INLINE.reset(token)
-    frame.budget.spend(len(emitted) - count)
+    frame.job.spend(len(emitted) - count)
     return result
 
 
@@ -158,7 +159,7 @@ def enter(caller: Frame, function: Any, args: Arguments, kwargs: Keywords) -> tu
         site = dataclasses.replace(site, call_site=caller.call_site and caller.call_site.call_site)
     variables = {name: Binding(x, node.lineno) for name, x in (captured | given).items()}
     name, names = getattr(node, "name", "<lambda>"), outline.locals.union(captured)
-    frame = Frame(name, host, parent, names, Path(variables), caller.budget, site, caller.depth + 1)
+    frame = Frame(name, host, parent, names, Path(variables), caller.job, site, caller.depth + 1)
     return frame, node
 
 
@@ -176,10 +177,10 @@ def _default(function: Any, parameter: inspect.Parameter) -> Any:
 
 
 def check_syntax(frame: Frame, node: source.Definition, is_manager: bool = False) -> None:
-    if node not in frame.budget.checked:
+    if node not in frame.job.checked:
         for fault, what, hint in syntax.faults(node, frame.resolve, is_manager):
             raise TileSyntaxError(f"a kernel cannot use {what}", frame.loc(fault), hint=hint)
-        frame.budget.checked.add(node)
+        frame.job.checked.add(node)
 
 
 def _inline(caller: Frame, function: Any, args: Arguments, kwargs: Keywords) -> Task:
@@ -217,7 +218,7 @@ def construct(frame: Frame, cls: Any, args: Arguments, kwargs: Keywords) -> Task
         if value is MISSING and field.default_factory is not dataclasses.MISSING:
             value = yield call(frame, field.default_factory, ())
         fields[field.name] = admit(field.default) if value is MISSING else value
-    record = values.bounded(values.assemble(cls, fields))
+    record = frame.job.hold(values.assemble(cls, fields))
     if method := special_method(record, "__post_init__"):
         extra = [p for name, p in signature.parameters.items() if name not in fields]
         yield call(

@@ -15,7 +15,7 @@ from tilec.frontend.evaluator.operators import truth
 from tilec.frontend.language import checks, output
 from tilec.frontend.language.static import UNEVALUATED, static_iter
 from tilec.frontend.source import Definition
-from tilec.ir.errors import TileSyntaxError, TileTypeError
+from tilec.ir.errors import TileError, TileSyntaxError, TileTypeError
 
 
 @rule(ast.Constant)
@@ -29,8 +29,11 @@ def _constant(frame: Frame, node: ast.Constant) -> Any:
 
 @rule(ast.Name)
 def _name(frame: Frame, node: ast.Name) -> Any:
-    frame.locate(node)
-    return frame.lookup(node.id)
+    try:
+        return frame.lookup(node.id)
+    except TileError:
+        frame.locate(node)  # Names are common and emit nothing, so only a failure pays for this.
+        raise
 
 
 @rule(ast.Attribute)
@@ -52,7 +55,7 @@ def _items(frame: Frame, nodes: Sequence[ast.expr]) -> Task:
 
 @rule(ast.Tuple)
 def _tuple(frame: Frame, node: ast.Tuple) -> Task:
-    return values.bounded((yield _items(frame, node.elts)))
+    return frame.job.hold((yield _items(frame, node.elts)))
 
 
 @rule(ast.Slice)
@@ -179,7 +182,7 @@ def _comprehension(outer: Frame, node: Any) -> Task:
                 yield expand(depth + 1)
 
     yield expand(0)
-    return frame.detach(values.bounded(tuple(items)))
+    return frame.detach(frame.job.hold(tuple(items)))
 
 
 @rule(ast.Lambda)

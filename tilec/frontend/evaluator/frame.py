@@ -16,7 +16,7 @@ from types import FunctionType, GeneratorType, ModuleType
 from typing import Any, TypeVar
 
 from tilec.frontend.evaluator.syntax import free_names
-from tilec.frontend.evaluator.values import Closure, admit, map_closures
+from tilec.frontend.evaluator.values import Closure, admit, map_closures, size
 from tilec.frontend.limits import MAX_NESTING, MAX_STEPS
 from tilec.ir.core import Block, Builder
 from tilec.ir.errors import (
@@ -114,12 +114,13 @@ class Path:
 
 
 @dataclass
-class Budget:
-    """The work done on the whole kernel so far."""
+class Job:
+    """What all frames of one kernel share: its use of the limits, and work not to repeat."""
 
     steps: int = 0
     nesting: int = 0
     checked: set[ast.AST] = field(default_factory=set)  # Functions whose syntax has passed.
+    admitted: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # Globals, by identity.
 
     def spend(self, steps: int) -> None:
         self.steps += steps
@@ -128,6 +129,11 @@ class Budget:
                 f"the kernel takes more than {MAX_STEPS} steps to unroll and inline",
                 hint="use a range loop in place of static_iter or recursion",
             )
+
+    def hold(self, value: Any) -> Any:
+        """Pay for making a tuple or a dataclass, and give it back."""
+        self.spend(size(value) // 4)
+        return value
 
 
 @dataclass(eq=False)
@@ -139,14 +145,14 @@ class Frame:
     parent: Frame | None  # The frame around a nested function or a comprehension.
     locals: frozenset[str]
     path: Path
-    budget: Budget
+    job: Job
     call_site: Loc | None = None
     depth: int = 0
     loop: Any = None  # The innermost loop around the current statement.
 
     def evaluate(self, node: ast.AST) -> Any:
         """The value of a node, or a task that gives it."""
-        self.budget.spend(1)
+        self.job.spend(1)
         if type(node) not in _RULES:
             raise TileSyntaxError(f"a kernel cannot use {type(node).__name__}", self.loc(node))
         return _RULES[type(node)](self, node)
@@ -163,12 +169,12 @@ class Frame:
     @contextmanager
     def inside(self, block: Block) -> Iterator[None]:
         """Build the body of a run-time branch or loop."""
-        if self.budget.nesting >= MAX_NESTING:
+        if self.job.nesting >= MAX_NESTING:
             raise TileValueError(f"run-time branches and loops nest more than {MAX_NESTING} deep")
-        self.budget.nesting += 1
+        self.job.nesting += 1
         with Builder(block):
             yield
-        self.budget.nesting -= 1
+        self.job.nesting -= 1
 
     def leave(self, value: Any, line: int) -> None:
         """Carry out a `return`."""
@@ -215,7 +221,11 @@ class Frame:
         if value is MISSING:
             state = "is read before it is assigned" if scope else "is not defined"
             raise TileSyntaxError(f"the name {name} {state}")
-        return usable(value) if scope else admit(value)
+        if scope:
+            return usable(value)
+        if id(value) not in self.job.admitted:
+            self.job.admitted[id(value)] = value, admit(value)
+        return self.job.admitted[id(value)][1]
 
     def host_value(self, name: str) -> Any:
         """A name from outside the kernel, as Python has it now, or `MISSING`."""

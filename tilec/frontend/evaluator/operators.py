@@ -78,7 +78,7 @@ def _binary_on_objects(frame: Frame, kind: Any, x: Any, y: Any, in_place: bool) 
     if kind is ast.NotEq:
         return arithmetic.logical_not((yield binary(frame, ast.Eq, x, y)))
     if kind is ast.Add and isinstance(x, tuple) and isinstance(y, tuple):
-        return values.bounded(x + y)
+        return frame.job.hold(x + y)
     if kind is ast.Add and isinstance(x, str) and isinstance(y, str):
         return output.join_parts([x, y])
     return builtin(x, y)  # It names the operand that is wrong.

@@ -77,12 +77,12 @@ def _assert(frame: Frame, node: ast.Assert) -> Task:
     if test is True:
         return
     message = (yield frame.evaluate(node.msg)) if node.msg else None
+    text = message if isinstance(message, str) else ast.unparse(node.test)
     frame.locate(node)
     # Under a run-time branch, a false constant is a fault only if the branch is taken.
-    if test is False and frame.budget.nesting == 0:
-        text = message if isinstance(message, str) else ast.unparse(node.test)
+    if test is False and frame.job.nesting == 0:
         raise TileStaticAssertionError(f"assertion failed: {text}")
-    output.assert_(test, message)
+    output.assert_(test, text)
 
 
 @rule(ast.With)
@@ -119,4 +119,4 @@ def _start(caller: Frame, manager: Any) -> Task:
     split = next(i for i, statement in enumerate(body) if syntax.is_yield(statement))
     yield run_statements(frame, body[:split])
     value = (yield frame.evaluate(exits[0].value)) if exits[0].value else None
-    return value, partial(run_statements, frame, body[split + 1 :])
+    return frame.detach(value), partial(run_statements, frame, body[split + 1 :])

@@ -66,7 +66,7 @@ def _python(frame: Frame, node: ast.expr, finish: Callable[[Any], Any] = lambda 
     for op in emitted[count:]:
         if op.kind.effect:
             raise TileStaticEvalError(f"compile-time code cannot {op.kind}")
-    frame.budget.spend(len(emitted) - count)
+    frame.job.spend(len(emitted) - count)
     return result
 
 
@@ -103,7 +103,7 @@ def items(frame: Frame, node: ast.expr) -> list[Any]:
         raise TileStaticEvalError(
             f"static_iter unrolls at most {MAX_STATIC_ITEMS} items", hint="loop over a range"
         )
-    frame.budget.spend(len(found))
+    frame.job.spend(len(found))
     return [values.admit(item) for item in found]
 
 

@@ -10,6 +10,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from itertools import islice
 from types import EllipsisType, FunctionType, ModuleType, NoneType
 from typing import Any
 
@@ -118,8 +119,9 @@ def admit(value: Any) -> Any:
     if is_record(value):
         require_frozen(type(value))
         return _rebuild(value, [admit(child) for child in _children(value)])
-    if type(value) is tuple:
-        return bounded(tuple(map(admit, value)))
+    if isinstance(value, tuple | slice):  # A named tuple loses its names.
+        size(value)
+        return _rebuild(value, [admit(child) for child in _children(value)])
     if callable(value) or value is NotImplemented:
         return value
     raise TileTypeError(
@@ -128,12 +130,12 @@ def admit(value: Any) -> Any:
     )
 
 
-def bounded(value: Any) -> Any:
-    """Refuse a tree that is too large: doubling one takes no time, but walking it does."""
-    for count, _ in enumerate(nodes(value)):
-        if count > MAX_LENGTH:
-            raise TileValueError(f"a tuple has at most {MAX_LENGTH} items, nested ones included")
-    return value
+def size(value: Any) -> int:
+    """The items in a tree. They are limited, as doubling one takes no time but walking it does."""
+    count = sum(1 for _ in islice(nodes(value), 1, MAX_LENGTH + 2))
+    if count > MAX_LENGTH:
+        raise TileValueError(f"a tuple has at most {MAX_LENGTH} items, nested ones included")
+    return count
 
 
 def _fields(value: Any) -> Sequence[str]:
@@ -147,6 +149,8 @@ def _children(value: Any) -> Sequence[Any]:
         return value
     if isinstance(value, dict):
         return list(value.values())
+    if isinstance(value, slice):
+        return value.start, value.stop, value.step
     return () if is_leaf(value) else [getattr(value, name, None) for name in _fields(value)]
 
 
@@ -155,6 +159,8 @@ def _rebuild(value: Any, children: Sequence[Any]) -> Any:
         return tuple(children)
     if isinstance(value, dict):
         return dict(zip(value, children, strict=True))
+    if isinstance(value, slice):
+        return slice(*children)
     changed = dict(zip(_fields(value), children, strict=True))
     return assemble(type(value), _fixed_fields(value) | changed) if changed else value
 

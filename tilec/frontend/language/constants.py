@@ -7,14 +7,12 @@ promised that (a directed rounding, `exp` of a typed constant) is left to run ti
 import math
 import operator
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tilec.frontend.language.tile import describe
-from tilec.ir import dtypes, ops
+from tilec.ir import dtypes, numerics, ops
 from tilec.ir.core import OPS, OpDef
 from tilec.ir.dtypes import DType
 from tilec.ir.errors import TileValueError
@@ -42,14 +40,12 @@ def wrap(number: int, dtype: DType) -> int:
     return (number - low) % (high - low + 1) + low
 
 
-def convert(number: float, dtype: DType) -> Any:
-    """What a cast gives, or None if it rounds to a restricted float, which is left to run time."""
+def convert(number: float, dtype: DType, rounding: str | None = None) -> Any:
+    """What a cast gives. It is an error if the language gives the cast no value."""
     if dtype is dtypes.bool_:
         return bool(number)
-    if dtype.restricted:
-        return float(number) if holds(dtype, number) else None
     if dtype.is_float:
-        return _round(number, dtype)
+        return float(numerics.convert(number, dtype, rounding))
     if isinstance(number, int):
         return wrap(number, dtype)
     if not math.isfinite(number) or not fits(int(number), dtype):
@@ -58,29 +54,8 @@ def convert(number: float, dtype: DType) -> Any:
 
 
 def holds(dtype: DType, number: float) -> bool:
-    """Whether a float dtype has exactly this value."""
-    with np.errstate(all="ignore"):
-        stored = float(np.array(float(number)).astype(dtype.numpy))
-    if math.isnan(number):
-        return math.isnan(stored)
-    return stored.hex() == float(number).hex() and _round(number, dtype) == number
-
-
-def float_format(dtype: DType) -> tuple[int, int, float]:
-    """The bits of mantissa, the least normal exponent and the greatest value."""
-    info = ml_dtypes.finfo(dtype.numpy)
-    return 10 if dtype is dtypes.tfloat32 else info.nmant, info.minexp, float(info.max)
-
-
-def _round(number: float, dtype: DType) -> float:
-    """Round to nearest even in one step; NumPy takes two on the way to bfloat16."""
-    if number == 0 or not math.isfinite(number):
-        return float(number)
-    mantissa, least, greatest = float_format(dtype)
-    exponent = number.bit_length() if isinstance(number, int) else math.frexp(number)[1]
-    unit = Fraction(2) ** (max(exponent - 1, least) - mantissa)
-    size = round(abs(Fraction(number)) / unit) * unit
-    return math.copysign(math.inf if size > greatest else float(size), number)
+    """Whether a float dtype has exactly this value, be it NaN or a signed zero."""
+    return bool(convert(number, dtype).hex() == number.hex())
 
 
 def _extreme(pick: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,8 +2,10 @@
 
 import math
 
+import ml_dtypes
+
 from tilec.frontend.language import checks
-from tilec.frontend.language.constants import float_format, holds
+from tilec.frontend.language.constants import holds
 from tilec.frontend.language.enums import RoundingMode
 from tilec.frontend.language.promotion import cast, dtype_of
 from tilec.frontend.language.tile import Operand, Tile, describe, on_tile
@@ -23,10 +25,9 @@ _MODES = {
 
 
 def _is_lossless(source: DType, target: DType) -> bool:
-    mantissa, least, greatest = float_format(source)
-    extremes = (2.0 ** (least - mantissa), 0.0, greatest, -1.0)
-    precise = float_format(target)[0] >= mantissa
-    return source is target or (precise and all(holds(target, x) for x in extremes))
+    info = ml_dtypes.finfo(source.numpy)
+    hardest = (info.smallest_subnormal, 1.0 + float(info.eps), info.min, info.max)
+    return source is target or all(holds(target, float(x)) for x in hardest)
 
 
 @on_tile

@@ -97,6 +97,6 @@ def mma_scaled(x: Tile, x_scale: Tile, y: Tile, y_scale: Tile, /, acc: Tile) -> 
     p, q = checks.tile(x_scale, "x_scale"), checks.tile(y_scale, "y_scale")
     _product_shape(a, b)
     left, right = _scaled(a, p, a.ndim - 1, "x"), _scaled(b, q, b.ndim - 2, "y")
-    if (a.dtype, p.dtype, p.shape[-1]) != (b.dtype, q.dtype, q.shape[-2]):
-        checks.refuse("both sides of mma_scaled", "alike in dtypes and block size", (a, p, b, q))
+    if (a.dtype, p.dtype) != (b.dtype, q.dtype):
+        checks.refuse("the two sides of mma_scaled", "alike in their dtypes", (a, p, b, q))
     return mma(left, right, acc)

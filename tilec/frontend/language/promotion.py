@@ -54,15 +54,13 @@ def cast(x: Operand, dtype: DType, rounding: str | None = None) -> Tile:
     """Convert as `astype` does, so that integers wrap."""
     if isinstance(x, Tile) and x.dtype is dtype:
         return x
-    number, shape = (x.number, x.shape) if isinstance(x, Tile) else (x, ())
-    if number is not None and rounding is None:
-        converted = convert(number, dtype)
-        if converted is not None:
-            return Tile(TileType(dtype, shape), converted)
     if dtype is dtypes.float8_e8m0fnu:  # The hardware has no rounding to nearest for it.
         rounding = rounding or "rz"
-    source = x.ir if isinstance(x, Tile) else build.full(x, dtypes.float64)
-    return Tile(ops.cast(source, dtype=dtype, rounding=rounding))
+    if not isinstance(x, Tile):
+        return Tile(TileType(dtype), convert(x, dtype, rounding))
+    if x.number is not None:
+        return Tile(TileType(dtype, x.shape), convert(x.number, dtype, rounding))
+    return Tile(ops.cast(x.ir, dtype=dtype, rounding=rounding))
 
 
 def promote(x: Operand, dtype: DType) -> Tile:
