@@ -60,7 +60,7 @@ class Lanes:
 
     @cached_property
     def whole_warps(self) -> bool:
-        return self.count == WARP * len(self.warps)
+        return 0 < self.count == WARP * len(self.warps)
 
     def where(self, predicate: Array, value: bool = True) -> Lanes:
         """The threads in which a predicate register has `value`."""
@@ -89,7 +89,11 @@ class Lanes:
         """A register's value in each thread of this set."""
         if len(register) == 1:
             return register.repeat(self.count)
-        return register if self.everyone else register.take(self.index)
+        if self.everyone:
+            return register
+        if self.whole_warps:
+            return register.reshape(-1, WARP).take(self.warps, axis=0).ravel()
+        return register.take(self.index)
 
     def pick_all(self, registers: list[Array]) -> Array:
         """Several registers of one width, a row each."""
@@ -101,7 +105,11 @@ class Lanes:
         if self.everyone:
             return np.ascontiguousarray(values)
         registers = np.zeros((*values.shape[:-1], len(self.mask)), values.dtype)
-        registers[..., self.index] = values
+        if self.whole_warps:
+            by_warp = (*values.shape[:-1], -1, WARP)
+            registers.reshape(by_warp)[..., self.warps, :] = values.reshape(by_warp)
+        else:
+            registers[..., self.index] = values
         return registers
 
 

@@ -127,9 +127,10 @@ def fma32(a: Floats, b: Floats, c: Floats) -> Floats:
     product = np.multiply(a, b, dtype=np.float64)  # exact
     total = product + c
     # Narrowing rounds a second time, which can err only from a tie, and a tie ends in 28 zeros.
-    if np.count_nonzero(total.view(np.uint64).astype(np.uint32) << 4) < total.size:
-        total = round_to_odd(*two_sum(product, c))
-    return total.astype(np.float32)
+    result, tail = total.astype(np.float32), total.view(np.uint64).astype(np.uint32) << 4
+    if np.count_nonzero(tail) < tail.size and ((tail == 0) & (result != total)).any():
+        return round_to_odd(*two_sum(product, c)).astype(np.float32)
+    return result
 
 
 def fma64(a: Floats, b: Floats, c: Floats) -> Floats:
