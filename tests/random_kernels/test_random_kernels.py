@@ -1,9 +1,15 @@
+import zlib
+
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
 
 from tests.random_kernels import check
 from tests.random_kernels.generate import FAMILIES, generate
+
+# Each opt_level once, with the oldest target among them.
+MAIN_TARGETS = [("sim:sm_50", 0), ("sim:sm_80", 1), ("sim:sm_80", 2), ("sim:sm_90", 3)]
+OTHER_TARGETS = [("sim:sm_75", 3), ("sim:sm_80", 0), *(("sim:sm_90", n) for n in range(3))]
 
 
 def campaign(family, targets, count):
@@ -11,8 +17,10 @@ def campaign(family, targets, count):
     @settings(
         max_examples=count, derandomize=True, database=None, deadline=None, phases=[Phase.generate]
     )
-    @given(st.integers(0, 2**31))
-    def run(seed):
+    @given(st.integers(0, 2**20))
+    def run(drawn):
+        seed = drawn + zlib.crc32(repr(targets).encode())  # Each target gets its own kernels.
+        note(f"python -m tests.random_kernels --family {family} --seeds {seed} --shrink")
         check.check(generate(family, seed), targets)
 
     run()
@@ -22,6 +30,19 @@ def campaign(family, targets, count):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_interpreter(family, count):
     campaign(family, [("interpreter", None)], count)
+
+
+@pytest.mark.parametrize("target", MAIN_TARGETS, ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_simulator(family, target):
+    campaign(family, [target], {"mma": 12, "large": 1}.get(family, 4))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("target", MAIN_TARGETS + OTHER_TARGETS, ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_simulator_at_length(family, target):
+    campaign(family, [target], {"mma": 200, "large": 10}.get(family, 60))
 
 
 def test_a_seed_always_gives_the_same_kernel():
