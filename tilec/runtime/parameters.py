@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tilec.codegen.program import Program
-from tilec.ir.types import ArrayType, Type
+from tilec.ir.types import ArrayType, ListType, Type
 from tilec.runtime.arrays import View
 from tilec.runtime.errors import TileArgumentError
 
@@ -21,6 +21,8 @@ Leaf = np.generic | View | list[View]
 Grid = tuple[int, int, int]
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
+# Every GPU takes 4096 bytes of parameters. The rest is kept for those of a workspace.
+MAX_PARAMETER_BYTES = 4064
 POINTER = struct.Struct("Q")
 ALIGNMENT = 256  # Of the memory that CUDA allocates.
 
@@ -70,6 +72,18 @@ def pack(leaf: Leaf, type: Type) -> list[bytes]:
 def pack_fields(view: View, size: int) -> list[bytes]:
     """The extents and strides, as signed integers of `size` bytes."""
     return [n.to_bytes(size, "little", signed=True) for n in view.shape + view.strides]
+
+
+def parameter_bytes(types: Sequence[Type]) -> int:
+    """The room that parameters of these types take, with each field aligned to its size."""
+    total = 0
+    for type in types:
+        if isinstance(type, ArrayType):
+            sizes = [POINTER.size] + [type.index_dtype.itemsize] * 2 * type.ndim
+        else:
+            sizes = [POINTER.size, 4] if isinstance(type, ListType) else [type.dtype.itemsize]
+        total += -total % sizes[0] + sum(sizes)
+    return total
 
 
 def pack_workspace(address: int, grid: Grid) -> list[bytes]:

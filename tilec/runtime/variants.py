@@ -22,6 +22,8 @@ from tilec.ir.core import Kernel, Param
 from tilec.ir.text import to_text
 from tilec.runtime import cache, devices
 from tilec.runtime.arguments import AnyKernel
+from tilec.runtime.errors import TileArgumentError
+from tilec.runtime.parameters import MAX_PARAMETER_BYTES, parameter_bytes
 
 # Held while compiling or loading, so that racing threads do the work once.
 lock = threading.RLock()
@@ -31,6 +33,12 @@ class Variant:
     """A kernel for one set of specs."""
 
     def __init__(self, ir: Kernel, hints: Hints) -> None:
+        if (size := parameter_bytes([x.type for x in ir.body.args])) > MAX_PARAMETER_BYTES:
+            raise TileArgumentError(
+                f"the arguments of kernel {ir.name} take {size} bytes, "
+                f"but a launch can pass {MAX_PARAMETER_BYTES}",
+                hint="pass many arrays as a list instead of a tuple",
+            )
         self.ir, self.hints = ir, hints
         self.written = written_params(ir)
         self._programs: dict[Options, Program] = {}
@@ -75,7 +83,11 @@ class Variant:
 def _generate(kernel: Kernel, options: Options) -> Program:
     from tilec.codegen.driver import generate  # This loads LLVM, which a cache hit never needs.
 
-    return generate(kernel, options)
+    room = MAX_PARAMETER_BYTES - parameter_bytes([x.type for x in kernel.body.args])
+    program = generate(kernel, options)
+    if program.tensor_maps and (len(program.tensor_maps) + 1) * 128 > room:  # One for alignment.
+        return generate(kernel, dataclasses.replace(options, tensor_maps=False))
+    return program
 
 
 def _read_program(data: dict[str, Any]) -> Program:

@@ -19,6 +19,7 @@ from tilec.runtime.parameters import views_in
 from tilec.runtime.timing import time_runs
 from tilec.tune.estimate import estimate_us
 from tilec.tune.results import Measurement, TuningResult
+from tilec.version import __version__
 
 T = TypeVar("T")
 
@@ -91,7 +92,7 @@ def _measure(request: Request, flush_l2: bool, limit: float) -> dict[str, Any]:
 
 def _key(request: Request, flush_l2: bool) -> str:
     """Estimates and timings have different keys, so one never stands in for the other."""
-    machine: object = "estimate"
+    machine: object = ("estimate", __version__)
     sm = request.device.sm
     if request.device.kind == "cuda":
         gpu = driver.context_for(request.call.views, request.stream).gpu

@@ -93,6 +93,25 @@ def test_tensor_maps_follow_the_arrays(stand_in):
     assert maps_encoded(a[:144]) == [a.host.ctypes.data]
 
 
+def test_parameters_may_fill_the_driver_s_room_and_no_more(stand_in):
+    @ct.kernel
+    def product(a, out, unused):
+        acc = ct.zeros((64, 64), ct.float32)
+        for k in range(ct.cdiv(a.shape[1], 64)):
+            acc = ct.mma(ct.load(a, (0, k), (64, 64)), ct.load(a, (k, 0), (64, 64)), acc)
+        ct.store(out, (0, 0), acc)
+
+    gpu = stand_in("90")
+    a, out = gpu.array(np.ones((128, 128), np.float16)), gpu.array(np.zeros((64, 64), np.float32))
+    for count, has_maps in ((1, True), (251, False)):
+        gpu.events.clear()
+        out.host[:] = 0
+        ct.launch(None, (1,), product, (a, out, (COUNT,) * count))
+        assert (out.host == 128).all() and bool(gpu.seen("tensor_map")) == has_maps
+    with pytest.raises(ct.TileArgumentError, match="take 4080 bytes"):
+        ct.launch(None, (1,), product, (a, out, (COUNT,) * 252))
+
+
 def test_streams_of_every_kind(stand_in):
     gpu = stand_in("80", simulate=False)
     x, handle = gpu.array(COUNT), gpu.stream()

@@ -10,8 +10,6 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import tilec as ct
 from tests.stand_in import GpuArray
@@ -72,22 +70,26 @@ def test_new_shapes_and_grids_take_it_too_unless_an_extent_is_static(stand_in, c
     assert checked.call_count == 2
 
 
-# Few choices each, so that most launches differ from an earlier one in a single respect.
-ARRAYS = st.tuples(
-    st.sampled_from([0, 1, 64]), st.sampled_from([16, 32, 15, 1, 0]), st.sampled_from([1, 2])
-)
-CHANGES = st.one_of(
-    st.tuples(st.sampled_from(["x", "out"]), ARRAYS),
-    st.tuples(st.just("dtype"), st.sampled_from([np.float32, np.int32])),
-    st.tuples(st.just("shift"), st.builds(Shift, st.sampled_from([1, 2.0, 2**31]), st.booleans())),
-    st.tuples(st.just("factor"), st.sampled_from([1, 1.0, True, 1e300])),
-    st.tuples(st.just("scale"), st.sampled_from([1, 1.0, 0.0, -0.0])),
-    st.tuples(st.just("grid"), st.sampled_from([(1,), (2,), (1, 2), (0,), (-1,)])),
-    st.tuples(st.sampled_from(["overlap", "own_stream", "writable"]), st.booleans()),
-)
-START = {"x": (0, 16, 1), "out": (64, 16, 1), "dtype": np.float32, "shift": Shift(1, True)}
-START |= {"factor": 1.0, "scale": 0.0, "grid": (1,)}
-START |= {"overlap": False, "own_stream": True, "writable": True}
+# Each respect in which launches may differ, with the usual choice first. An array is given by
+# its first element, size and step in one buffer.
+CHOICES = {
+    "x": [(0, 16, 1), (1, 16, 1), (64, 16, 1), (0, 32, 1), (0, 15, 1), (0, 1, 1), (0, 0, 1)],
+    "out": [(64, 16, 1), (66, 16, 1), (64, 16, 2), (64, 16, 4), (64, 0, 1)],
+    "dtype": [np.float32, np.int32],
+    "shift": [
+        Shift(1, True),
+        Shift(5, True),
+        Shift(1, False),
+        Shift(1.0, True),
+        Shift(2**31, True),
+    ],
+    "factor": [1.0, 1, True, 1e300],
+    "scale": [0.0, -0.0, 0, 1.0],
+    "grid": [(1,), (2,), (1, 2), [3], (0,), (-1,), (1, 2**16)],
+    "overlap": [False, True],
+    "own_stream": [True, False],
+    "writable": [True, False],
+}
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
@@ -116,14 +118,12 @@ def test_the_short_way_agrees_with_the_checked_path(stand_in, monkeypatch, libra
                 launch["params"][slot] *= bool(array.size)
         return launches
 
-    @settings(derandomize=True, max_examples=80, deadline=None, suppress_health_check=HealthCheck)
-    @given(st.lists(CHANGES, max_size=2))
-    def check(changes):
-        for case in (START, START | dict(changes)):
-            expected = outcome(lambda *args, **options: ct.bind(*args, **options)(), case)
-            assert outcome(ct.launch, case) == expected == outcome(ct.launch, case)
-
-    check()
+    usual = {respect: choices[0] for respect, choices in CHOICES.items()}
+    for respect, choices in CHOICES.items():
+        for choice in choices[1:]:
+            for case in (usual, usual | {respect: choice}):
+                expected = outcome(lambda *args, **options: ct.bind(*args, **options)(), case)
+                assert outcome(ct.launch, case) == expected == outcome(ct.launch, case), case
 
 
 def test_eight_threads_never_mix_their_parameters(stand_in):
