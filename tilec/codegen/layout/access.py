@@ -16,7 +16,7 @@ from tilec.ir.bits import axis_bits, bits_of, log2
 from tilec.ir.core import Op, Value
 from tilec.ir.types import ArrayFacts, TileType
 
-SECTOR_BYTES = 32
+SECTOR_BYTES, LINE_BYTES = 32, 128
 # Where the indices begin among the operands of each kind of access.
 FIRST_INDEX = {
     ops.load: 1,
@@ -59,7 +59,7 @@ class Access:
         per_thread = max(len(self.order) - log2(threads), 0)
         rest = list(self.order[min(self.vector, per_thread) :])
         # The lanes must first complete a cache line, or a run that is shorter.
-        line = self.order[: min(self.run, log2(128 // self.itemsize))]
+        line = self.order[: min(self.run, log2(LINE_BYTES // self.itemsize))]
         if prefer is None:
             prefer = sum(self.order[self.run :]) if self.itemsize << self.run >= 64 else 0
         for bit in [bit for bit in rest if bit & prefer and bit not in line]:
@@ -70,9 +70,12 @@ class Access:
     def in_vectors(self, vector: int, threads: int) -> Layout:
         """For `cp.async`: whole vectors even if threads are left over, and rows far apart.
 
-        Such rows have the same swizzle, so one address in shared memory serves them all.
+        Such rows have the same swizzle, so one address in shared memory serves them all. A thread
+        takes several cache lines of a row before a second row, as those differ by an immediate.
         """
-        return thread_layout(self.order[vector:], threads)
+        line = max(min(self.run, log2(LINE_BYTES // self.itemsize)), vector)
+        rest = (*self.order[vector:line], *self.order[self.run :], *self.order[line : self.run])
+        return thread_layout(rest, threads)
 
 
 @functools.cache

@@ -44,7 +44,7 @@ def locate(
     array, indices = cx.array(operands[0]), operands[FIRST_INDEX[kind] :]
     if kind in (ops.load, ops.store):
         origins = [
-            origin(cx, x, n, extent.type)
+            origin(cx, x, n, extent.type, array)
             for x, n, extent in zip(indices, shape, array.extents, strict=True)
         ]
         return _window(cx, array, origins, shape, layout, keys, check_bounds, enabled)
@@ -58,14 +58,16 @@ def locate(
     ]
 
 
-def origin(cx: Context, index: Value, size: int, type: str) -> Reg:
+def origin(cx: Context, index: Value, size: int, type: str, array: ArrayRef) -> Reg:
     """A tile's first coordinate, unsigned. A far tile must not wrap back into the array."""
     f, x, bits = cx.f, cx.scalar(index), INTEGER_BITS[type]
     if INTEGER_BITS[x.type] < bits:
         x = f.resize(x, type, signed=index.dtype.is_signed)
     fits = x.low >= 0 and (x.high + 1) * size <= 1 << bits
     if not fits and (size > 1 or x.type != type):
-        x = f.extreme("umin", x, (1 << bits - 1) // size)
+        # With no extent above 2**30, coordinates can stay positive, which makes tests cheaper.
+        short = array.facts.small and array.facts.nonempty and array.type.dtype.itemsize > 1
+        x = f.extreme("umin", x, (1 << (30 if short else bits - 1)) // size)
     return f.resize(x, type, signed=False) * size
 
 
@@ -136,7 +138,8 @@ def _element(
     for x, signed, extent, stride in zip(index, signs, array.extents, array.strides, strict=True):
         wide = max(x.type, extent.type, key=INTEGER_BITS.__getitem__)
         if check_bounds:
-            pair = f.resize(x, wide, signed=signed), f.resize(extent, wide, signed=False)
+            regrouped = f.rejoin(_parts(x))
+            pair = f.resize(regrouped, wide, signed=signed), f.resize(extent, wide, signed=False)
             conditions.append(f.compare("ult", *pair))
         if array.facts.small:
             x = f.resize(x, "i32", signed=signed)

@@ -76,15 +76,15 @@ class Context(Threads):
         self.module, self.values, self.flow = module, module.values, Flow(body)
         self.free = free_values(self.flow.ops)
         self.layouts = assign_layouts(self.flow, count)
-        self.leader = self.f.compare("eq", thread, 0)  # The one that acts for the role.
         self.warp = thread >> 5
         # The rings' cursors. Control flow carries them as it does the kernel's own variables.
         self.cursors: dict[tuple[Ring, str], Reg] = {}
-        # Copies that wait to be issued between the steps of the next product.
+        # Copies that wait to be issued once the next product has started.
         self.background: list[Callable[[], object]] = []
-        # For each asynchronous product in flight, the tiles that it reads.
-        self.in_flight: list[list[SharedTile]] = []
+        # For each asynchronous product in flight, the tiles and the registers that it reads.
+        self.in_flight: list[tuple[list[SharedTile], list[Reg]]] = []
         self.at_exit: list[Callable[[], object]] = []
+        self._is_alone = False
         self._made: dict[tuple[Value, Layout], tuple[Fragment, Scope]] = {}
 
     def run(self, block: Block) -> None:
@@ -115,13 +115,28 @@ class Context(Threads):
         for value, x in zip(values, lowered, strict=True):
             self.values[value] = Fragment(self.everyone, 1, {0: x}) if isinstance(x, Reg) else x
 
-    def catch_up(self, parts: int = 1) -> None:
-        """Issue one of so many equal parts of the work that is waiting."""
-        count, loc = -(-len(self.background) // parts), self.f.loc
-        due, self.background = self.background[:count], self.background[count:]
+    def catch_up(self) -> None:
+        """Issue the copies that are waiting."""
+        due, self.background, loc = self.background, [], self.f.loc
         for action in due:
             action()
         self.f.loc = loc
+
+    def as_one_thread(self, code: Callable[[], object]) -> None:
+        """Run code in one elected thread. Under `elect`, ptxas issues TMA with no loop round it."""
+
+        def alone() -> None:
+            self._is_alone = True
+            code()
+            self._is_alone = False
+
+        def elect() -> None:
+            self.f.branch(self.f.asm("elect.sync _|$0, -1;", gives=["i1"])[0], alone)
+
+        if self._is_alone:
+            code()
+        else:
+            self.f.branch(self.f.compare("eq", self.warp, 0), elect)
 
     def layout_of(self, value: Value) -> Layout:
         return self.layouts[value] if size_of(value) > 1 else self.everyone

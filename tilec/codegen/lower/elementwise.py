@@ -32,7 +32,8 @@ def _iota(cx: Context, op: Op, layout: Layout) -> Fragment:
 @lowers(*(kind for kind in OPS.values() if kind.elementwise), table=IN_ANY_LAYOUT)
 def _elementwise(cx: Context, op: Op, layout: Layout, *operands: Fragment) -> Fragment:
     keys = layout.registers(operands[0].size)
-    rows = [tuple(x.regs[key] for x in operands) for key in keys]
+    relevant = ~op.attrs.get("ignored_bits", 0)
+    rows = [tuple(x.regs[key & relevant] for x in operands) for key in keys]
     pairwise = _pairwise(cx.target, op) if len(keys) > 1 else None
     if pairwise:
         results = [x for pair in zip(rows[::2], rows[1::2], strict=True) for x in pairwise(*pair)]

@@ -106,8 +106,9 @@ def _run_roles(module: Module, op: Op, plan: Plan, thread: Reg, scalars: dict[Va
     def produce() -> None:
         take_registers("dec", registers.producer)
         cx = Context(module, producer, thread & PRODUCER_THREADS - 1, PRODUCER_THREADS)
+        cx.warp = warp & 3
         rings.start_cursors(cx, all_rings, producer=True)
-        gathers = any(not member.by_tma for ring in all_rings for member in ring.members)
+        gathers = any(ring.by_threads for ring in all_rings)
         if gathers or any(size_of(x) > 1 for inner in producer.walk() for x in inner.results):
             _run(cx, producer, scalars)
             f.asm("cp.async.wait_all;" if gathers else "")
@@ -117,12 +118,7 @@ def _run_roles(module: Module, op: Op, plan: Plan, thread: Reg, scalars: dict[Va
                 if isinstance(item, Touch) and isinstance(item.memory, Buffer):
                     item.memory.from_start = item.memory.to_end = True
         else:  # One thread can do it all, with no predicates.
-            cx.leader = f.true
-            f.branch(f.compare("eq", warp, plan.warps), lambda: alone(cx))
-
-    def alone(cx: Context) -> None:
-        (elected,) = f.asm("elect.sync _|$0, -1;", gives=["i1"])
-        f.branch(elected, lambda: _run(cx, producer, scalars))
+            cx.as_one_thread(lambda: _run(cx, producer, scalars))
 
     def consume() -> None:
         take_registers("inc", registers.consumer)

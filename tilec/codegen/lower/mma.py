@@ -52,7 +52,7 @@ def _by_warps(cx: Context, op: Op, atom: Atom, acc: Fragment) -> Fragment:
     to_a, to_b = product.carry("c", "a"), product.carry("c", "b")
     corners = [key for key in acc.layout.registers(acc.size) if not key & max(c_keys)]
 
-    for step, (a_start, b_start) in enumerate(zip(*starts, strict=True)):
+    for a_start, b_start in zip(*starts, strict=True):
         a, b = readers[0](a_start), readers[1](b_start)
         for corner in corners:
             left = packing.operand_words([a[a_start | to_a(corner) | key] for key in a_keys])
@@ -65,8 +65,7 @@ def _by_warps(cx: Context, op: Op, atom: Atom, acc: Fragment) -> Fragment:
             code = f"{name} {', '.join(lists)};"
             new = cx.f.asm(code, *left, *right, *old, gives=[x.type for x in old], kind="read")
             regs.update(zip((corner | key for key in c_keys), new, strict=True))
-        # Copies issue while the tensor cores work, and the last step is left free of them.
-        cx.catch_up(max(len(starts[0]) - step - 1, 1))
+        cx.catch_up()  # Copies issue while the tensor cores work on the first step.
     return Fragment(acc.layout, acc.size, regs)
 
 

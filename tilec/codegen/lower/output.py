@@ -51,7 +51,7 @@ def _print(cx: Context, op: Op) -> None:
     def flush() -> None:
         nonlocal pending
         if pending:
-            f.branch(cx.leader, lambda: _printf(f, f.string(pending), values))
+            f.branch(cx.is_first_copy(cx.everyone), lambda: _printf(f, f.string(pending), values))
         pending = ""
         values.clear()
 
@@ -94,7 +94,7 @@ def _print_elements(cx: Context, value: Value, conversion: str) -> None:
     def all_elements() -> None:
         f.repeat([f.i32(0)], element, unroll=False)
 
-    f.branch(cx.leader, all_elements)
+    f.branch(cx.is_first_copy(cx.everyone), all_elements)
 
 
 @lowers(ops.assert_)

@@ -10,6 +10,7 @@ from itertools import takewhile
 
 from tilec.codegen.layout.access import in_row_major
 from tilec.codegen.layout.linear import LANE_BITS, Layout
+from tilec.codegen.lower.arithmetic import is_native, native_op
 from tilec.codegen.lower.casts import constant
 from tilec.codegen.lower.context import Context, lowers
 from tilec.codegen.lower.convert import shuffle
@@ -39,6 +40,10 @@ class Combiner:
         first, *others = self.block.ops or [op]
         whole = set(first.operands) == set(self.block.args) and first.results == self.block.results
         self.commutes = not others and first.kind in COMMUTATIVE and whole
+        term = op.operands[0].producer
+        fusable = term and term.kind is ops.mul and cx.flow.users[term.result] == [op]
+        plain = first.kind is ops.add and is_native("add", first.attrs)
+        self.sums_products = self.commutes and plain and fusable and _is_product(tiles[0].regs[0])
 
     def __call__(self, left: Row, right: Row) -> Row:
         cx, known = self.cx, dict(zip(self.block.args, (*left, *right), strict=True))
@@ -91,11 +96,27 @@ class Combiner:
         return [Fragment(layout, size, dict(zip(rows, x, strict=True))) for x in columns]
 
 
+def _is_product(x: Reg) -> bool:
+    return x.op == "mul" and x.type in ("float", "double")
+
+
+def _sum_of_products(rows: Rows, axis: int) -> Rows:
+    """A chain of FMAs, for products that nothing else uses."""
+    sums: dict[int, Reg] = {}
+    for key, (x,) in rows.items():
+        line = key & ~axis
+        sums[line] = native_op("fma", *x.args, sums[line]) if line in sums else x
+    return {key: [x] for key, x in sums.items()}
+
+
 @lowers(ops.reduce)
 def _reduce(cx: Context, op: Op) -> list[Fragment]:
     combine = Combiner(cx, op)
     axis, layout = sum(combine.bits), combine.layout
-    rows = combine.fold(combine.rows, axis & ~layout.mask)
+    if combine.sums_products:
+        rows = _sum_of_products(combine.rows, axis)
+    else:
+        rows = combine.fold(combine.rows, axis & ~layout.mask)
     for i, bit in enumerate(layout.lanes):
         if bit & axis and combine.commutes:
             lane = cx.f.i32(1 << i)

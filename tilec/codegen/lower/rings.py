@@ -34,20 +34,12 @@ def _mbarriers(module: Module, ring: Ring) -> Reg:
     return module.f.address_of(module.buffers.setdefault((ring, "mbarriers"), fresh))
 
 
-def _gathers(ring: Ring) -> bool:
-    return not all(member.by_tma for member in ring.members)
-
-
-def _tma_bytes(ring: Ring) -> int:
-    return sum(member.strips.bytes for member in ring.members if member.by_tma)
-
-
 def initialise(module: Module, rings: tuple[Ring, ...], consumer_warps: int, first: Reg) -> None:
     f = module.f
 
     def set_counts() -> None:
         for ring in rings:
-            full = PRODUCER_THREADS * _gathers(ring) + bool(_tma_bytes(ring))
+            full = PRODUCER_THREADS * ring.by_threads + ring.by_tma
             counts = [full] * ring.slots + [consumer_warps] * ring.slots * ring.refilled
             for i, count in enumerate(counts):
                 f.asm(f"mbarrier.init.shared.b64 [$0+{8 * i}], {count};", _mbarriers(module, ring))
@@ -65,13 +57,19 @@ def start_cursors(cx: Context, rings: tuple[Ring, ...], *, producer: bool) -> No
         cx.cursors[ring, "fill" if producer else "read"] = cx.cursors[ring, "held"] = cx.f.i32(0)
 
 
+def _unit(ring: Ring) -> int:
+    """A cursor counts bytes, unless it must pick out mbarriers too."""
+    return ring.slot_bytes if ring.by_role else 1
+
+
 def _slot(cx: Context, ring: Ring, cursor: str) -> Reg:
     return cx.cursors[ring, cursor] if ring.slots > 1 else cx.f.i32(0)
 
 
 def _advance(cx: Context, ring: Ring, cursor: str) -> None:
-    following = _slot(cx, ring, cursor) + 1
-    wraps = cx.f.compare("eq", following, ring.slots)
+    step = ring.slot_bytes // _unit(ring)
+    following = _slot(cx, ring, cursor) + step
+    wraps = cx.f.compare("eq", following, ring.slots * step)
     if ring.slots > 1:
         cx.cursors[ring, cursor] = cx.f.select(wraps, cx.f.i32(0), following)
     if ring.by_role:
@@ -97,12 +95,12 @@ def _await(cx: Context, ring: Ring, barrier: Reg) -> None:
 
 def _tile(cx: Context, op: Op, cursor: str) -> SharedTile:
     ring: Ring = op.attrs["ring"]
-    member, slot = ring.members[op.attrs["member"]], _slot(cx, ring, cursor)
-    type, offset = register_type(member.type.dtype), ring.offset(op.attrs["member"])
+    member, slot = op.attrs["member"], _slot(cx, ring, cursor)
+    type, offset = register_type(member.type.dtype), member.offset
     # With one slot in line, plain barriers order the fill and the read.
     owner = ring if ring.by_role or ring.slots > 1 else None
     return SharedTile(
-        _slots(cx.module, ring), member.strips.layout, type, offset, slot, ring.slot_bytes, owner
+        _slots(cx.module, ring), member.strips.layout, type, offset, slot, _unit(ring), owner
     )
 
 
@@ -124,22 +122,28 @@ def _claim(cx: Context, op: Op) -> None:
     if not ring.by_role:
         cx.f.touch(_slots(cx.module, ring), writes=True, owner=(ring, "filling"))
         return
+    # A thread that `full` does not count could fall a whole phase behind, so it does not wait.
+    if ring.refilled and ring.by_threads:
+        _await(cx, ring, _full(cx, ring, "fill") + 8 * ring.slots)
+
+
+def _issue_bulk_copies(cx: Context, ring: Ring, size: int) -> None:
+    """All that one thread does for a slot."""
     full = _full(cx, ring, "fill")
-    if ring.refilled:  # A thread that `full` does not count could fall a whole phase behind.
-        waits = cx.f.true if _gathers(ring) else cx.leader
-        cx.f.branch(waits, lambda: _await(cx, ring, full + 8 * ring.slots))
-    if expected := _tma_bytes(ring):
-        cx.f.asm(f"mbarrier.arrive.expect_tx.shared.b64 _, [$0], {expected};", full, when=cx.leader)
+    if ring.refilled and not ring.by_threads:
+        _await(cx, ring, full + 8 * ring.slots)
+    cx.f.asm(f"mbarrier.arrive.expect_tx.shared.b64 _, [$0], {size};", full)
+    cx.catch_up()
 
 
 @lowers(machine.ring_copy)
 def _copy(cx: Context, op: Op) -> None:
     ring, tile, (enabled, *operands) = op.attrs["ring"], _tile(cx, op, "fill"), op.operands
-    f, member, access = cx.f, ring.members[op.attrs["member"]], op.attrs["access"]
+    f, member, access = cx.f, op.attrs["member"], op.attrs["access"]
     if member.by_tma:
         assert tile.slot is not None
-        address = f.address_of(tile.buffer) + tile.slot * tile.slot_bytes + tile.offset
-        load_by_tma(cx, operands, member.strips, address, _full(cx, ring, "fill"))
+        address = f.address_of(tile.buffer) + tile.slot * tile.slot_unit + tile.offset
+        cx.background.append(partial(load_by_tma, cx, op, address, _full(cx, ring, "fill")))
         return
 
     cx.target.use("cp.async")
@@ -169,9 +173,10 @@ def _copy(cx: Context, op: Op) -> None:
             f.asm(f"{code}, $2;", address, source.pointer, ~source.inside, when=first)
 
     for source, target in zip(sources, cx.addresses(tile, layout, keys), strict=True):
-        cx.background.append(partial(issue, source, *target))
-    if ring.by_role or ring.slots == 1:
-        cx.catch_up()
+        if ring.by_role or ring.slots == 1:
+            issue(source, *target)
+        else:
+            cx.background.append(partial(issue, source, *target))
 
 
 @lowers(machine.ring_commit)
@@ -181,8 +186,10 @@ def _commit(cx: Context, op: Op) -> None:
         cx.background.append(partial(cx.f.asm, "cp.async.commit_group;"))
         if cx.cursors[ring, "fill"].is_constant:  # In the prologue there is nothing to hide behind.
             cx.catch_up()
-    elif ring.by_role and _gathers(ring):
+    elif ring.by_role and ring.by_threads:
         cx.f.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", _full(cx, ring, "fill"))
+    if ring.by_tma:
+        cx.as_one_thread(partial(_issue_bulk_copies, cx, ring, op.attrs["tma_bytes"]))
     _advance(cx, ring, "fill")
 
 
@@ -192,15 +199,20 @@ def _wait(cx: Context, op: Op) -> None:
     cx.catch_up()
     if ring.by_role:
         _await(cx, ring, _full(cx, ring, "read"))
-        f.touch(_slots(cx.module, ring), writes=False, owner=ring)
+        f.finish(_slots(cx.module, ring), writes=False, owner=ring)
     else:
         f.asm(f"cp.async.wait_group {ring.slots - 2};" if ring.slots > 1 else "cp.async.wait_all;")
-    if _gathers(ring) and cx.module.has_async_products:
+    if ring.by_threads and cx.module.has_async_products:
         f.asm("fence.proxy.async.shared::cta;")
     if not ring.by_role and ring.slots > 1:
         f.barrier()
     elif not ring.by_role:
-        f.touch(_slots(cx.module, ring), writes=True, owner=(ring, "filling"))
+        f.finish(_slots(cx.module, ring), writes=True)
+
+
+def wait_again(cx: Context, ring: Ring) -> None:
+    """A wait that passes at once. It ends a basic block, which ptxas does not schedule across."""
+    _await(cx, ring, _full(cx, ring, "read"))
 
 
 def _release(cx: Context, ring: Ring, empty: Reg, condition: Reg) -> None:
@@ -208,7 +220,7 @@ def _release(cx: Context, ring: Ring, empty: Reg, condition: Reg) -> None:
     f = cx.f
     if ring in cx.read_by_lanes:
         f.asm("bar.warp.sync -1;")
-        if _tma_bytes(ring):
+        if ring.by_tma:
             f.asm("fence.proxy.async.shared::cta;")
     first_lane = f.compare("eq", cx.thread & 31, 0)
     f.asm("mbarrier.arrive.shared.b64 _, [$0];", empty, when=first_lane & condition)
@@ -242,4 +254,4 @@ def _drain(cx: Context, op: Op) -> None:
     else:
         cx.f.asm("cp.async.wait_group 0;")
         del cx.cursors[ring, "fill"], cx.cursors[ring, "read"]
-    cx.f.touch(_slots(cx.module, ring), writes=not ring.by_role, owner=ring)
+    cx.f.finish(_slots(cx.module, ring), writes=not ring.by_role, owner=ring)

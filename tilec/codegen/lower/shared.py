@@ -59,7 +59,7 @@ class Threads:
             start, mask = start ^ moved[0], mask | moved[1]
         fixed = [self.f.address_of(tile.buffer)]
         if tile.slot is not None:
-            fixed.append(tile.slot * tile.slot_bytes)
+            fixed.append(tile.slot * tile.slot_unit)
         offsets = map(tile.layout, keys)
         return [
             (self.f.total([*fixed, start ^ x & mask]), tile.offset + (x & ~mask)) for x in offsets

@@ -36,15 +36,17 @@ def tensor_maps(kernel: Kernel) -> list[TensorMapRecipe]:
         if op.kind is ops.store and "strips" in op.attrs:
             found.append(_recipe(kernel, op.operands[0], op.attrs["strips"]))
         if op.kind is machine.ring_copy:
-            member = op.attrs["ring"].members[op.attrs["member"]]
+            member = op.attrs["member"]
             found += [_recipe(kernel, op.operands[1], member.strips)] if member.by_tma else []
     return list(dict.fromkeys(found))
 
 
-def _boxes(cx: Context, strips: Strips, index: Sequence[Value]) -> list[tuple[int, list[Reg]]]:
+def _boxes(
+    cx: Context, strips: Strips, array: Value, index: Sequence[Value]
+) -> list[tuple[int, list[Reg]]]:
     """For each instruction, its offset in shared memory and its coordinates, innermost first."""
     shape, size = strips.shape, 1 << len(strips.order)
-    starts = [origin(cx, x, n, "i32") for x, n in zip(index, shape, strict=True)]
+    starts = [origin(cx, x, n, "i32", cx.array(array)) for x, n in zip(index, shape, strict=True)]
     beyond = (
         bit for axis, n in enumerate(_box(strips)) for bit in axis_bits(shape, axis)[log2(n) :]
     )
@@ -58,16 +60,17 @@ def _boxes(cx: Context, strips: Strips, index: Sequence[Value]) -> list[tuple[in
     ]
 
 
-def load_by_tma(
-    cx: Context, operands: Sequence[Value], strips: Strips, address: Reg, barrier: Reg
-) -> None:
+def load_by_tma(cx: Context, op: Op, address: Reg, barrier: Reg) -> None:
+    """For a `ring_copy`, in one thread."""
+    operands, strips = op.operands[1:], op.attrs["member"].strips
+    cx.f.loc = op.loc
     cx.target.use("tma")
     tensor_map = cx.module.tensor_maps[_recipe(cx.module.kernel, operands[0], strips)]
     rank = len(strips.shape)
     name = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     code = f"{name} [$0], [$1, {packing.operand_list(3, rank, braces=True)}], [$2];"
-    for offset, coordinates in _boxes(cx, strips, operands[1:]):
-        cx.f.asm(code, address + offset, tensor_map, barrier, *coordinates, when=cx.leader)
+    for offset, coordinates in _boxes(cx, strips, operands[0], operands[1:]):
+        cx.f.asm(code, address + offset, tensor_map, barrier, *coordinates)
 
 
 def store_by_tma(cx: Context, op: Op) -> None:
@@ -80,7 +83,7 @@ def store_by_tma(cx: Context, op: Op) -> None:
 
     def finish() -> None:
         # A later trip may store the same tile, so then the write itself must be complete.
-        f.asm(f"cp.async.bulk.wait_group{'' if repeats else '.read'} 0;", when=cx.leader)
+        cx.as_one_thread(lambda: f.asm(f"cp.async.bulk.wait_group{'' if repeats else '.read'} 0;"))
 
     def issue() -> None:
         name = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group"
@@ -92,13 +95,13 @@ def store_by_tma(cx: Context, op: Op) -> None:
 
     if repeats:
         finish()
-        f.touch(buffer, writes=False)
+        f.finish(buffer, writes=False)
         cx.at_exit.append(finish)
     write_strips(cx, tile, strips, buffer)
     f.asm("fence.proxy.async.shared::cta;")
     f.touch(buffer, writes=False)
-    boxes = _boxes(cx, strips, index)
-    f.branch(cx.leader, issue)
+    boxes = _boxes(cx, strips, array, index)
+    cx.as_one_thread(issue)
     if not repeats:
         finish()
-        f.touch(buffer, writes=False)
+        f.finish(buffer, writes=False)

@@ -40,14 +40,14 @@ class Fragment:
 
 @dataclass(frozen=True)
 class SharedTile:
-    """A tile at `offset + slot * slot_bytes` in a buffer. `owner` is as in `Touch`."""
+    """A tile at `offset + slot * slot_unit` in a buffer. `owner` is as in `Touch`."""
 
     buffer: Buffer
     layout: Layout
     type: str
     offset: int = 0
     slot: Reg | None = None
-    slot_bytes: int = 0
+    slot_unit: int = 1
     owner: Hashable = None
 
     @property

@@ -10,6 +10,7 @@ from tilec.codegen.layout.atoms import PTX_TYPES, WARPGROUP_ROWS, Atom, Product
 from tilec.codegen.layout.descriptors import Descriptor, describe_operand, instruction_columns
 from tilec.codegen.layout.linear import LANE_BITS, Layout, span
 from tilec.codegen.lower.context import Context, lowers
+from tilec.codegen.lower.rings import wait_again
 from tilec.codegen.lower.shared import apply
 from tilec.codegen.lower.values import Fragment, SharedTile
 from tilec.codegen.machine import ops as machine
@@ -32,7 +33,7 @@ class _Operand:
             self.descriptor = describe_operand(product, atom, name, acc, self.tile.layout, itemsize)
         if self.tile and self.descriptor:
             groups = Layout(acc.columns[LANE_BITS + 2 :]).then(self.carry)
-            self.start = _start_word(cx, self.tile, self.descriptor, groups)
+            self.start = _first_descriptor(cx, self.tile, self.descriptor, groups)
         else:
             self.tile, self.keys = None, span(product.register_bits(atom, name))
             self.regs = cx.get(value, product.operand_layout(atom, name, acc)).regs
@@ -46,19 +47,20 @@ class _Operand:
         if self.descriptor is None:
             words = packing.operand_words([self.regs[first | key] for key in self.keys])
             return "", f"{{{', '.join(map(self._input, words))}}}"
-        low = f"add.s32 low, {self._input(self.start)}, {self.descriptor.offsets(first) >> 4};"
-        high = f"0x{self.descriptor.high_word:x}"
-        return f"{low}\nmov.b64 {self.name}, {{low, {high}}};\n", self.name
+        offset = self.descriptor.offsets(first) >> 4
+        return f"add.s64 {self.name}, {self._input(self.start)}, {offset};\n", self.name
 
 
-def _start_word(cx: Context, tile: SharedTile, descriptor: Descriptor, groups: Layout) -> Reg:
-    """The low word of the descriptor of this warpgroup's first instruction."""
+def _first_descriptor(cx: Context, tile: SharedTile, descriptor: Descriptor, groups: Layout) -> Reg:
+    """For this warpgroup's first instruction. The others each take one 64-bit addition."""
     f = cx.f
     own = apply(groups.then(descriptor.offsets), cx.warp >> 2)
     terms = [((f.address_of(tile.buffer) + tile.offset + own & 0x3FFFF) >> 4) + descriptor.low_word]
     if tile.slot is not None:
-        terms.append(tile.slot * (tile.slot_bytes >> 4))
-    return f.total(terms)
+        terms.append(tile.slot * (tile.slot_unit >> 4) if tile.slot_unit > 1 else tile.slot >> 4)
+    code = f"mov.b64 $0, {{$1, 0x{descriptor.high_word:x}}};"
+    # Not hoisted: ptxas would keep each descriptor of an invariant operand, and copy it into place.
+    return f.asm(code, f.total(terms), gives=["i64"], kind="read")[0]
 
 
 def async_product(cx: Context, op: Op, atom: Atom, acc: Fragment) -> Fragment:
@@ -77,7 +79,7 @@ def async_product(cx: Context, op: Op, atom: Atom, acc: Fragment) -> Fragment:
     flags = ", 1, 1" * op.result.dtype.is_float
     if op.operands[0].dtype.itemsize == 2:
         flags += "".join(f", {int(x.descriptor.transposed)}" for x in (a, b) if x.descriptor)
-    code = "{\n.reg .b32 low;\n.reg .b64 a, b;\nwgmma.fence.sync.aligned;\n"
+    code = "{\n.reg .b64 a, b;\nwgmma.fence.sync.aligned;\n"
     for step, (i, corner) in combinations(range(len(a.steps)), enumerate(corners)):
         (prepare_a, left), (prepare_b, right) = a.text(corner, step), b.text(corner, step)
         sums, keep = packing.operand_list(i * len(inner), len(inner)), step > 0 or not from_zero
@@ -87,8 +89,9 @@ def async_product(cx: Context, op: Op, atom: Atom, acc: Fragment) -> Fragment:
         code = code.replace(f"$<{number}>", f"${len(keys) + number}")
 
     tiles = [x.tile for x in (a, b) if x.tile]
-    _touch(cx, tiles)
-    cx.in_flight.append(tiles)
+    for tile in tiles:
+        cx.f.touch(tile.buffer, writes=False, owner=tile.owner)
+    cx.in_flight.append((tiles, [x for x in inputs if x.type == "i32" and not x.is_constant]))
     if from_zero:
         new = cx.f.asm(code, *inputs, gives=[x.type for x in old])
     else:
@@ -97,19 +100,20 @@ def async_product(cx: Context, op: Op, atom: Atom, acc: Fragment) -> Fragment:
     return Fragment(acc.layout, acc.size, dict(zip(keys, new, strict=True)))
 
 
-def _touch(cx: Context, tiles: list[SharedTile]) -> None:
-    for tile in tiles:
-        cx.f.touch(tile.buffer, writes=False, owner=tile.owner)
-
-
 @lowers(machine.mma_wait)
 def _wait(cx: Context, op: Op) -> list[Fragment]:
     pending, results = op.attrs["pending"], []
     tiles = [cx.get(x, cx.own_layout([x]) or cx.everyone) for x in op.operands]
     flying = [reg for x in tiles for reg in x.regs.values()]
-    landed = iter(cx.f.asm(f"wgmma.wait_group.sync.aligned {pending};", updates=flying))
+    if ring := op.attrs.get("anchor"):  # Or ptxas would lift this wait above the work before it.
+        wait_again(cx, ring)
+    done = cx.in_flight[: len(cx.in_flight) - pending]
+    del cx.in_flight[: len(done)]
+    # Naming the registers of A keeps LLVM from giving them to another value before now.
+    read = [x for _, regs in done for x in regs if x.scope.is_open]
+    landed = iter(cx.f.asm(f"wgmma.wait_group.sync.aligned {pending};", *read, updates=flying))
     for x in tiles:
         results.append(Fragment(x.layout, x.size, {key: next(landed) for key in x.regs}))
-    while len(cx.in_flight) > pending:  # Its operands were being read until now.
-        _touch(cx, cx.in_flight.pop(0))
+    for tile in (tile for operands, _ in done for tile in operands):
+        cx.f.finish(tile.buffer, writes=False, owner=tile.owner)
     return results

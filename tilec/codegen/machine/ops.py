@@ -21,29 +21,23 @@ class Member:
     type: TileType
     strips: Strips
     by_tma: bool
+    offset: int = 0
 
 
 @dataclass(eq=False)
 class Ring:
-    members: tuple[Member, ...]
+    """Different uses may put different tiles into its slots, by the same means."""
+
     by_role: bool  # Filled by a producer and guarded by mbarriers, not by `cp.async` groups.
+    by_tma: bool
+    by_threads: bool  # With `cp.async`. A slot may take both.
+    slot_bytes: int
+    alignment: int
     slots: int = 1
     refilled: bool = False  # Whether a slot may be filled more than once.
 
-    def offset(self, member: int) -> int:
-        alignment = self.alignment
-        return sum(m.strips.bytes + -m.strips.bytes % alignment for m in self.members[:member])
-
-    @property
-    def alignment(self) -> int:
-        return max(member.strips.alignment for member in self.members)
-
-    @property
-    def slot_bytes(self) -> int:
-        return self.offset(len(self.members))
-
     def __repr__(self) -> str:
-        return f"ring({self.slots} x {' '.join(str(m.type) for m in self.members)})"
+        return f"ring({self.slots} x {self.slot_bytes} bytes)"
 
 
 def _statement(name: str) -> OpDef:
@@ -54,7 +48,8 @@ fma = OpDef("fma", lambda op: op.operands[0].type, elementwise=True)
 # A copy of the operand in shared memory, arranged as `strips`.
 share = OpDef("share", lambda op: op.operands[0].type)
 # Waits until only the last `pending` asynchronous products are in flight. Results that were in
-# flight pass through it, so that nothing can read them early.
+# flight pass through it, so that nothing can read them early. With `anchor`, a ring whose slot is
+# still held, it stays behind the code before it.
 mma_wait = OpDef("mma_wait", lambda op: [x.type for x in op.operands], effect=Effect.OTHER)
 
 # All of these have the attribute `ring`.
@@ -62,11 +57,9 @@ ring_open = _statement("ring_open")  # Puts the cursors at the first slot.
 ring_claim = _statement("ring_claim")
 # (enabled, *operands of a load or a gather), with that op's attributes, its `kind` and `member`.
 ring_copy = _statement("ring_copy")
-ring_commit = _statement("ring_commit")
+ring_commit = _statement("ring_commit")  # With `tma_bytes`, the size of the copies by TMA.
 ring_wait = _statement("ring_wait")
-ring_tile = OpDef(
-    "ring_tile", lambda op: op.attrs["ring"].members[op.attrs["member"]].type, effect=Effect.OTHER
-)
+ring_tile = OpDef("ring_tile", lambda op: op.attrs["member"].type, effect=Effect.OTHER)
 ring_free = _statement("ring_free")
 # In place of `free`: frees the slot that was held before, and holds this one.
 ring_hold = _statement("ring_hold")

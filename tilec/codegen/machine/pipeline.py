@@ -60,7 +60,7 @@ class _Fetch:
         else:
             always = build.full(True, dtypes.bool_)
             following = build.branch(exists, lambda: fetch(always), lambda: carried)
-        machine.ring_commit.emit(ring=self.ring)  # Even an empty group counts.
+        machine.ring_commit.emit(ring=self.ring, tma_bytes=0)  # Even an empty group counts.
         return following
 
 

@@ -54,6 +54,9 @@ class _Stager(Rewriter):
             results = new.results
             if op in self.survey.accesses:
                 new.attrs["access"] = self.survey.accesses[op]
+            if op.kind in (ops.lt, ops.le, ops.floordiv):  # Such as one mask for a whole vector.
+                steps = self.survey.patterns[op.result].steps
+                new.attrs["ignored_bits"] = sum(1 << i for i, n in enumerate(steps) if n == 0)
             if op in self.plan.tma_stores:
                 new.attrs["strips"] = self.plan.tma_stores[op]
         for use in self.frees.get(op, ()):
@@ -64,13 +67,14 @@ class _Stager(Rewriter):
         ring = use.ring
         if op is use.loads[-1]:
             machine.ring_claim.emit(ring=ring)
-            for member, load in enumerate(use.loads):
+            for load, member in use.members.items():
                 operands = [build.full(True, dtypes.bool_), *(self[x] for x in load.operands)]
                 copy = machine.ring_copy.emit(*operands, ring=ring, member=member, **load.attrs)
                 copy.attrs |= {"kind": load.kind, "access": self.survey.accesses[load]}
                 copy.loc = load.loc
-            machine.ring_commit.emit(ring=ring)
-        return machine.ring_tile(ring=ring, member=use.loads.index(op))
+            bulk = sum(m.strips.bytes for m in use.members.values() if m.by_tma)
+            machine.ring_commit.emit(ring=ring, tma_bytes=bulk)
+        return machine.ring_tile(ring=ring, member=use.members[op])
 
     def _product(self, op: Op) -> Value:
         atom, layout = self.plan.products[op]

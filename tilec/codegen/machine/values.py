@@ -51,7 +51,7 @@ def shared_layout(value: Value) -> Layout | None:
     if op is not None and op.kind is machine.share:
         return viewed(op.attrs["strips"].layout, views)
     if op is not None and op.kind is machine.ring_tile:
-        return viewed(op.attrs["ring"].members[op.attrs["member"]].strips.layout, views)
+        return viewed(op.attrs["member"].strips.layout, views)
     return None
 
 

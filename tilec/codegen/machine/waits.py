@@ -46,6 +46,7 @@ def _rings_read(op: Op) -> set[Ring]:
 class _Flight:
     result: Value | None  # None once the next product has taken it over.
     rings: set[Ring]
+    successor: Value | None = None  # The next trip's A, if this one's is carried in registers.
     frees: list[Ring] = field(default_factory=list)
 
 
@@ -63,13 +64,15 @@ class _Waiter(Rewriter):
         self.flights = outer
         return [self[x] for x in old.results]
 
-    def _land(self, count: int) -> None:
+    def _land(self, count: int, anchor: Ring | None = None) -> None:
         """Wait for the oldest `count` products."""
         if not count:
             return
         landed, self.flights = self.flights[:count], self.flights[count:]
         results = [flight.result for flight in landed if flight.result]
-        wait = machine.mma_wait.emit(*(self[x] for x in results), pending=len(self.flights))
+        wait = machine.mma_wait.emit(
+            *(self[x] for x in results), pending=len(self.flights), anchor=anchor
+        )
         self.values.update(zip(results, wait.results, strict=True))
         for flight in landed:
             for ring in flight.frees:
@@ -101,13 +104,22 @@ class _Waiter(Rewriter):
             if controls(op) or flight.result in op.operands or ring in flight.frees
         ]
         self._land(max(blocking, default=0))
+        for i, flight in enumerate(self.flights):
+            if flight.successor in op.results:  # Then it can take the same registers.
+                self._land(i + 1, next((ring for ring in flight.frees if ring.by_role), None))
+                break
         operands = [self[x] for x in op.operands]
         if op.kind is ops.for_ and (chains := self._chains(op.blocks[0])):
             return self._overlapped(op, operands, chains)
         new = self.clone(op, operands)
         if _is_async(op):
-            self.flights.append(_Flight(op.result, _rings_read(op)))
+            self.flights.append(_Flight(op.result, _rings_read(op), self._successor(op)))
         return new.results
+
+    def _successor(self, op: Op) -> Value | None:
+        block, a = self.flow.block_of[op], op.operands[0]
+        carried = block.args[-len(block.results) :] if block.results else []
+        return block.results[carried.index(a)] if a in carried else None
 
     def _chains(self, body: Block) -> list[int]:
         """The carried accumulators, if all the loop's products do nothing but add to them."""

@@ -84,7 +84,9 @@ def make_plan(survey: Survey, limits: Limits) -> Plan:
     blocks, stages = _fit(survey, limits, uses, warps, demand, kept)
     ring_bytes = set_stages(survey, uses, stages)
     for use in uses:
-        how = " and ".join(sorted({"TMA" if m.by_tma else "cp.async" for m in use.ring.members}))
+        how = " and ".join(
+            sorted({"TMA" if m.by_tma else "cp.async" for m in use.members.values()})
+        )
         who = ", from a producer warpgroup," if by_role else ""
         survey.remark(f"copied by {how}{who} into {use.ring}", use.loads[0])
 
@@ -177,7 +179,7 @@ def _share_registers(uses: list[RingUse], warps: int, blocks: int) -> Registers:
     """The roles' shares never add up to more than the block has, or `setmaxnreg` would hang."""
     threads = 32 * warps + PRODUCER_THREADS
     entry = min(REGISTERS_PER_SM // (threads * blocks), MAX_REGISTERS) & -8
-    lean = all(member.by_tma for use in uses for member in use.ring.members)
+    lean = not any(use.ring.by_threads for use in uses)
     producer = min(LEAN_PRODUCER if lean else BUSY_PRODUCER, entry)
     consumer = (entry * threads - producer * PRODUCER_THREADS) // (32 * warps)
     return Registers(entry, producer, min(consumer, MAX_REGISTERS) & -8)

@@ -1,7 +1,7 @@
 """Groups the staged loads into uses of rings, and gives the rings their slots."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilec.codegen.machine.ops import Member, Ring
 from tilec.codegen.plan.survey import Survey
@@ -14,11 +14,24 @@ from tilec.ir.core import Block, Op
 class RingUse:
     """Loads of one block that fill one slot. `first` and `last` are the ops that read it."""
 
-    loads: list[Op]
+    members: dict[Op, Member]
     ring: Ring
     first: Op
     last: Op
     streams: bool  # Whether more slots let its loads run ahead.
+
+    @property
+    def loads(self) -> list[Op]:
+        return list(self.members)
+
+
+def _lay_out(members: dict[Op, Member], by_role: bool) -> tuple[dict[Op, Member], Ring]:
+    alignment, placed, end = max(m.strips.alignment for m in members.values()), {}, 0
+    for load, member in members.items():
+        placed[load] = replace(member, offset=end)
+        end += member.strips.bytes + -member.strips.bytes % alignment
+    means = {member.by_tma for member in members.values()}
+    return placed, Ring(by_role, True in means, False in means, end, alignment)
 
 
 def group_loads(survey: Survey, members: dict[Op, Member], *, by_role: bool) -> list[RingUse]:
@@ -34,15 +47,18 @@ def group_loads(survey: Survey, members: dict[Op, Member], *, by_role: bool) -> 
         ]
         ahead = not by_role and can_run_ahead(survey, load)
         key = block if ahead else min(readers[load], key=position.__getitem__)
+        if isinstance(key, Op) and key.attrs.get("overlaps"):  # It starts with the one before it.
+            key = survey.products[survey.products.index(key) - 1]
         groups.setdefault(key, []).append(load)
 
     uses: list[RingUse] = []
     for key, loads in groups.items():
         found = sorted((op for load in loads for op in readers[load]), key=position.__getitem__)
         in_loop = bool(flow.loops_around(loads[0]))
-        ring = Ring(tuple(members[load] for load in loads), by_role, refilled=in_loop)
+        placed, ring = _lay_out({load: members[load] for load in loads}, by_role)
+        ring.refilled = in_loop
         streams = in_loop and not any(map(is_loop, found)) if by_role else isinstance(key, Block)
-        uses.append(RingUse(loads, ring, found[0], found[-1], streams))
+        uses.append(RingUse(placed, ring, found[0], found[-1], streams))
     if by_role:
         _share_rings(survey, uses)
     return uses
@@ -51,11 +67,14 @@ def group_loads(survey: Survey, members: dict[Op, Member], *, by_role: bool) -> 
 def _share_rings(survey: Survey, uses: list[RingUse]) -> None:
     """A producer's rings last the whole kernel, so uses that never overlap take turns in one."""
     busy_until: dict[Ring, int] = {}
-    for use in uses:
-        start = survey.position[use.loads[0]]
+    for use in sorted(uses, key=lambda use: survey.position[use.loads[0]]):
+        own, start = use.ring, survey.position[use.loads[0]]
         for ring, end in busy_until.items():
-            if end < start and ring.members == use.ring.members:
+            if end < start and (ring.by_tma, ring.by_threads) == (own.by_tma, own.by_threads):
                 use.ring, ring.refilled = ring, True
+                ring.alignment = max(ring.alignment, own.alignment)
+                size = max(ring.slot_bytes, own.slot_bytes)
+                ring.slot_bytes = size + -size % ring.alignment
                 break
         busy_until[use.ring] = max(survey.position[op] for op in nested(use.last))
 
@@ -67,8 +86,8 @@ def set_stages(survey: Survey, uses: list[RingUse], stages: int) -> int:
     )
     for use in uses:
         use.ring.slots = 1
-    for (ring, _), count in per_trip.items():
-        ring.slots = max(ring.slots, stages * min(count, 2))
+    for ring in {ring for ring, _ in per_trip}:  # By the loop that takes the fewest on each trip.
+        ring.slots = stages * min(2, *(n for (other, _), n in per_trip.items() if other is ring))
 
     def alive_with(use: RingUse) -> set[Ring]:
         at, position = survey.position[use.first], survey.position

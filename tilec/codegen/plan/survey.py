@@ -25,9 +25,9 @@ class Survey:
         self.position = {op: i for i, op in enumerate(self.flow.ops)}
         self.free = free_values(self.flow.ops)
         self.products = [op for op in self.flow.ops if op.kind is ops.mma]
-        patterns = Patterns(kernel, self.arrays)
+        self.patterns = Patterns(kernel, self.arrays)
         self.accesses = {
-            op: describe_access(op, self.arrays.facts_of(op.operands[0]), patterns)
+            op: describe_access(op, self.arrays.facts_of(op.operands[0]), self.patterns)
             for op in self.flow.ops
             if op.kind in FIRST_INDEX
         }

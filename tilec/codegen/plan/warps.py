@@ -15,13 +15,17 @@ MAX_REGISTERS = 255
 MARGIN, ASYNC_MARGIN = 64, 40
 
 
+def fits_warpgroup(op: Op) -> bool:
+    product = Product(op)
+    return product.m >= WARPGROUP_ROWS and product.n >= 8 and not product.along("c", "z")
+
+
 def choose_atom(survey: Survey, op: Op) -> Atom | None:
     """The best tensor-core instruction for a product, or None for FMA."""
     product, dtype = Product(op), op.operands[0].dtype
     usable = [a for a in ATOMS if survey.target.has(a.feature) and PTX_TYPES[dtype] in a.inputs]
     for atom in usable:
-        small = product.m < WARPGROUP_ROWS or product.n < 8 or product.along("c", "z")
-        if atom.is_async and small:
+        if atom.is_async and not fits_warpgroup(op):
             survey.remark("no wgmma: it needs M >= 64, N >= 8 and no batch", op, declined=True)
         elif product.k >= atom.depth:
             name = "wgmma" if atom.is_async else "mma.sync"

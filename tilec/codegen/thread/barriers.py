@@ -23,7 +23,8 @@ def insert_barriers(root: Scope) -> None:
 
 
 def conflict(a: Touch, b: Touch) -> bool:
-    if not (a.writes or b.writes) or (a.owner is not None and a.owner == b.owner):
+    """Whether `a` must wait for the earlier `b`."""
+    if a.finishes or not (a.writes or b.writes) or (a.owner is not None and a.owner == b.owner):
         return False
     x, y = a.memory, b.memory
     if isinstance(x, Buffer) or isinstance(y, Buffer):

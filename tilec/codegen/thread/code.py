@@ -95,12 +95,14 @@ class Touch:
     """Notes that the next instructions access a buffer, or some regions of global memory.
 
     Touches with one `owner` need no barrier between them: each element stays with one thread,
-    or a ring's own protocol orders them.
+    or a ring's own protocol orders them. One that `finishes` an asynchronous access is not a new
+    access: only what comes later must wait for it.
     """
 
     memory: Buffer | frozenset[Hashable]
     writes: bool
     owner: Hashable = None
+    finishes: bool = False
 
 
 @dataclass(frozen=True)

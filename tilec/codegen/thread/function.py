@@ -176,6 +176,9 @@ class Function:
     ) -> None:
         self.scope.items.append(Touch(memory, writes, owner))
 
+    def finish(self, buffer: Buffer, *, writes: bool, owner: Hashable = None) -> None:
+        self.scope.items.append(Touch(buffer, writes, owner, finishes=True))
+
     def barrier(self) -> None:
         self.scope.items.append(Barrier(self.scope.team))
 

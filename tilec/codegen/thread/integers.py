@@ -100,6 +100,10 @@ class Emitter(Function):
         levels = groupby(sorted(terms, key=_depth), key=_depth)
         return sum((sum(level, zero) for _, level in levels), zero)
 
+    def rejoin(self, terms: list[Reg]) -> Reg:
+        """A sum just as it is grouped, with no constant drawn out of its terms."""
+        return terms[0] if len(terms) == 1 else self._binary("add", *terms)
+
     def bitwise(self, op: str, x: Reg, other: Reg | int) -> Reg:
         y = self.like(x, other)
         if x.is_constant:

@@ -1,0 +1,156 @@
+"""Rotates a loop of two chained products, so that the work between them overlaps the second.
+
+In attention each trip computes scores, turns them into weights, and multiplies those by the
+values. Call that last product, with its load and its accumulator's scaling, the *tail*. Each
+rotated trip starts its own first product, then the tail of the trip before, and does its softmax
+while that runs:
+
+    head(0)
+    for j in range(1, n): first(j); tail(j - 1); rest of head(j)
+    tail(n - 1)
+
+The same operations meet the same values, so results do not change.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilec.codegen.machine.values import VIEWS, size_of
+from tilec.codegen.plan.survey import Survey, acquires
+from tilec.codegen.plan.transport import can_be_repeated
+from tilec.codegen.plan.warps import ASYNC_MARGIN, fits_warpgroup
+from tilec.ir import build, ops
+from tilec.ir.analysis.flow import Flow, controls, nested
+from tilec.ir.core import Kernel, Op, Value, build_block
+from tilec.ir.passes.dce import eliminate_dead_code
+from tilec.ir.rewrite import Rewriter
+
+# What two consumer warpgroups can hold beside a producer.
+MOST_WORDS = 256 * (232 - ASYNC_MARGIN)
+
+
+@dataclass
+class _Rotation:
+    slot: int  # Which carried value is the second product's accumulator.
+    first: Op
+    head: list[Op]
+    tail: list[Op]
+    handed_on: list[Value]  # What the tail takes from the head.
+
+
+def overlap_products(survey: Survey) -> Kernel | None:
+    """The rotated kernel, or None if no loop has this form."""
+    if len(survey.products) < 2 or not survey.target.has("warp roles"):
+        return None
+    # Of sibling loops the shortest is the steady state. The others, such as the masked one, run too
+    # few trips to pay for a second copy of their code.
+    best: dict[object, tuple[Op, _Rotation]] = {}
+    for loop in sorted(_loops(survey), key=lambda op: len(op.blocks[0].ops)):
+        if rotation := _rotation(survey, loop):
+            kind = survey.flow.block_of[loop], rotation.first.result.type
+            best.setdefault(kind, (loop, rotation))
+    return eliminate_dead_code(_Rotator(dict(best.values())).run(survey.kernel)) if best else None
+
+
+def _loops(survey: Survey) -> list[Op]:
+    return [op for op in survey.flow.ops if op.kind is ops.for_ and op.operands[2].constant == 1]
+
+
+def _rotation(survey: Survey, loop: Op) -> _Rotation | None:
+    body = loop.blocks[0]
+    products = [op for op in body.ops if op.kind is ops.mma]
+    if len(products) != 2 or any(controls(op) or acquires(op) for op in body.ops):
+        return None
+    (first, second), flow = products, Flow(body)
+    held = (first.result, second.result, second.operands[0])
+    fits = sum(size_of(x) * x.dtype.itemsize // 4 for x in held) <= MOST_WORDS
+    chained = first.result in flow.sources(second.operands[:1])
+    if not (fits and chained and all(map(fits_warpgroup, products))):
+        return None
+    if body.results.count(second.result) != 1 or survey.flow.users[second.result] != [loop]:
+        return None
+    slot = body.results.index(second.result)
+
+    # The accumulator may pass through elementwise ops, but only into the second product.
+    waiting, tail = {body.args[1 + slot]}, {second}
+    for op in body.ops:
+        if op is not second and not waiting.isdisjoint(
+            flow.inputs[op.results[0]] if op.results else op.operands
+        ):
+            if not op.kind.elementwise:
+                return None
+            waiting.add(op.result)
+            tail.add(op)
+    if not waiting.isdisjoint([*body.results, *second.operands[:2]]):
+        return None
+    head = [op for op in body.ops if op not in tail]
+
+    # Views, free tiles and the load of B are cheaper to make late than to carry.
+    handed_on: dict[Value, None] = {}
+    loaded = {x.producer for x in survey.feeding(second.operands[1])}
+    pending = [x for op in body.ops if op in tail for x in op.operands if x not in waiting]
+    for x in pending:
+        maker = x.producer
+        if maker in tail or (x not in body.args and maker not in flow.block_of):
+            continue
+        late = maker and maker in loaded and size_of(x) > 1 and can_be_repeated(survey, [maker])
+        if maker and (late or maker.kind in VIEWS or x in survey.free):
+            tail.add(maker)
+            pending += maker.operands
+        else:
+            handed_on[x] = None
+    return _Rotation(slot, first, head, [op for op in body.ops if op in tail], list(handed_on))
+
+
+class _Rotator(Rewriter):
+    def __init__(self, rotations: dict[Op, _Rotation]) -> None:
+        super().__init__()
+        self.rotations = rotations
+
+    def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op not in self.rotations:
+            return self.clone(op, operands).results
+        return build.branch(
+            operands[0] < operands[1], lambda: self._rotated(op, operands), lambda: operands[3:]
+        )
+
+    def _rotated(self, loop: Op, operands: list[Value]) -> list[Value]:
+        rotation, body = self.rotations[loop], loop.blocks[0]
+        (start, stop, step, *carried), slot = operands, rotation.slot
+        split, count = rotation.head.index(rotation.first) + 1, len(carried)
+
+        def tail(state: Sequence[Value]) -> Value:
+            earlier = Rewriter()
+            earlier.values = self.values | dict(zip(rotation.handed_on, state[count:], strict=True))
+            earlier.values[body.args[1 + slot]] = state[slot]
+            earlier.ops(rotation.tail)
+            return earlier[body.results[slot]]
+
+        def trip(index: Value, *state: Value) -> list[Value]:
+            self.values.update(zip(body.args, (index, *state), strict=False))
+            self.ops(rotation.head[:split])
+            acc = state[slot]
+            if len(state) > count:
+                acc = tail(state)
+                assert acc.producer is not None
+                acc.producer.attrs["overlaps"] = True
+            # The weights are narrowed last, into the registers that the tail reads until it ends.
+            last = [op for op in rotation.head[split:] if self._is_only_handed_on(op, rotation)]
+            self.ops([op for op in rotation.head[split:] if op not in last] + last)
+            following = [acc if i == slot else self[x] for i, x in enumerate(body.results)]
+            return [*following, *(self[x] for x in rotation.handed_on)]
+
+        state = trip(start, *carried)
+        block = build_block([x.type for x in (start, *state)], trip)
+        state = ops.for_.emit(start + 1, stop, step, *state, blocks=[block]).results
+        return [tail(state) if i == slot else x for i, x in enumerate(state[:count])]
+
+    @staticmethod
+    def _is_only_handed_on(op: Op, rotation: _Rotation) -> bool:
+        unread = not any(
+            x in op.results
+            for other in rotation.head
+            for inner in nested(other)
+            for x in inner.operands
+        )
+        return unread and op.kind is ops.cast and op.result in rotation.handed_on
