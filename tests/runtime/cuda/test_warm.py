@@ -29,7 +29,8 @@ class Shift:
 def shifted(x, out, extra, scale: ct.Constant):
     shift, factor = extra
     amount = shift.by * 2 if shift.twice else shift.by
-    ct.store(out, (0,), (ct.load(x, (0,), (16,)) * factor * scale + amount).astype(out.dtype))
+    tile = ct.load(x, (0,), (1024,))  # Large enough for alignment to change the code.
+    ct.store(out, (0,), (tile * factor * scale + amount).astype(out.dtype))
 
 
 @ct.kernel
