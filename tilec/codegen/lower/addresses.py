@@ -50,11 +50,12 @@ def locate(
         return _window(cx, array, origins, shape, layout, keys, check_bounds, enabled)
     mask, tiles = cx.get(operands[1], layout), [cx.get(x, layout) for x in indices]
     signs = [x.dtype.is_signed for x in indices]
+    rows = [[x.regs[key] for x in tiles] for key in keys]
+    tests = [_index_tests(array, row, signs) if check_bounds else [] for row in rows]
+    shared = set.intersection(*map(set, tests))
     return [
-        _element(
-            array, [x.regs[key] for x in tiles], signs, check_bounds, [mask.regs[key], enabled]
-        )
-        for key in keys
+        Place(*_element(array, row, signs), _conjunction(own, shared, enabled & mask.regs[key]))
+        for key, row, own in zip(keys, rows, tests, strict=True)
     ]
 
 
@@ -130,17 +131,38 @@ def _all_inside(tests: list[tuple[Reg, Reg, list[int]]], enabled: Reg, count: in
     return found
 
 
-def _element(
-    array: ArrayRef, index: list[Reg], signs: list[bool], check_bounds: bool, conditions: list[Reg]
-) -> Place:
+Test = tuple[Reg, Reg]  # An index, and the extent that it must be below as an unsigned number.
+
+
+def _index_tests(array: ArrayRef, index: list[Reg], signs: list[bool]) -> list[Test]:
+    f, tests = array.base.scope.emitter, []
+    for x, signed, extent in zip(index, signs, array.extents, strict=True):
+        wide = max(x.type, extent.type, key=INTEGER_BITS.__getitem__)
+        x = f.resize(f.rejoin(_parts(x)), wide, signed=signed)
+        tests.append((x, f.resize(extent, wide, signed=False)))
+    return tests
+
+
+def _conjunction(tests: list[Test], shared: set[Test], mask: Reg) -> Reg:
+    """Predicates are few, so one that could be reused zeroes another test's extent instead."""
+    f = mask.scope.emitter
+    fixed = [test for test in tests if all(map(f.is_invariant, test))]
+    own = [test for test in tests if test not in fixed and test not in shared]
+    common = [test for test in tests if test not in fixed and test in shared]
+    conditions = [mask]
+    for group in filter(None, (fixed, common)):
+        holds = f.all_of(f.compare("ult", *test) for test in group)
+        if own and f.scope.outside_loops:
+            x, extent = own.pop()
+            holds = f.compare("ult", x, f.select(holds, extent, 0))
+        conditions.append(holds)
+    return f.all_of([*conditions, *(f.compare("ult", *test) for test in own)])
+
+
+def _element(array: ArrayRef, index: list[Reg], signs: list[bool]) -> tuple[Reg, int]:
     f, itemsize = array.base.scope.emitter, array.type.dtype.itemsize
     offset, moved = 0, []
-    for x, signed, extent, stride in zip(index, signs, array.extents, array.strides, strict=True):
-        wide = max(x.type, extent.type, key=INTEGER_BITS.__getitem__)
-        if check_bounds:
-            regrouped = f.rejoin(_parts(x))
-            pair = f.resize(regrouped, wide, signed=signed), f.resize(extent, wide, signed=False)
-            conditions.append(f.compare("ult", *pair))
+    for x, signed, stride in zip(index, signs, array.strides, strict=True):
         if array.facts.small:
             x = f.resize(x, "i32", signed=signed)
             base, constant = split_constant(x)
@@ -148,7 +170,7 @@ def _element(
             if 0 < step < LARGEST_IMMEDIATE - offset:
                 x, offset = base or f.i32(0), offset + step
         moved.append(x)
-    return Place(_pointer(array, moved, signs), offset, f.all_of(conditions))
+    return _pointer(array, moved, signs), offset
 
 
 def _pointer(array: ArrayRef, index: Sequence[Reg], signs: Sequence[bool]) -> Reg:
@@ -164,11 +186,10 @@ def _pointer(array: ArrayRef, index: Sequence[Reg], signs: Sequence[bool]) -> Re
 
 def _parts(x: Reg) -> list[Reg]:
     """A sum's terms, if some change in the current loop and others do not."""
-    base, constant = split_constant(x)
-    outside = x.scope.emitter.scope.outside_loops
-    if base is None or base.op != "add" or not outside:
+    f, (base, constant) = x.scope.emitter, split_constant(x)
+    if base is None or base.op != "add":
         return [x]
     fixed, moving = sorted(base.args, key=lambda term: term.scope.depth)
-    if not fixed.scope.depth <= outside[0].depth < moving.scope.depth:
+    if not f.is_invariant(fixed) or f.is_invariant(moving):
         return [x]
-    return [fixed + constant, moving]
+    return [fixed + constant, f.opaque(moving) if moving.op in ("add", "sub") else moving]

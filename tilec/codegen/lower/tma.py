@@ -66,6 +66,7 @@ def load_by_tma(cx: Context, op: Op, address: Reg, barrier: Reg) -> None:
     cx.f.loc = op.loc
     cx.target.use("tma")
     tensor_map = cx.module.tensor_maps[_recipe(cx.module.kernel, operands[0], strips)]
+    tensor_map = cx.f.opaque(cx.f.pure("i64", "address", "ptrtoint ptr {} to i64", tensor_map))
     rank = len(strips.shape)
     name = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     code = f"{name} [$0], [$1, {packing.operand_list(3, rank, braces=True)}], [$2];"

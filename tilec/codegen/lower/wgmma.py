@@ -55,12 +55,13 @@ def _first_descriptor(cx: Context, tile: SharedTile, descriptor: Descriptor, gro
     """For this warpgroup's first instruction. The others each take one 64-bit addition."""
     f = cx.f
     own = apply(groups.then(descriptor.offsets), cx.warp >> 2)
-    terms = [((f.address_of(tile.buffer) + tile.offset + own & 0x3FFFF) >> 4) + descriptor.low_word]
+    low = ((f.address_of(tile.buffer) + tile.offset + own & 0x3FFFF) >> 4) + descriptor.low_word
+    high = f.i32(descriptor.high_word)
     if tile.slot is not None:
-        terms.append(tile.slot * (tile.slot_unit >> 4) if tile.slot_unit > 1 else tile.slot >> 4)
-    code = f"mov.b64 $0, {{$1, 0x{descriptor.high_word:x}}};"
-    # Not hoisted: ptxas would keep each descriptor of an invariant operand, and copy it into place.
-    return f.asm(code, f.total(terms), gives=["i64"], kind="read")[0]
+        low += tile.slot * (tile.slot_unit >> 4) if tile.slot_unit > 1 else tile.slot >> 4
+    if f.is_invariant(low):
+        high = f.opaque(high)  # Or ptxas would build each descriptor from its two halves.
+    return f.compute("i64", "mov.b64 $0, {$1, $2};", low, high)
 
 
 def async_product(cx: Context, op: Op, atom: Atom, acc: Fragment) -> Fragment:

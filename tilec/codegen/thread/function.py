@@ -87,6 +87,11 @@ class Function:
         scope.items.append(reg)
         return reg
 
+    def is_invariant(self, x: Reg) -> bool:
+        """Whether `x` is made outside the loop that is being built, if there is one."""
+        outside = self.scope.outside_loops
+        return bool(outside) and x.scope.depth <= outside[0].depth
+
     def pinned(self, type: str, text: str, *args: Reg, effect: bool = True) -> Reg:
         """An instruction that stays where it is. Without an `effect`, it goes if it is unused."""
         reg = Reg(type, "effect" if effect else "pinned", text, args, self.scope)

@@ -223,6 +223,11 @@ class Emitter(Function):
             return self.compute("i64", f"mad.wide.s32 $0, $1, {factor}, $2;", x, base)
         return base + self.resize(x, "i64", signed=True) * factor
 
+    def opaque(self, x: Reg) -> Reg:
+        """`x`, in a form that ptxas cannot take apart and compute again for each use."""
+        zero = self.compute("i32", "mov.u32 $0, %dynamic_smem_size;") >> 31
+        return x ^ self.resize(zero, x.type, signed=False)
+
     def special(self, name: str, limit: int) -> Reg:
         """A special register, such as "tid.x", that is less than `limit`."""
         return within(self.call("i32", f"llvm.nvvm.read.ptx.sreg.{name}"), 0, limit - 1)
