@@ -524,6 +524,12 @@ r = n is n
 r = "abc"[0]
 r = 1 == "a"
 r = 1j
+r = str(1.5), str(None), str(f32), repr("a"), str(Colour.RED), str((1, "a")), str(Point(1))
+r = "a" < "b", operator.is_(n, None), operator.neg(n), arrays[u32(0)].ndim
+r = Level.HIGH if n else Level.LOW
+x = 5 $ r = x[None], x.item()
+t = (i8(1), 2) $ r = ct.static_eval(t[0].bit_length()), ct.static_eval(f32.__name__)
+print(str(n), repr(Point(n)), f"{n:i} {n:u} {(1, n)}")
 print("text", n, (1, n), None, f32, 1.5, sep=", ", end="")
 s = f"{n:5d} {T(f32):.2e} {n:x} {n:+05} {n:>5}" $ print(s)
 print(f"{n:.2f}")
@@ -582,7 +588,7 @@ ONLY_IN_TILEC = {
         "r = ct.load(of_e5m3, 0, 4)",
         *(f"r = ct.bitwise_{name}(T(i8), True)" for name in ("and", "or", "xor")),
     ],
-    "A bare integer is a shape": ["r = ct.broadcast_to(3, 4)"],
+    "A bare integer is a shape": ["r = ct.broadcast_to(3, 4)", "r = T(f32).reshape(-1)"],
 }
 
 

@@ -145,6 +145,16 @@ def test_a_long_row_of_exits_does_not_nest():
     assert out[0] == 199
 
 
+def test_a_condition_that_is_always_true_keeps_its_effects():
+    def kernel(calls):
+        while ct.atomic_add(calls, 0, 1) < 0 or calls.ndim == 1:
+            if ct.load(calls, 0, ()) % 3 == 0:
+                break
+
+    run(kernel, calls := np.zeros(1, np.int32))
+    assert calls[0] == 3
+
+
 def test_an_index_near_the_limit_does_not_wrap():
     def kernel(out, top):
         trips = 0

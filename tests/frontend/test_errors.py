@@ -110,7 +110,7 @@ def test_tile_operations_outside_a_kernel():
         ("ct.store(out, 0, down(900, n))", 1000),
         (
             "x = -1\nif n < 0: pass\n"
-            + "".join(f"elif n == {i}: x = {i}\n" for i in range(120))
+            + "".join(f"elif n == {i}: x = {i}\n" for i in range(2, 101))
             + "ct.store(out, 0, x)",
             100,
         ),
@@ -137,7 +137,7 @@ def doubling(start, step):
         (doubling("n", "x[None]"), ct.TileTypeError, "24 axes"),
         ("for i in ct.static_iter(range(10**12)): pass", ct.TileStaticEvalError, "1000 items"),
         ("down(1000, n)", ct.TileRecursionError, "1000 deep"),
-        ("nest(500, n)", ct.TileValueError, "128 deep"),
+        ("nest(500, n)", ct.TileValueError, "100 deep"),
         ("x = 9\nx**9**9", ct.TileValueError, "64 bits"),
         ("x = 1\nx << 10**18", ct.TileValueError, "64 bits"),
         (doubling("3", "x * x"), ct.TileValueError, "64 bits"),
@@ -145,7 +145,7 @@ def doubling(start, step):
         (doubling("(1,)", "(x, x)"), ct.TileValueError, "65536 items"),
         (doubling("'a'", "x + x"), ct.TileValueError, "65536 characters"),
         (doubling("f'{n}'", "f'{x}{x}'"), ct.TileValueError, "65536 characters"),
-        (doubling("n", "(x,)") + "\nprint(x)", ct.TileValueError, "nested too deeply"),
+        (doubling("n", "(x,)") + "\nwhile n: x = x", ct.TileValueError, "nested too deeply"),
     ],
 )
 def test_a_limit_is_enforced_quickly(body, error, message):

@@ -220,6 +220,24 @@ def test_static_forms():
     assert out.tolist() == [12, 15, 18, 21, 12, 16, 20, 24]
 
 
+@dataclasses.dataclass(frozen=True)
+class Angle:
+    degrees: Any
+
+    def __str__(self):
+        return f"{self.degrees}°"
+
+
+def test_values_print_as_in_python(capfd):
+    def show(n):
+        print(Point(n, "s"), Angle(n), (Angle(n),), f"{Mode.FAST} {Level.LOW}", str(n) + repr("!"))
+
+    run(show, 3)
+    show(3)
+    in_kernel, in_python = capfd.readouterr().out.splitlines()
+    assert in_kernel == in_python
+
+
 def test_function_decorator():
     tile_only, both = ct.function(weigh), ct.function(host=True)(weigh)
 

@@ -22,6 +22,10 @@ class DType:
     restricted: bool = False
 
     @property
+    def __name__(self) -> str:
+        return self.name
+
+    @property
     def itemsize(self) -> int:
         """Bytes in memory; as in NumPy, nothing is narrower than one."""
         return self.numpy.itemsize

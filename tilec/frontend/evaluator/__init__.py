@@ -5,6 +5,6 @@ built-ins. Start with `frame`, which holds the state and the driver. Importing t
 fills its table of rules.
 """
 
-from tilec.frontend.evaluator import expressions, loops, statements
+from tilec.frontend.evaluator import expressions, loops, statements, text
 
-__all__ = ["expressions", "loops", "statements"]
+__all__ = ["expressions", "loops", "statements", "text"]

@@ -204,7 +204,8 @@ def special_method(value: Any, name: str) -> Method | None:
 
 def _is_written(function: Any) -> bool:
     """Whether a method has source text, unlike those that `dataclass` generates."""
-    return isinstance(function, FunctionType) and function.__code__.co_filename != "<string>"
+    is_function = isinstance(function, FunctionType)
+    return is_function and inspect.unwrap(function).__code__.co_filename != "<string>"
 
 
 def construct(frame: Frame, cls: Any, args: Arguments, kwargs: Keywords) -> Task:

@@ -12,7 +12,7 @@ from tilec.frontend.evaluator.branches import choose
 from tilec.frontend.evaluator.calls import call
 from tilec.frontend.evaluator.frame import Frame, Path, Task, rule, usable
 from tilec.frontend.evaluator.operators import truth
-from tilec.frontend.language import checks, output
+from tilec.frontend.language import checks
 from tilec.frontend.language.static import UNEVALUATED, static_iter
 from tilec.frontend.source import Definition
 from tilec.ir.errors import TileError, TileSyntaxError, TileTypeError
@@ -191,19 +191,3 @@ def closure(frame: Frame, node: Definition) -> Task:
     for name, expression in syntax.default_expressions(node).items():
         defaults[name] = yield frame.evaluate(expression)
     return values.Closure(node, frame.host, frame, defaults, {})
-
-
-@rule(ast.JoinedStr)
-def _formatted(frame: Frame, node: ast.JoinedStr) -> Task:
-    parts: list[Any] = []
-    for piece in node.values:
-        if not isinstance(piece, ast.FormattedValue):
-            parts.append((yield frame.evaluate(piece)))
-            continue
-        value = yield frame.evaluate(piece.value)
-        spec = (yield frame.evaluate(piece.format_spec)) if piece.format_spec else ""
-        frame.locate(node)
-        if piece.conversion != -1 or not isinstance(spec, str):
-            raise TileSyntaxError("an f-string takes a literal format spec, and no !r, !s or !a")
-        parts += output.format_value(value, spec)
-    return output.join_parts(parts)

@@ -187,7 +187,7 @@ def _while(frame: Frame, node: ast.While) -> Task:
     else:
         yield loop.run_body()
     looping = loop.close()
-    if looping and loop.is_endless:
+    if looping and loop.is_endless and not any(op.kind.effect for op in test.walk()):
         test = Block(results=[looping])
     elif looping:  # The condition may have effects, so it must not run after a `break`.
         inner, test = test, Block()

@@ -79,8 +79,10 @@ def _binary_on_objects(frame: Frame, kind: Any, x: Any, y: Any, in_place: bool) 
         return arithmetic.logical_not((yield binary(frame, ast.Eq, x, y)))
     if kind is ast.Add and isinstance(x, tuple) and isinstance(y, tuple):
         return frame.job.hold(x + y)
-    if kind is ast.Add and isinstance(x, str) and isinstance(y, str):
-        return output.join_parts([x, y])
+    if kind is ast.Add and all(isinstance(v, str | output.FormattedString) for v in (x, y)):
+        return output.concatenate([x, y])
+    if name in ("lt", "le", "gt", "ge") and isinstance(x, str) and isinstance(y, str):
+        return getattr(operator, name)(x, y)
     return builtin(x, y)  # It names the operand that is wrong.
 
 
@@ -162,8 +164,8 @@ def truth(frame: Frame, value: Any, node: ast.AST | None = None) -> Task:
 def subscript(frame: Frame, container: Any, key: Any) -> Any:
     if method := special_method(container, "__getitem__"):
         return call(frame, method, [key])
-    if isinstance(container, Tile):
-        return container[key]
+    if isinstance(container, _NUMERIC):
+        return checks.tile(container)[key]
     if isinstance(container, ArrayList):
         return container.item(key)
     if isinstance(container, dict):
@@ -225,6 +227,8 @@ def _register_operators() -> None:
         intrinsic(getattr(operator, f"__{name}__", kind))(partial(call_binary, kind))
     for kind, (name, _) in (_UNARY | {ast.Not: ("not", None)}).items():
         intrinsic(getattr(operator, f"__{name}__"))(partial(call_unary, kind))
+    intrinsic(operator.is_)(partial(call_binary, ast.Is))
+    intrinsic(operator.is_not)(partial(call_binary, ast.IsNot))
     intrinsic(abs)(partial(call_unary, abs))
     intrinsic(operator.getitem)(subscript)
 
@@ -235,7 +239,6 @@ intrinsic(max)(lambda frame, x, y, /: arithmetic.maximum(x, y))
 intrinsic(bool)(lambda frame, x=False, /: truth(frame, x))
 intrinsic(tuple)(lambda frame, x=(), /: checks.instance(x, tuple, "the argument of tuple"))
 intrinsic(slice)(lambda frame, start, stop, step, /: slice(start, stop, step))
-intrinsic(print)(lambda frame, *args, sep=" ", end="\n": output.print(*args, sep=sep, end=end))
 
 
 @intrinsic(dict.get)

@@ -51,6 +51,8 @@ def _python(frame: Frame, node: ast.expr, finish: Callable[[Any], Any] = lambda 
     for name in syntax.used_names(node):
         scope = frame.scope_of(name)
         value = scope.read(name) if scope else frame.host_value(name)
+        if scope and isinstance(value, tuple) and _is_known(value):
+            value = values.map_leaves(number_of, value)  # So that a static shape is plain integers.
         if value is not MISSING:
             (unusable if isinstance(value, Unusable) else names)[name] = value
     code, emitted = _compile(node, frame.host.__code__.co_filename), Builder.current().block.ops
@@ -68,6 +70,10 @@ def _python(frame: Frame, node: ast.expr, finish: Callable[[Any], Any] = lambda 
             raise TileStaticEvalError(f"compile-time code cannot {op.kind}")
     frame.job.spend(len(emitted) - count)
     return result
+
+
+def _is_known(value: Any) -> bool:
+    return all(number_of(x) is not None for x in values.nodes(value) if values.is_leaf(x))
 
 
 def _summary(error: BaseException) -> str:
@@ -117,6 +123,6 @@ def raise_exception(frame: Frame, node: Any) -> None:
 
 @intrinsic(static.ensure_constant)
 def _ensure_constant(frame: Frame, value: Any, /) -> Any:
-    if any(values.is_leaf(x) and number_of(x) is None for x in values.nodes(value)):
+    if not _is_known(value):
         raise TileStaticAssertionError(f"{describe(value)} is not a compile-time constant")
     return value

@@ -95,7 +95,7 @@ def is_record(value: Any) -> bool:
 
 
 def is_leaf(value: Any) -> bool:
-    return isinstance(value, Tile | Handle | int | float) and not isinstance(value, Enum)
+    return isinstance(value, Tile | Handle | int | float)
 
 
 def require_frozen(cls: Any) -> None:

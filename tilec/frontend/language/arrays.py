@@ -121,10 +121,13 @@ class ArrayList(Handle):
         return Tile(ops.list_length(self.ir))
 
     def item(self, index: Any) -> Array:
-        (i,) = tile_index((index,), 1)
-        if i.number is not None and i.number < 0:
-            checks.refuse("an index into a list of arrays", "zero or more", index)
-        return Array(ops.list_item(self.ir, i.ir), self.fixed_shape, self.fixed_strides)
+        what = "an index into a list of arrays"
+        i = checks.tile(checks.scalar(index, what))
+        if not i.dtype.is_integer or (i.number or 0) < 0:
+            checks.refuse(what, "an integer from zero up", index)
+        return Array(
+            ops.list_item(self.ir, cast(i, dtypes.int32).ir), self.fixed_shape, self.fixed_strides
+        )
 
     def __repr__(self) -> str:
         assert isinstance(self.ir.type, ListType)

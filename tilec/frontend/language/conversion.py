@@ -41,7 +41,8 @@ def astype(x: Operand, dtype: DType, /, *, rounding_mode: RoundingMode | None = 
     between_floats = source.is_float and target.is_float
     if rounding_mode is None and not (between_floats and target is dtypes.float8_e8m0fnu):
         return cast(a, target)
-    mode = checks.instance(rounding_mode or RoundingMode.RN, RoundingMode, "rounding_mode")
+    mode = RoundingMode.RN if rounding_mode is None else rounding_mode
+    checks.instance(mode, RoundingMode, "rounding_mode")
     if not between_floats:
         raise TileTypeError(f"rounding_mode is for floats, but this converts {source} to {target}")
     lossless = _is_lossless(source, target)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import Enum
+from itertools import chain
 from typing import Any
 
 from tilec.frontend.language import checks
@@ -16,7 +16,8 @@ from tilec.ir import dtypes, ops
 from tilec.ir.errors import TileTypeError, TileValueError
 
 _PYTHON_SPEC = re.compile(
-    r"(?P<align>[<>])?(?P<flags>[-+ ]?#?0?)(?P<size>\d{0,3}(\.\d{1,3})?)(?P<kind>[doxXeEfFgG])?"
+    r"(?P<align>[<>])?(?P<flags>[-+ ]?#?0?)"
+    r"(?P<size>\d{0,3}(\.\d{1,3})?)(?P<kind>[diuoxXeEfFgGaA])?"
 )
 _C_SPEC = re.compile(r"%(?P<style>[-+ #0]*\d{0,3}(?:\.\d{0,3})?)(?:hh|h|ll|l|L|j|z|t)?(?P<kind>.?)")
 
@@ -51,32 +52,28 @@ def _field(value: Any, style: str, kind: str | None) -> Field:
     return Field(tile, f"%{style}{'u' if kind in 'di' and tile.dtype.kind == 'uint' else kind}")
 
 
-def format_value(value: Any, spec: str = "") -> Iterator[str | Field]:
-    """The parts that `f"{value:spec}"` prints."""
-    if isinstance(value, Tile | int | float) and not isinstance(value, Enum):
-        match = _PYTHON_SPEC.fullmatch(spec)
-        if match is None:
-            wanted = "made of < or >, a sign, #, 0, a width, a precision and one of doxXeEfFgG"
-            checks.refuse("a format spec", wanted, spec)
-        style = "-" * (match["align"] == "<") + match["flags"].lstrip("-") + match["size"]
-        yield _field(value, style, match["kind"])
-    elif spec:
-        checks.refuse(f"a value with the format spec {spec!r}", "a tile or a number", value)
-    elif isinstance(value, FormattedString):
-        yield from value.parts
-    elif isinstance(value, tuple):
-        yield "("
-        for i, item in enumerate(value):
-            yield ", " if i else ""
-            yield from [repr(item)] if isinstance(item, str) else format_value(item)
-        yield ",)" if len(value) == 1 else ")"
-    else:
-        yield str(value)
+def format_number(value: Any, spec: str) -> Field:
+    """What `f"{value:spec}"` prints."""
+    match = _PYTHON_SPEC.fullmatch(spec)
+    if match is None:
+        wanted = "made of < or >, a sign, #, 0, a width, a precision and one of diuoxXeEfFgGaA"
+        checks.refuse("a format spec", wanted, spec)
+    style = "-" * (match["align"] == "<") + match["flags"].lstrip("-") + match["size"]
+    return _field(value, style, match["kind"])
 
 
-def join_parts(parts: Iterable[str | Field]) -> str | FormattedString:
+def _parts(value: Any) -> tuple[str | Field, ...]:
+    if isinstance(value, FormattedString):
+        return value.parts
+    if isinstance(value, Tile | int | float):
+        return (_field(value, "", None),)
+    return (value if isinstance(value, Field) else str(value),)
+
+
+def concatenate(values: Iterable[Any]) -> str | FormattedString:
+    """The texts of strings, tiles and other simple values, in a row."""
     found, length = [], 0
-    for part in parts:
+    for part in chain.from_iterable(map(_parts, values)):
         found.append(part)
         length += len(part) if isinstance(part, str) else 1
         if length > MAX_LENGTH:
@@ -85,9 +82,9 @@ def join_parts(parts: Iterable[str | Field]) -> str | FormattedString:
     return "".join(texts) if len(texts) == len(found) else FormattedString(tuple(found))
 
 
-def _write(parts: Iterable[str | Field]) -> None:
+def _write(values: Iterable[Any]) -> None:
     texts, fields = [""], []
-    for part in format_value(join_parts(parts)):
+    for part in _parts(concatenate(values)):
         if isinstance(part, str):
             texts[-1] += part
         else:
@@ -100,14 +97,8 @@ def _write(parts: Iterable[str | Field]) -> None:
 def print(*args: Any, sep: str = " ", end: str = "\n") -> None:
     """Print tiles, strings and f-strings once from each block. Python's `print` does the same."""
     between, last = checks.instance(sep, str, "sep"), checks.instance(end, str, "end")
-
-    def parts() -> Iterator[str | Field]:
-        for i, value in enumerate(args):
-            yield between if i else ""
-            yield from format_value(value)
-        yield last
-
-    _write(parts())
+    separated = [item for value in args for item in (between, value)]
+    _write([*separated[1:], last])
 
 
 def printf(format: str, *args: Operand) -> None:
