@@ -47,6 +47,7 @@ class Feature:
     ptx: int = 0
     opt_level: int = 0
     exact: bool = False  # Only on this very sm, whose name then ends in "a".
+    last: int = 1000  # The newest sm on which tilec uses it.
 
 
 FEATURES = {
@@ -62,13 +63,14 @@ FEATURES = {
     "paired conversion": Feature(80),
     "NaN-keeping minimum": Feature(80),
     "float8 conversion": Feature(89, 81),
+    "mma m8n8k4": Feature(70, 64, opt_level=1, last=72),
     "mma m16n8k8": Feature(75, 65, opt_level=1),
     "mma": Feature(80, 70, opt_level=1),
     "mma float8": Feature(89, 84, opt_level=1),
     "ldmatrix": Feature(75, 65, opt_level=1),
     "stmatrix": Feature(90, 78, opt_level=1),
     "cp.async": Feature(80, 75, opt_level=2),
-    "tma": Feature(90, 80, opt_level=3),
+    "tma": Feature(90, 80, opt_level=3, last=90),
     "wgmma": Feature(90, 80, opt_level=3, exact=True),
     "warp roles": Feature(90, 80, opt_level=3, exact=True),
 }
@@ -89,7 +91,7 @@ class Target:
 
     def has(self, name: str) -> bool:
         feature = FEATURES[name]
-        fits = self.sm == feature.sm if feature.exact else self.sm >= feature.sm
+        fits = self.sm == feature.sm if feature.exact else feature.sm <= self.sm <= feature.last
         return fits and self.opt_level >= feature.opt_level
 
     def use(self, name: str) -> bool:

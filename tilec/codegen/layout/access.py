@@ -32,12 +32,17 @@ FIRST_INDEX = {
 class Access:
     order: tuple[int, ...]  # The tile's bits, those that move the address least first.
     run: int  # So many of them walk through adjacent elements.
-    vector: int  # So many may share an instruction: aligned, and all in bounds or all out.
+    vector: int  # So many may share an instruction: aligned, and with one mask.
     itemsize: int
+    # If the array's end along this axis may cut a vector, which then goes element by element.
+    ragged_axis: int | None = None
+    uncut: int = 0  # Then, so many of the vector's bits make a piece that is never cut.
 
-    @property
-    def vector_bytes(self) -> int:
-        return self.itemsize << self.vector
+    def without_cuts(self) -> Access:
+        """With only the vectors that are wholly inside the array or wholly outside."""
+        if self.ragged_axis is None:
+            return self
+        return Access(self.order, self.run, self.uncut, self.itemsize)
 
     def vector_bits(self, layout: Layout) -> tuple[int, ...]:
         return tuple(takewhile(lambda bit: not bit & layout.mask, self.order[: self.vector]))
@@ -105,11 +110,13 @@ def describe_access(op: Op, facts: ArrayFacts, patterns: Patterns) -> Access:
         width = min(width, 1 << len(list(same)))
     if axis is None or op.attrs["order"] != "weak":
         return Access(order, run, 0, itemsize)
-    if op.attrs["check_bounds"]:
-        width = math.gcd(width, divisor_of(facts.extents[axis], facts.extent_divisors[axis]))
     others = (stride for i, stride in enumerate(aligned) if i != axis)
     width = math.gcd(width, VECTOR_BYTES // itemsize, facts.alignment // itemsize, *others)
-    return Access(order, run, log2(width), itemsize)
+    extent = divisor_of(facts.extents[axis], facts.extent_divisors[axis])
+    whole = math.gcd(width, extent) if op.attrs["check_bounds"] else width
+    if whole < width and kind in (ops.load, ops.store):
+        return Access(order, run, log2(width), itemsize, axis, log2(whole))
+    return Access(order, run, log2(whole), itemsize)
 
 
 Shape = tuple[int | None, tuple[int, ...], int, int]  # Contiguous axis, order, run, widest vector.

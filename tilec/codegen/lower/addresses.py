@@ -31,23 +31,29 @@ class Place:
     inside: Reg
 
 
+@dataclass(frozen=True)
+class Request:
+    """An access of some `kind`, with that kind's operands, made where `enabled` is true."""
+
+    kind: OpDef
+    operands: Sequence[Value]
+    shape: tuple[int, ...]
+    check_bounds: bool
+    enabled: Reg
+
+
 def locate(
-    cx: Context,
-    kind: OpDef,
-    operands: Sequence[Value],
-    shape: tuple[int, ...],
-    layout: Layout,
-    keys: Sequence[int],
-    check_bounds: bool,
-    enabled: Reg,
+    cx: Context, request: Request, layout: Layout, keys: Sequence[int], vector: int
 ) -> list[Place]:
-    array, indices = cx.array(operands[0]), operands[FIRST_INDEX[kind] :]
-    if kind in (ops.load, ops.store):
+    """Where the vector at each key is. `vector` is the mask of its bits."""
+    operands, check_bounds, enabled = request.operands, request.check_bounds, request.enabled
+    array, indices = cx.array(operands[0]), operands[FIRST_INDEX[request.kind] :]
+    if request.kind in (ops.load, ops.store):
         origins = [
             origin(cx, x, n, extent.type, array)
-            for x, n, extent in zip(indices, shape, array.extents, strict=True)
+            for x, n, extent in zip(indices, request.shape, array.extents, strict=True)
         ]
-        return _window(cx, array, origins, shape, layout, keys, check_bounds, enabled)
+        return _window(cx, request, origins, layout, keys, vector)
     mask, tiles = cx.get(operands[1], layout), [cx.get(x, layout) for x in indices]
     signs = [x.dtype.is_signed for x in indices]
     rows = [[x.regs[key] for x in tiles] for key in keys]
@@ -74,14 +80,13 @@ def origin(cx: Context, index: Value, size: int, type: str, array: ArrayRef) -> 
 
 def _window(
     cx: Context,
-    array: ArrayRef,
+    request: Request,
     origins: list[Reg],
-    shape: tuple[int, ...],
     layout: Layout,
     keys: Sequence[int],
-    check_bounds: bool,
-    enabled: Reg,
+    vector: int,
 ) -> list[Place]:
+    array, shape = cx.array(request.operands[0]), request.shape
     f, facts, size = cx.f, array.facts, math.prod(shape)
     along = [Layout(axis_bits(shape, axis)).inverse(size) for axis in range(len(shape))]
     first = [
@@ -90,11 +95,12 @@ def _window(
     ]
     # One test serves all the coordinates within a multiple of what divides the extent.
     tests = []
-    for axis in range(len(shape) if check_bounds else 0):
+    for axis in range(len(shape) if request.check_bounds else 0):
         unit = math.gcd(shape[axis], divisor_of(facts.extents[axis], facts.extent_divisors[axis]))
         start = origins[axis] if unit == shape[axis] else first[axis]
-        tests.append((start, array.extents[axis], [along[axis](key) & -unit for key in keys]))
-    inside = _all_inside(tests, enabled, len(keys))
+        lasts = [along[axis](key | vector) & -unit for key in keys]  # A vector's last element.
+        tests.append((start, array.extents[axis], lasts))
+    inside = _all_inside(tests, request.enabled, len(keys))
 
     base, places = _pointer(array, first, [True] * len(first)), []
     for key, ok in zip(keys, inside, strict=True):

@@ -5,16 +5,17 @@ from tilec.codegen.lower.addresses import Place
 from tilec.codegen.lower.arithmetic import float_op
 from tilec.codegen.lower.casts import ptx_name
 from tilec.codegen.lower.context import Context, lowers
-from tilec.codegen.lower.memory import access_layout, agreed, pieces, scope_name
+from tilec.codegen.lower.memory import access_layout, agreed, in_order, pieces, scope_name
 from tilec.codegen.lower.values import Fragment
 from tilec.codegen.plan.survey import ACQUIRES
 from tilec.codegen.target import FEATURES
 from tilec.codegen.thread.code import Reg
 from tilec.codegen.thread.packing import as_integer, bitcast
 from tilec.ir import dtypes, ops
+from tilec.ir.analysis.aliasing import divisor_of
 from tilec.ir.core import Op
-from tilec.ir.dtypes import DType
 from tilec.ir.errors import TileUnsupportedFeatureError
+from tilec.ir.types import ArrayFacts
 
 FLOAT_ADDS = {
     dtypes.float16: ("add.noftz.f16", "float16 atomic add"),
@@ -28,20 +29,19 @@ def _atomic(cx: Context, op: Op) -> Fragment:
     tile, layout = accessed_tile(op), access_layout(cx, op)
     combine = op.attrs.get("combine", "cas")
     values = [cx.get(x, layout) for x in op.operands[2 : 4 if combine == "cas" else 3]]
-    operation, regs = _operation(cx, combine, tile.dtype), {}
-    watched = (
-        cx.flow.users[op.result] or op.attrs["order"] in ACQUIRES or combine in ("cas", "xchg")
-    )
-    for (key,), place in pieces(cx, op, layout, once=True):
-        xs = [x.regs[key] for x in values]
-        if operation is None:
-            regs[key] = _by_swapping(cx, op, place, xs[0])
-        elif watched:
-            regs[key] = _update(cx, op, operation, place, *xs)
-        else:
-            code = f"red{_qualifiers(cx, op)}.{operation} [$0+{place.offset}], $1;"
-            cx.f.asm(code, place.pointer, _operand(xs[0]), when=place.inside)
-            regs[key] = xs[0]
+    operation, regs = _operation(cx, op, combine), {}
+    watched = cx.flow.users[op.result] or op.attrs["order"] in ACQUIRES
+    with in_order(cx, op, layout):
+        for (key,), place in pieces(cx, op, layout, op.attrs["access"], once=True):
+            xs = [x.regs[key] for x in values]
+            if operation is None:
+                regs[key] = _by_swapping(cx, op, place, xs[0])
+            elif watched or combine in ("cas", "xchg"):
+                regs[key] = _update(cx, op, operation, place, *xs)
+            else:
+                code = f"red{_qualifiers(cx, op)}.{operation} [$0+{place.offset}], $1;"
+                cx.f.asm(code, place.pointer, _operand(xs[0]), when=place.inside)
+                regs[key] = xs[0]
     return agreed(cx, op, Fragment(layout, tile.size, regs))
 
 
@@ -53,18 +53,32 @@ def _require(cx: Context, feature: str, what: str) -> None:
         )
 
 
-def _operation(cx: Context, combine: str, dtype: DType) -> str | None:
+def _operation(cx: Context, op: Op, combine: str) -> str | None:
     """The end of the instruction's name, or None if there is no such instruction."""
+    dtype = op.result.dtype
     if dtype.itemsize < 4:
         if dtype.itemsize == 1 or not dtype.is_float or combine in ("cas", "xchg"):
             raise TileUnsupportedFeatureError(f"no GPU has an atomic {combine} on {dtype}")
-        _require(cx, "float16 atomic add", f"an atomic on {dtype}")
+        if not _words_are_whole(cx.array(op.operands[0]).facts):
+            _require(
+                cx, "float16 atomic add", f"an atomic on {dtype} rows of odd length or address"
+            )
     if combine not in ("add", "min", "max"):
         return f"{combine.replace('xchg', 'exch')}.b{dtype.bitwidth}"
     if not dtype.is_float:
         return f"{combine}.{f'u{dtype.bitwidth}' if combine == 'add' else ptx_name(dtype)}"
     name, feature = FLOAT_ADDS.get(dtype, ("add.f32", None))
     return name if combine == "add" and (feature is None or cx.target.use(feature)) else None
+
+
+def _words_are_whole(facts: ArrayFacts) -> bool:
+    """Whether the other half of a 16-bit element's aligned word is in the array too."""
+    extents = map(divisor_of, facts.extents, facts.extent_divisors)
+    strides = list(map(divisor_of, facts.strides, facts.stride_divisors))
+    axes = list(zip(facts.strides, extents, strides, facts.extents, strict=True))
+    paired = any(fixed == 1 and extent % 2 == 0 for fixed, extent, _, _ in axes)
+    odd = [stride for _, _, stride, extent in axes if stride % 2 and extent != 1]
+    return paired and odd == [1] and facts.alignment % 4 == 0
 
 
 def _qualifiers(cx: Context, op: Op) -> str:
@@ -90,16 +104,27 @@ def _update(cx: Context, op: Op, operation: str, place: Place, *xs: Reg) -> Reg:
 def _by_swapping(cx: Context, op: Op, place: Place, x: Reg) -> Reg:
     f, dtype = cx.f, op.result.dtype
     name = {"min": "minimum", "max": "maximum"}.get(op.attrs["combine"], "add")
-    always = Place(place.pointer, place.offset, f.true)
+    bits, shift = as_integer(x), None
+    word = bits.type
+    if word == "i16" and not cx.target.use("float16 atomic add"):  # Swap the word that holds it.
+        address, word = place.pointer + place.offset, "i32"
+        shift = (f.resize(address, word, signed=False) & 2) * 8
+        place = Place(address & -4, 0, place.inside)
+
+    def element(whole: Reg) -> Reg:
+        return f.resize(whole >> shift, bits.type, signed=False) if shift else whole
 
     def attempt(expected: Reg) -> list[Reg]:
-        wanted = float_op(
-            cx.target, name, dtype, {"propagate_nan": False}, bitcast(expected, x.type), x
-        )
-        found = _update(cx, op, f"cas.b{dtype.bitwidth}", always, expected, as_integer(wanted))
+        old = bitcast(element(expected), x.type)
+        new = as_integer(float_op(cx.target, name, dtype, {"propagate_nan": False}, old, x))
+        if shift:
+            new = expected ^ f.resize(new ^ element(expected), word, signed=False) << shift
+        always = Place(place.pointer, place.offset, f.true)
+        found = _update(cx, op, f"cas.b{word[1:]}", always, expected, new)
         return [f.compare("ne", found, expected), found]
 
     # The first attempt guesses zero, and so doubles as the first read.
-    guess = f.like(as_integer(x), 0)
-    (old,) = f.branch(place.inside, lambda: f.repeat([guess], attempt), lambda: [as_integer(x)])
+    (old,) = f.branch(
+        place.inside, lambda: [element(*f.repeat([f.const(word, 0)], attempt))], lambda: [bits]
+    )
     return bitcast(old, x.type)

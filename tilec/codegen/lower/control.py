@@ -23,10 +23,6 @@ class Carried:
         rings = {inner.attrs.get("ring") for inner in nested(op)}
         self.cursors = [key for key in cx.cursors if key[0] in rings]
 
-    def _packs(self, variable: Value) -> bool:
-        count = len(self.cx.layout_of(variable).registers(size_of(variable)))
-        return count * variable.dtype.itemsize >= 4 and register_type(variable.dtype) != "i1"
-
     def flatten(self, values: Sequence[Value]) -> list[Reg]:
         cx = self.cx
         regs = [cx.cursors[key] for key in self.cursors]
@@ -36,36 +32,21 @@ class Carried:
                 regs += held.fields
                 continue
             x = cx.get(value, cx.layout_of(variable))
-            elements = [x.regs[key] for key in x.layout.registers(x.size)]
-            regs += packing.pack(elements) if self._packs(variable) else elements
+            regs += packing.to_carry([x.regs[key] for key in x.layout.registers(x.size)])
         return regs
 
     def bind(self, names: Sequence[Value], regs: Sequence[Reg]) -> None:
         cx, rest = self.cx, iter(regs)
-
-        def take(count: int) -> list[Reg]:
-            return [next(rest) for _ in range(count)]
-
-        cx.cursors.update(zip(self.cursors, take(len(self.cursors)), strict=True))
+        cx.cursors.update(zip(self.cursors, rest, strict=False))
         for variable, name in zip(self.variables, names, strict=True):
-            if not isinstance(variable.type, TileType):
-                cx.values[name] = from_fields(
-                    cx.module, variable, take(len(field_types(variable.type)))
-                )
-                continue
-            layout, size, type = (
-                cx.layout_of(variable),
-                size_of(variable),
-                register_type(variable.dtype),
-            )
-            keys = layout.registers(size)
-            if self._packs(variable):
-                elements = packing.unpack(
-                    take(len(packing.word_types(type, len(keys)))), type, len(keys)
-                )
+            if isinstance(variable.type, TileType):
+                layout, size = cx.layout_of(variable), size_of(variable)
+                keys = layout.registers(size)
+                elements = packing.from_carried(rest, register_type(variable.dtype), len(keys))
+                cx.values[name] = Fragment(layout, size, dict(zip(keys, elements, strict=True)))
             else:
-                elements = take(len(keys))
-            cx.values[name] = Fragment(layout, size, dict(zip(keys, elements, strict=True)))
+                fields = [next(rest) for _ in field_types(variable.type)]
+                cx.values[name] = from_fields(cx.module, variable, fields)
 
     def run(self, block: Block) -> list[Reg]:
         self.cx.run(block)

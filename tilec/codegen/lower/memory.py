@@ -3,19 +3,21 @@
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-from tilec.codegen.layout.access import Access, accessed_tile
+from tilec.codegen.layout.access import FIRST_INDEX, Access, accessed_tile
 from tilec.codegen.layout.linear import Layout, span
-from tilec.codegen.lower.addresses import Place, locate
+from tilec.codegen.lower.addresses import Place, Request, locate, origin
 from tilec.codegen.lower.casts import constant
 from tilec.codegen.lower.context import Context, lowers
 from tilec.codegen.lower.convert import through_shared
+from tilec.codegen.lower.shared import apply
 from tilec.codegen.lower.tma import store_by_tma
 from tilec.codegen.lower.values import Fragment, register_type
+from tilec.codegen.machine.values import size_of
 from tilec.codegen.plan.survey import ACQUIRES, RELEASES
 from tilec.codegen.thread import packing
-from tilec.codegen.thread.code import ALL_GLOBAL_MEMORY
+from tilec.codegen.thread.code import ALL_GLOBAL_MEMORY, Reg
 from tilec.ir import ops
-from tilec.ir.bits import bits_of
+from tilec.ir.bits import axis_bits, bits_of
 from tilec.ir.core import Effect, Op
 
 ORDERED = frozenset(["accesses with a memory order"])  # They keep their order among themselves.
@@ -34,17 +36,31 @@ def access_layout(cx: Context, op: Op) -> Layout:
     return access.coalesced(cx.count, own.register_mask(size))
 
 
-def pieces(cx: Context, op: Op, layout: Layout, *, once: bool) -> Iterator[tuple[list[int], Place]]:
+def pieces(
+    cx: Context, op: Op, layout: Layout, access: Access, *, once: bool
+) -> Iterator[tuple[list[int], Place]]:
     """The keys that each instruction covers, and where. With `once`, copies stay idle."""
-    tile, vector = accessed_tile(op), op.attrs["access"].vector_bits(layout)
+    tile, vector = accessed_tile(op), access.vector_bits(layout)
     keys = span(tuple(bit for bit in bits_of(layout.register_mask(tile.size)) if bit not in vector))
     enabled = cx.is_first_copy(layout) if once else cx.f.true
-    places = locate(
-        cx, op.kind, op.operands, tile.shape, layout, keys, op.attrs["check_bounds"], enabled
-    )
-    with _in_order(cx, op, layout):
-        for key, place in zip(keys, places, strict=True):
-            yield [key | inner for inner in span(vector)], place
+    request = Request(op.kind, op.operands, tile.shape, op.attrs["check_bounds"], enabled)
+    for key, place in zip(keys, locate(cx, request, layout, keys, sum(vector)), strict=True):
+        yield [key | inner for inner in span(vector)], place
+
+
+def _has_cut_vector(cx: Context, op: Op, layout: Layout) -> Reg:
+    """Whether the array may end inside one of this thread's vectors. Few threads have one."""
+    f, access, shape = cx.f, op.attrs["access"], accessed_tile(op).shape
+    axis, width = access.ragged_axis, 1 << len(access.vector_bits(layout))
+    if axis is None or width <= 1 << access.uncut:
+        return ~f.true
+    array, size = cx.array(op.operands[0]), accessed_tile(op).size
+    extent, index = array.extents[axis], op.operands[FIRST_INDEX[op.kind] + axis]
+    to_axis = Layout(axis_bits(shape, axis)).inverse(size)
+    first = f.resize(apply(layout.then(to_axis), cx.thread), extent.type, signed=False)
+    first += origin(cx, index, shape[axis], extent.type, array)
+    is_mine = f.compare("eq", extent & ~to_axis(layout.register_mask(size)), first)
+    return is_mine & f.compare("ne", extent & width - 1, 0)
 
 
 def scope_name(cx: Context, op: Op) -> str:
@@ -55,9 +71,11 @@ def scope_name(cx: Context, op: Op) -> str:
 
 
 @contextmanager
-def _in_order(cx: Context, op: Op, layout: Layout) -> Iterator[None]:
+def in_order(cx: Context, op: Op, layout: Layout) -> Iterator[None]:
     """A release is a barrier, a fence, then relaxed accesses. An acquire is the reverse."""
     f, module, order, array = cx.f, cx.module, op.attrs["order"], op.operands[0]
+    for x in op.operands[1:]:  # Converting an operand may add barriers, so it comes first.
+        cx.get(x, layout if size_of(x) > 1 else cx.everyone)
     scope = scope_name(cx, op) if order != "weak" else ""
     modern = cx.target.has("memory orders")
     fence = f"fence.acq_rel.{scope};" if modern else f"membar.{scope.replace('gpu', 'gl')};"
@@ -111,22 +129,31 @@ def agreed(cx: Context, op: Op, x: Fragment) -> Fragment:
 def _load(cx: Context, op: Op) -> Fragment:
     tile, layout = accessed_tile(op), access_layout(cx, op)
     type, once = register_type(tile.dtype), op.attrs["order"] != "weak"
+    keys, access = layout.registers(tile.size), op.attrs["access"]
     if op.kind is ops.gather:
-        regs = dict(cx.get(op.operands[2], layout).regs)
+        padding = cx.get(op.operands[2], layout).regs
     else:
-        regs = dict.fromkeys(
-            layout.registers(tile.size), constant(cx.f, tile.dtype, op.attrs["padding"])
-        )
-    for keys, place in pieces(cx, op, layout, once=once):
-        padding = packing.pack([regs[key] for key in keys])
-        name = f"ld{_qualifiers(cx, op)}{packing.access_suffix(type, len(keys))}"
-        code = f"{name} {packing.operand_list(0, len(padding))}, [${len(padding)}+{place.offset}];"
-        kind = "effect" if once else "read"
-        if place.inside is cx.f.true:
-            words = cx.f.asm(code, place.pointer, gives=[x.type for x in padding], kind=kind)
-        else:
-            words = cx.f.asm(code, place.pointer, updates=padding, kind=kind, when=place.inside)
-        regs.update(zip(keys, packing.unpack(words, type, len(keys)), strict=True))
+        padding = dict.fromkeys(keys, constant(cx.f, tile.dtype, op.attrs["padding"]))
+
+    def read(access: Access) -> list[Reg]:
+        regs: dict[int, Reg] = {}
+        for covered, place in pieces(cx, op, layout, access, once=once):
+            words = packing.pack([padding[key] for key in covered])
+            name = f"ld{_qualifiers(cx, op)}{packing.access_suffix(type, len(covered))}"
+            code = f"{name} {packing.operand_list(0, len(words))}, [${len(words)}+{place.offset}];"
+            kind = "effect" if once else "read"
+            if place.inside is cx.f.true:
+                words = cx.f.asm(code, place.pointer, gives=[x.type for x in words], kind=kind)
+            else:
+                words = cx.f.asm(code, place.pointer, updates=words, kind=kind, when=place.inside)
+            regs.update(zip(covered, packing.unpack(words, type, len(covered)), strict=True))
+        return packing.to_carry([regs[key] for key in keys])
+
+    with in_order(cx, op, layout):
+        wide = read(access)
+        cut = _has_cut_vector(cx, op, layout)
+        words = cx.f.branch(cut, lambda: read(access.without_cuts()), lambda: wide)
+    regs = dict(zip(keys, packing.from_carried(iter(words), type, len(keys)), strict=True))
     loaded = Fragment(layout, tile.size, regs)
     return cx.convert(agreed(cx, op, loaded) if once else loaded, cx.layout_of(op.result))
 
@@ -136,10 +163,16 @@ def _store(cx: Context, op: Op) -> None:
     if "strips" in op.attrs:
         store_by_tma(cx, op)
         return
-    layout = access_layout(cx, op)
+    layout, access = access_layout(cx, op), op.attrs["access"]
     x = cx.get(op.operands[1 if op.kind is ops.store else 2], layout)
-    for keys, place in pieces(cx, op, layout, once=True):
-        words = packing.pack([x.regs[key] for key in keys])
-        name = f"st{_qualifiers(cx, op)}{packing.access_suffix(x.type, len(keys))}"
-        code = f"{name} [$0+{place.offset}], {packing.operand_list(1, len(words))};"
-        cx.f.asm(code, place.pointer, *words, when=place.inside)
+
+    def write(access: Access) -> None:
+        for keys, place in pieces(cx, op, layout, access, once=True):
+            words = packing.pack([x.regs[key] for key in keys])
+            name = f"st{_qualifiers(cx, op)}{packing.access_suffix(x.type, len(keys))}"
+            code = f"{name} [$0+{place.offset}], {packing.operand_list(1, len(words))};"
+            cx.f.asm(code, place.pointer, *words, when=place.inside)
+
+    with in_order(cx, op, layout):
+        write(access)
+        cx.f.branch(_has_cut_vector(cx, op, layout), lambda: write(access.without_cuts()))

@@ -7,7 +7,7 @@ when every consumer warp has freed the slot. A cursor's phase flips each time it
 from functools import partial
 
 from tilec.codegen.layout.linear import span
-from tilec.codegen.lower.addresses import Place, locate
+from tilec.codegen.lower.addresses import Place, Request, locate
 from tilec.codegen.lower.context import Context, Module, lowers
 from tilec.codegen.lower.tma import load_by_tma
 from tilec.codegen.lower.values import SharedTile, register_type
@@ -150,16 +150,9 @@ def _copy(cx: Context, op: Op) -> None:
     vector = copy_bits(access, member.strips)
     layout = access.in_vectors(len(vector), cx.count)
     keys = span(tuple(bit for bit in bits_of(layout.register_mask(tile.size)) if bit not in vector))
-    sources = locate(
-        cx,
-        op.attrs["kind"],
-        operands,
-        member.type.shape,
-        layout,
-        keys,
-        op.attrs["check_bounds"],
-        cx.scalar(enabled),
-    )
+    kind, check_bounds = op.attrs["kind"], op.attrs["check_bounds"]
+    request = Request(kind, operands, member.type.shape, check_bounds, cx.scalar(enabled))
+    sources = locate(cx, request, layout, keys, sum(vector))
     size, first = access.itemsize << len(vector), cx.is_first_copy(layout)
 
     def issue(source: Place, address: Reg, offset: int) -> None:

@@ -43,6 +43,15 @@ class _Simplifier(Rewriter):
         if a.dtype.is_float and a.dtype.itemsize == 1 and PTX_TYPES[a.dtype] not in native:
             a, b = build.cast(a, dtypes.float16), build.cast(b, dtypes.float16)
         wide = build.cast(acc, dtypes.float32) if acc.dtype is dtypes.float16 else acc
+        if (
+            a.dtype.is_float
+            and a.dtype.itemsize == 1
+            and not op.attrs["fast"]
+            and wide.constant != 0
+        ):
+            # Tensor cores keep too few digits of these sums, so each product starts from zero.
+            product = ops.mma(a, b, build.full(0, wide.dtype, wide.shape), **op.attrs)
+            return build.cast(wide + product, acc.dtype)
         return build.cast(ops.mma(a, b, wide, **op.attrs), acc.dtype)
 
     def _fused(self, op: Op, operands: list[Value]) -> Value | None:

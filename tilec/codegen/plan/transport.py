@@ -30,7 +30,7 @@ def strips_for(tile: TileType, access: Access) -> Strips:
 def copy_bits(access: Access, strips: Strips) -> tuple[int, ...]:
     """The bits that one `cp.async` covers: adjacent in the array and in shared memory."""
     count = 0
-    while count < access.vector and access.order[count] == strips.order[count]:
+    while count < access.without_cuts().vector and access.order[count] == strips.order[count]:
         count += 1
     return access.order[:count]
 

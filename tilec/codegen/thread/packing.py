@@ -4,7 +4,8 @@ Packing what was just unpacked gives the original word back, so narrow elements 
 moved about stay in their words.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import ml_dtypes
 import numpy as np
@@ -114,6 +115,22 @@ def unpack(words: Sequence[Reg], type: str, count: int) -> list[Reg]:
         whole = f"<{count // len(words)} x {stored}>"
         found = [x for word in words for x in elements_of(bitcast(word, whole))]
     return [f.compare("ne", x, 0) for x in found] if type == "i1" else found
+
+
+def _packs(type: str, count: int) -> bool:
+    return type != "i1" and size_of(type) * count >= 4
+
+
+def to_carry(elements: Sequence[Reg]) -> list[Reg]:
+    """The registers in which elements cross a branch or a back edge."""
+    return pack(elements) if _packs(elements[0].type, len(elements)) else list(elements)
+
+
+def from_carried(regs: Iterator[Reg], type: str, count: int) -> list[Reg]:
+    """Take `count` elements from the front of `regs`."""
+    if not _packs(type, count):
+        return list(islice(regs, count))
+    return unpack(list(islice(regs, len(word_types(type, count)))), type, count)
 
 
 def access_suffix(type: str, count: int) -> str:

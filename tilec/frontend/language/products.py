@@ -60,7 +60,7 @@ def mma(x: Tile, y: Tile, /, acc: Tile, *, use_fast_acc: bool = False) -> Tile:
     if checks.flag(use_fast_acc, "use_fast_acc") and a.dtype not in _FLOAT8:
         raise TileTypeError(f"use_fast_acc is for 8-bit floats, not {a.dtype}")
     a, b = (broadcast(t, shape[:-2] + t.shape[-2:]) for t in (a, b))
-    return Tile(ops.mma(a.ir, b.ir, total.ir))
+    return Tile(ops.mma(a.ir, b.ir, total.ir, fast=bool(use_fast_acc)))
 
 
 @on_tile

@@ -174,4 +174,5 @@ extract = OpDef("extract", _infer_extract, _extract)
 reduce = OpDef("reduce", _infer_reduce, _reduce)
 scan = OpDef("scan", _infer_scan, _scan, defaults={"reverse": False})
 
-mma = OpDef("mma", _infer_mma, _mma)  # (a, b, acc) gives a @ b + acc.
+# (a, b, acc) gives a @ b + acc. With `fast`, sums of 8-bit floats may keep fewer digits.
+mma = OpDef("mma", _infer_mma, _mma, defaults={"fast": False})
