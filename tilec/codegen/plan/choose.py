@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tilec.codegen.layout.access import accessed_tile
-from tilec.codegen.layout.atoms import Atom, Product
+from tilec.codegen.layout.atoms import WARPGROUP_COLUMNS, Atom, Product
 from tilec.codegen.layout.linear import Layout
 from tilec.codegen.layout.shared import Strips
 from tilec.codegen.machine.ops import Member
@@ -82,6 +82,8 @@ def make_plan(survey: Survey, limits: Limits) -> Plan:
     # A store in a loop keeps its buffer while the ring runs on.
     kept = sum(strips.bytes for op, strips in stores.items() if survey.flow.loops_around(op))
     blocks, stages = _fit(survey, limits, uses, warps, demand, kept)
+    if stages == 1:  # Nothing runs ahead, so a load must not wait for a later one.
+        uses = group_loads(survey, members, by_role=by_role, early=False)
     ring_bytes = set_stages(survey, uses, stages)
     for use in uses:
         how = " and ".join(
@@ -160,9 +162,12 @@ def _fit(
         return max(min(hinted or 1, 64 // warps, REGISTERS_PER_SM // (32 * warps * demand)), 1), 1
     latency = max(load.attrs["latency"] or 0 for use in uses for load in use.loads)
     deepest = min(max(USUAL_STAGES, latency), limits.stages)
+    # ptxas refuses an instruction that does not fit the registers at entry, whatever a role takes.
+    widest = max(min(Product(op).n, WARPGROUP_COLUMNS) for op in survey.products) // 2 + 32
     for blocks in range(min(hinted or 2, 4), 0, -1):
         if uses[0].ring.by_role:
-            available = _share_registers(uses, warps, blocks).consumer
+            shares = _share_registers(uses, warps, blocks)
+            available = shares.consumer if shares.entry >= widest else 0
         else:
             available = REGISTERS_PER_SM // (32 * warps * blocks)
         room = chip.sm_shared_kb * 1024 // blocks - RESERVED_SHARED

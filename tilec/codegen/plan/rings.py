@@ -34,7 +34,9 @@ def _lay_out(members: dict[Op, Member], by_role: bool) -> tuple[dict[Op, Member]
     return placed, Ring(by_role, True in means, False in means, end, alignment)
 
 
-def group_loads(survey: Survey, members: dict[Op, Member], *, by_role: bool) -> list[RingUse]:
+def group_loads(
+    survey: Survey, members: dict[Op, Member], *, by_role: bool, early: bool = True
+) -> list[RingUse]:
     """In line, all that runs ahead in a loop is one ring. Otherwise a first reader has its own."""
     flow, position = survey.flow, survey.position
     groups: dict[Op | Block, list[Op]] = {}
@@ -45,7 +47,7 @@ def group_loads(survey: Survey, members: dict[Op, Member], *, by_role: bool) -> 
             next(op for op in (user, *flow.around(user)) if flow.block_of[op] is block)
             for user in survey.real_users(load.result)
         ]
-        ahead = not by_role and can_run_ahead(survey, load)
+        ahead = early and not by_role and can_run_ahead(survey, load)
         key = block if ahead else min(readers[load], key=position.__getitem__)
         if isinstance(key, Op) and key.attrs.get("overlaps"):  # It starts with the one before it.
             key = survey.products[survey.products.index(key) - 1]
