@@ -1,0 +1,87 @@
+"""Runs a kernel's adjoint on NumPy arrays, and compares it with central differences."""
+
+import numpy as np
+
+import tilec
+from tilec import frontend
+from tilec.autodiff import adjoint
+from tilec.runtime.arguments import read_arguments
+from tilec.runtime.parameters import map_views
+
+STEP = 1e-6
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape)
+
+
+def each(function, *leaves):
+    """Apply `function` to arrays, or along lists of arrays."""
+    return list(map(function, *leaves)) if isinstance(leaves[0], list) else function(*leaves)
+
+
+def flat(leaves):
+    parts = [x for leaf in leaves for x in (leaf if isinstance(leaf, list) else [leaf])]
+    return np.concatenate([np.ravel(x).astype(np.float64) for x in parts])
+
+
+class Problem:
+    """One launch, seen as a function from its float arrays before to the same arrays after."""
+
+    def __init__(self, kernel, grid, args, wrt=None):
+        call = read_arguments(kernel, args)
+        self.grid, self.ir = grid, frontend.build_ir(kernel, call.specs)
+        self.leaves = map_views(call.leaves, lambda view: view.numpy())
+        types = [getattr(x.type, "element", x.type) for x in self.ir.body.args]
+        self.floats = [i for i, t in enumerate(types) if hasattr(t, "ndim") and t.dtype.is_float]
+        self.wrt = self.floats if wrt is None else wrt
+        self.rng = np.random.default_rng(0)
+        self.weights = self._random(self.floats)
+
+    def _random(self, positions):
+        def like(x):
+            return self.rng.standard_normal(x.shape).astype(x.dtype)
+
+        return {i: each(like, self.leaves[i]) for i in positions}
+
+    def adjoint(self, **options):
+        axes = [axis for axis, extent in enumerate(self.grid) if extent > 1]
+        return adjoint(self.ir, self.wrt, axes, **options)
+
+    def arguments(self, derived):
+        buffers = [
+            each(lambda x, dtype=dtype: x.astype(dtype.numpy), self.weights[i])
+            for i, dtype in derived.buffers.items()
+        ]
+        return [*self.leaves, *buffers]
+
+    def gradients(self, device="interpreter", **options):
+        """The gradient of the sum of all float arrays, times `weights`, for each of `wrt`."""
+        derived, before = self.adjoint(**options), flat(self.leaves)
+        args = self.arguments(derived)
+        with tilec.device(device):
+            tilec.launch(None, self.grid, derived.kernel, args)
+        np.testing.assert_array_equal(flat(self.leaves), before)
+        found = dict(zip(derived.buffers, args[len(self.leaves) :], strict=True))
+        return [found[i] for i in self.wrt]
+
+    def _after(self, direction, step):
+        leaves = [each(lambda x: x.copy(), leaf) for leaf in self.leaves]
+        for i, change in direction.items():
+            leaves[i] = each(lambda x, d: np.array(x + step * d), leaves[i], change)
+        with tilec.device("interpreter"):
+            tilec.launch(None, self.grid, self.ir, leaves)
+        return flat(leaves[i] for i in self.floats)
+
+    def check(self, device="interpreter", **options):
+        gradients = flat(self.gradients(device, **options))
+        for _ in range(2):
+            direction = self._random(self.wrt)
+            change = (self._after(direction, STEP) - self._after(direction, -STEP)) / (2 * STEP)
+            terms = change * flat(self.weights.values())
+            error = abs(gradients @ flat(direction.values()) - terms.sum())
+            assert error <= 1e-7 * np.abs(terms).sum() + 1e-8, (error, terms.sum())
+
+
+def check(kernel, grid, *args, device="interpreter", **options):
+    Problem(kernel, grid, args).check(device, **options)

@@ -1,0 +1,91 @@
+"""Which values have a gradient: those on a path from a chosen input to a float that is stored.
+
+Comparisons, rounding and conversion to an integer are flat almost everywhere, so they end a path.
+A path that goes through the bits of a float is neither flat nor smooth, so it is refused.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+
+from tilec.autodiff.errors import refuse
+from tilec.ir import ops
+from tilec.ir.analysis.aliasing import Arrays
+from tilec.ir.analysis.flow import merges
+from tilec.ir.core import Effect, Kernel, Op, Value
+from tilec.ir.types import TileType
+
+FLAT = {ops.floor, ops.ceil, ops.lt, ops.le, ops.eq, ops.ne}
+
+
+def written_value(op: Op) -> Value:
+    """The tile that a store, a scatter or an atomic puts into memory."""
+    return op.operands[{ops.store: 1, ops.atomic_cas: 3}.get(op.kind, 2)]
+
+
+class Activity:
+    """Loads must see only the first contents of arrays, as they do after `forward_stores`."""
+
+    def __init__(self, kernel: Kernel, wrt: Collection[int]) -> None:
+        arrays, args = Arrays(kernel), kernel.body.args
+        inputs = {args[i] for i in wrt}
+        edges = [edge for op in kernel.body.walk() for edge in _edges(op)]
+        self.loads = {  # Those that may read an input.
+            op
+            for op in arrays.accesses
+            if op.kind.effect is Effect.READ and inputs & arrays.roots.get(op.operands[0], set())
+        }
+        writes = [op for op in arrays.writes if op.operands[0].dtype.is_float]
+        varied = _reachable((op.result for op in self.loads), edges)
+        useful = _reachable(map(written_value, writes), [(b, a) for a, b in edges])
+        self.values = varied & useful
+        targets = {
+            root
+            for op in writes
+            if written_value(op) in varied
+            for root in arrays.roots.get(op.operands[0], ())
+        }
+        # The positions of the parameters whose final contents depend on an input.
+        self.outputs = {i for i, value in enumerate(args) if value in targets}
+        for op in kernel.body.walk():
+            if op.kind is ops.bitcast and op.result in self.values:
+                reason = "a result depends on the bits of a float, which have no derivative"
+                raise refuse(op, reason, "use arithmetic instead of bitcast")
+            if op.kind is ops.scratch:
+                raise refuse(op, "it keeps values in a scratch array")
+
+    def __contains__(self, value: Value) -> bool:
+        return value in self.values
+
+
+def _edges(op: Op) -> Iterator[tuple[Value, Value]]:
+    """Pairs in which a small change of the first value may move the second."""
+    if op.kind is ops.reduce or op.kind is ops.scan:
+        combiner, count = op.blocks[0], len(op.operands)
+        for i, sources in enumerate(zip(op.operands, combiner.results, strict=True)):
+            for target in (op.results[i], *combiner.args[i::count]):
+                yield from ((source, target) for source in sources)
+    elif op.blocks:
+        yield from ((x, name) for names, put in merges(op) for name in names for x in put)
+    elif op.kind is ops.gather:
+        yield op.operands[2], op.result
+    elif not op.kind.effect and isinstance(op.result.type, TileType) and not _is_flat(op):
+        data = op.operands[:1] if op.kind is ops.extract else op.operands
+        yield from ((x, op.result) for x in data)
+
+
+def _is_flat(op: Op) -> bool:
+    if op.kind is ops.cast and not op.result.dtype.is_float:
+        return op.operands[0].dtype.is_float or op.result.dtype.kind == "bool"
+    return op.kind in FLAT
+
+
+def _reachable(starts: Iterable[Value], edges: Iterable[tuple[Value, Value]]) -> set[Value]:
+    successors = defaultdict(list)
+    for source, target in edges:
+        successors[source].append(target)
+    found, pending = set(), list(starts)
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            pending += successors[value]
+    return found

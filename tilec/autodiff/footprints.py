@@ -1,0 +1,244 @@
+"""Proves that two accesses to one array touch different elements.
+
+Along each axis of the array, an access covers a `Span`: a sum of scalar terms, plus a bounded part
+that depends on the position in the tile. `gather(x, bid(0) * 128 + arange(128))` and
+`load(x, bid(0), 128)` both have the span `128 * bid + [0, 128)`.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from tilec.ir import ops
+from tilec.ir.analysis.flow import Flow, is_loop, nested
+from tilec.ir.core import Kernel, Op, Value
+from tilec.ir.types import ArrayType
+
+T = TypeVar("T")
+# A scalar, or a loop, which stands for the number of its trip.
+Atom = Value | Op
+
+
+def _sum(a: dict[T, int], b: dict[T, int]) -> dict[T, int]:
+    return {key: n for key in a | b if (n := a.get(key, 0) + b.get(key, 0))}
+
+
+@dataclass(frozen=True)
+class Span:
+    """`offset`, plus each atom and each coordinate in the tile times its factor."""
+
+    offset: int = 0
+    terms: dict[Atom, int] = field(default_factory=dict)
+    lanes: dict[int, int] = field(default_factory=dict)  # By the axis of the tile.
+
+    def __add__(self, other: "Span") -> "Span":
+        terms, lanes = _sum(self.terms, other.terms), _sum(self.lanes, other.lanes)
+        return Span(self.offset + other.offset, terms, lanes)
+
+    def __mul__(self, factor: int) -> "Span":
+        terms = {atom: n * factor for atom, n in self.terms.items()}
+        lanes = {axis: n * factor for axis, n in self.lanes.items()}
+        return Span(self.offset * factor) + Span(0, terms, lanes)
+
+    def bounds(self, shape: Sequence[int]) -> tuple[int, int]:
+        """The first element and the one past the last, apart from the terms."""
+        reaches = [n * (shape[axis] - 1) for axis, n in self.lanes.items()]
+        low, high = sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches)
+        return self.offset + low, self.offset + high + 1
+
+    def reveals_lanes(self, shape: Sequence[int]) -> bool:
+        """Whether each factor steps over all that the smaller ones reach."""
+        reach = 0
+        for step, extent in sorted((abs(n), shape[axis]) for axis, n in self.lanes.items()):
+            if step <= reach:
+                return False
+            reach += step * (extent - 1)
+        return True
+
+
+def is_window(op: Op) -> bool:
+    return op.kind is ops.load or op.kind is ops.store
+
+
+def tile_shape(op: Op) -> tuple[int, ...]:
+    return op.result.shape if op.kind is ops.load else op.operands[1].shape
+
+
+def indices(op: Op, operands: Sequence[Value]) -> Sequence[Value]:
+    """Those of an access's `operands` that index the array."""
+    assert isinstance(op.operands[0].type, ArrayType)
+    return operands[len(operands) - op.operands[0].type.ndim :]
+
+
+def increment(loop: Op, channel: int) -> int | None:
+    """The constant that each trip adds to a carried integer. `channel` counts from the end."""
+    current, step = loop.blocks[-1].args[channel], loop.blocks[-1].results[channel].producer
+    if step is None or step.kind not in (ops.add, ops.sub) or not current.dtype.is_integer:
+        return None
+    a, b = step.operands
+    if step.kind is ops.add and b is current:
+        a, b = b, a
+    if a is not current or b.constant is None or current.dtype.bitwidth < 32:
+        return None
+    return int(b.constant if step.kind is ops.add else -b.constant)
+
+
+class Footprints:
+    def __init__(self, kernel: Kernel) -> None:
+        self.flow = Flow(kernel.body)
+        self._spans: dict[Value, Span | None] = {}
+        self._inner: dict[Op, set[Value]] = {}  # What may change from trip to trip of a loop.
+        self._counters: dict[Op, Atom] = {}  # For each loop, an atom that rises with every trip.
+        for op in self.flow.ops:  # In program order, so that no chain of ops recurses.
+            if is_loop(op):
+                self._enter(op)
+            elif len(op.results) == 1 and op.kind in _AFFINE and op.result.dtype.is_integer:
+                self._spans[op.result] = self._affine(op) or _atom(op.result)
+
+    def _span(self, value: Value) -> Span | None:
+        return self._spans.get(value) or _atom(value)
+
+    def _enter(self, loop: Op) -> None:
+        within = list(nested(loop))
+        self._inner[loop] = {x for op in within if is_loop(op) for b in op.blocks for x in b.args}
+        self._inner[loop] |= {x for op in within if op.kind.effect for x in op.results}
+        self._counters[loop], body = loop, loop.blocks[-1]
+        steps = [
+            (body.args[i], loop.operands[i], increment(loop, i))
+            for i in range(-len(loop.results), 0)
+        ]
+        if loop.kind is ops.for_ and loop.operands[2].constant is None:
+            self._counters[loop] = body.args[0]
+        elif loop.kind is ops.for_:
+            steps.append((body.args[0], loop.operands[0], loop.operands[2].constant))
+        for value, first, step in steps:
+            if step and (start := self._span(first)):
+                self._spans[value] = start + Span(0, {loop: step})
+
+    def _affine(self, op: Op) -> Span | None:
+        if op.result.dtype.bitwidth < 32:  # Narrow integers may well wrap.
+            return None
+        if op.kind is ops.constant:
+            return Span(op.attrs["value"])
+        if op.kind is ops.iota:
+            return Span(lanes={0: 1})
+        source = op.operands[0]
+        if not source.dtype.is_integer or source.dtype.bitwidth > op.result.dtype.bitwidth:
+            return None
+        a, b = self._span(source), self._span(op.operands[-1])
+        if a is None or b is None:
+            return None
+        if op.kind is ops.add or op.kind is ops.sub:
+            return a + b * (1 if op.kind is ops.add else -1)
+        if op.kind is ops.mul:
+            return (
+                a * b.offset
+                if b == Span(b.offset)
+                else b * a.offset
+                if a == Span(a.offset)
+                else None
+            )
+        if op.kind is ops.reshape and a.lanes:
+            old, new = (
+                [(i, n) for i, n in enumerate(x.shape) if n > 1] for x in (source, op.result)
+            )
+            if [n for _, n in old] != [n for _, n in new]:
+                return None
+            moved = {i: j for (i, _), (j, _) in zip(old, new, strict=True)}
+            return replace(a, lanes={moved[i]: n for i, n in a.lanes.items() if i in moved})
+        return a
+
+    def spans(self, access: Op) -> list[Span | None]:
+        """One for each axis of the array, or None where the index is not understood."""
+        found = [self._span(index) for index in indices(access, access.operands)]
+        if not is_window(access):
+            return found
+        steps, shape = access.attrs["steps"], tile_shape(access)
+        return [
+            span and span * steps[axis] + Span(lanes={axis: 1} if shape[axis] > 1 else {})
+            for axis, span in enumerate(found)
+        ]
+
+    def is_distinct(self, access: Op) -> bool:
+        """Whether no two elements of the tile share an address."""
+        shape = tile_shape(access)
+        spans = [span for span in self.spans(access) if span and span.reveals_lanes(shape)]
+        return all(n == 1 or any(i in span.lanes for span in spans) for i, n in enumerate(shape))
+
+    def is_steady(self, atoms: Sequence[Atom], loop: Op) -> bool:
+        """Whether `atoms` are the same in every trip of `loop`."""
+        if any(
+            atom is loop or loop in self.flow.around(atom) for atom in atoms if isinstance(atom, Op)
+        ):
+            return False
+        sources = self.flow.sources(atom for atom in atoms if isinstance(atom, Value))
+        return sources.isdisjoint(self._inner[loop])
+
+    def apart(self, earlier: Op, later: Op, loop: Op | None = None, trips: int = 1) -> bool:
+        """Whether `later` misses what `earlier` touched `trips` or more trips of `loop` before.
+
+        With no loop, both run in the same trip of every loop that holds them both.
+        """
+        for a, b in zip(self.spans(earlier), self.spans(later), strict=True):
+            if a is None or b is None or a.terms != b.terms:
+                continue
+            rest = dict(a.terms)
+            step = rest.pop(self._counters[loop], 0) if loop else 0
+            if loop and not self.is_steady(list(rest), loop):
+                continue
+            (low, high), (start, end) = a.bounds(tile_shape(earlier)), b.bounds(tile_shape(later))
+            below, above = high - step * trips <= start, low - step * trips >= end
+            if (below and step >= 0) or (above and step <= 0):
+                return True
+        return False
+
+    def blocks_apart(self, accesses: Sequence[Op], grid_axis: int) -> bool:
+        """Whether blocks that differ along `grid_axis` never touch one element."""
+        for column in zip(*map(self.spans, accesses), strict=True):
+            spans = [
+                span for span in column if span and column[0] and span.terms == column[0].terms
+            ]
+            if len(spans) < len(accesses):
+                continue
+            lows, highs = zip(*map(Span.bounds, spans, map(tile_shape, accesses)), strict=True)
+            changing = [item for item in spans[0].terms.items() if not self._is_uniform(item[0])]
+            match changing:
+                case [(Value(producer=Op(kind=ops.bid, attrs={"axis": axis})), step)]:
+                    if axis == grid_axis and max(highs) - min(lows) <= abs(step):
+                        return True
+        return False
+
+    def _is_uniform(self, atom: Atom) -> bool:
+        """Whether it is the same in every block, and at all times."""
+        if isinstance(atom, Op) or not self._is_fixed(atom):
+            return False
+        makers = [x.producer for x in self.flow.sources([atom]) if x.producer]
+        return not any(op.kind is ops.bid or op.kind.effect for op in makers)
+
+    def _is_fixed(self, atom: Atom) -> bool:
+        return all(self.is_steady([atom], loop) for loop in self._inner)
+
+    def grid_of(self, access: Op) -> Hashable | None:
+        """Accesses with equal grids can meet only at equal positions in their tiles."""
+        shape, key = tile_shape(access), []
+        for span in self.spans(access):
+            if span is None:
+                return None
+            low, high = span.bounds(shape)
+            width = high - low
+            shifts = frozenset((atom, n % width) for atom, n in span.terms.items() if n % width)
+            if not all(self._is_fixed(atom) for atom, _ in shifts):
+                return None
+            key.append((frozenset(span.lanes.items()), shifts, span.offset % width))
+        steps = access.attrs.get("steps")
+        return (access.operands[0], shape, steps, *key) if self.is_distinct(access) else None
+
+
+_AFFINE = {
+    *(ops.constant, ops.iota, ops.add, ops.sub, ops.mul),
+    *(ops.cast, ops.assume, ops.reshape, ops.broadcast),
+}
+
+
+def _atom(value: Value) -> Span | None:
+    return None if value.shape else Span(0, {value: 1})

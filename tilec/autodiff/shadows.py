@@ -1,0 +1,90 @@
+"""Gives each array that has a gradient a *shadow*: the same view of its gradient buffer.
+
+Shadows follow their arrays through slices, lists, branches and loops, as ordinary values.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilec.ir import ops
+from tilec.ir.analysis.aliasing import Arrays
+from tilec.ir.core import Block, Builder, Kernel, Op, Param, Value
+from tilec.ir.dtypes import DType
+from tilec.ir.rewrite import Rewriter
+from tilec.ir.types import ArrayFacts, ArrayType, ListType, TileType, Type
+
+
+def with_companions(kernel: Kernel, positions: set[int]) -> set[int]:
+    """Add the parameters that share a variable with one of these, as they need a shadow too."""
+    args, groups = kernel.body.args, set(Arrays(kernel).roots.values())
+    chosen = {args[i] for i in positions}
+    while more := {x for group in groups if group & chosen for x in group} - chosen:
+        chosen |= more
+    return {i for i, x in enumerate(args) if x in chosen}
+
+
+def add_shadows(kernel: Kernel, buffers: dict[int, DType]) -> tuple[Kernel, dict[Value, Value]]:
+    """The kernel with a parameter for each buffer, and the shadow of each of its arrays."""
+    old_args = kernel.body.args
+    shadower = _Shadower(Arrays(kernel), {old_args[i]: dtype for i, dtype in buffers.items()})
+    args = [Value(x.type) for x in old_args]
+    body, params = Block(list(args)), list(kernel.params)
+    for i, dtype in buffers.items():
+        type = _retyped(args[i].type, dtype)
+        body.args.append(shadower.shadows.setdefault(args[i], Value(type)))
+        element = type.element if isinstance(type, ListType) else type
+        params.append(Param(f"grad_{params[i].name}", ArrayFacts.unknown(element)))
+    with Builder(body):
+        shadower.inline(kernel.body, args)
+    return Kernel(kernel.name, params, body), shadower.shadows
+
+
+def _retyped(type: Type, dtype: DType) -> ArrayType | ListType:
+    assert not isinstance(type, TileType)
+    if isinstance(type, ListType):
+        return ListType(replace(type.element, dtype=dtype))
+    return replace(type, dtype=dtype)
+
+
+class _Shadower(Rewriter):
+    def __init__(self, arrays: Arrays, buffers: dict[Value, DType]) -> None:
+        super().__init__()
+        self.types = {
+            value: _retyped(value.type, buffers[root])
+            for value, roots in arrays.roots.items()
+            for root in roots & buffers.keys()
+        }
+        self.shadows: dict[Value, Value] = {}
+
+    def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        # Counted from the end, where the values of a loop's variables line up.
+        channels = [i for i in range(-len(op.results), 0) if op.results[i] in self.types]
+        if op.blocks and channels:
+            return self._merge(op, operands, channels)
+        results = self.clone(op, operands).results
+        if channels:
+            self.shadows[results[0]] = op.kind(self.shadows[operands[0]], *operands[1:], **op.attrs)
+        return results
+
+    def _merge(self, op: Op, operands: list[Value], channels: list[int]) -> Sequence[Value]:
+        types = {i: self.types[op.results[i]] for i in channels}
+
+        def extended(values: list[Value]) -> list[Value]:
+            """An array that stands on a path that never reads it has no shadow."""
+            found = [self.shadows.get(values[i]) or ops.undefined(type=types[i]) for i in channels]
+            return values + found
+
+        is_branch, blocks = op.kind is ops.if_, []
+        for old in op.blocks:
+            args = [Value(x.type) for x in old.args]
+            if not is_branch:
+                self.shadows.update((args[i], Value(types[i])) for i in channels)
+            blocks.append(new := Block(args if is_branch else extended(args)))
+            with Builder(new):
+                new.results = self.inline(old, args)
+                if is_branch or old is op.blocks[-1]:
+                    new.results = extended(new.results)
+        merged = op.kind.emit(*(operands if is_branch else extended(operands)), blocks=blocks)
+        results, extra = merged.results[: len(op.results)], merged.results[len(op.results) :]
+        self.shadows.update(zip((results[i] for i in channels), extra, strict=True))
+        return results
