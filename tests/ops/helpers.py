@@ -1,0 +1,35 @@
+"""PyTorch in float64 is the oracle of every operation."""
+
+import pytest
+import torch
+
+long = pytest.mark.long
+TOLERANCES = {
+    torch.float64: 1e-12,
+    torch.float32: 2e-5,
+    torch.float16: 2e-3,
+    torch.bfloat16: 1.6e-2,
+    torch.float8_e4m3fn: 0.07,
+    torch.float8_e5m2: 0.13,
+}
+
+
+def noise(*shape, dtype=torch.float16, seed=0):
+    generator = torch.Generator().manual_seed(seed + sum(shape))
+    return torch.randn(shape, generator=generator, dtype=torch.float64).to(dtype)
+
+
+def exact(*tensors):
+    """Leaves in float64 with the same values."""
+    return [None if x is None else x.double().detach().requires_grad_() for x in tensors]
+
+
+def assert_close(found, expected, dtype=None, slack=1):
+    """Within a rounding of each element, or of a typical one where terms have cancelled."""
+    assert found.shape == expected.shape and found.dtype == (dtype or found.dtype)
+    tolerance, expected = TOLERANCES[found.dtype] * slack, expected.detach()
+    typical = expected.nan_to_num(0, 0, 0).square().mean().sqrt().nan_to_num().item()
+    floor = min(tolerance, 2e-2) * typical + max(
+        torch.finfo(found.dtype).smallest_normal * tolerance, 1e-14
+    )
+    torch.testing.assert_close(found.double(), expected, rtol=tolerance, atol=floor, equal_nan=True)

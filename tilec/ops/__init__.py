@@ -1,0 +1,18 @@
+"""Ready-made operations on NumPy, torch and JAX arrays. Each is an ordinary tile kernel.
+
+`kernels` holds the kernels. The other modules plan them (`plan`), and run the plans (`execute`).
+"""
+
+from tilec.ops.attending import attention
+from tilec.ops.products import matmul
+from tilec.ops.rowwise import layer_norm, rms_norm, softmax
+from tilec.ops.tuner import tuning
+
+__all__ = [
+    "attention",
+    "layer_norm",
+    "matmul",
+    "rms_norm",
+    "softmax",
+    "tuning",
+]

@@ -1,0 +1,47 @@
+"""Checks that the operations share. Each error gives the values that were passed."""
+
+import math
+import numbers
+import operator
+from collections.abc import Collection
+from typing import Any
+
+from tilec.ir import dtypes
+from tilec.ir.dtypes import DType
+from tilec.ops.refs import Ref
+from tilec.runtime import TileArgumentError
+
+FLOATS = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
+FLOAT8 = (dtypes.float8_e4m3fn, dtypes.float8_e5m2)
+
+
+def one_dtype(operation: str, legal: Collection[DType], **arrays: Ref | None) -> DType:
+    """The dtype that all the arrays have."""
+    given = {name: x.dtype if x else None for name, x in arrays.items()}
+    first = next(iter(given.values()))
+    if first is None or first not in legal or len(set(given.values())) > 1:
+        found = " and ".join(f"{name} is {dtype}" for name, dtype in given.items())
+        wanted = "arrays of one dtype" if len(given) > 1 else "a dtype"
+        raise TileArgumentError(
+            f"{operation} needs {wanted} out of {', '.join(map(str, legal))}, but {found}"
+        )
+    return first
+
+
+def same_shape(operation: str, name: str, array: Ref, shape: tuple[int, ...]) -> None:
+    if array.shape != shape:
+        raise TileArgumentError(f"{operation} needs {name} of shape {shape}, not {array.shape}")
+
+
+def integer(name: str, value: Any, least: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TileArgumentError(f"{name} must be an integer, not {value!r}")
+    if least is not None and operator.index(value) < least:
+        raise TileArgumentError(f"{name} must be at least {least}, not {value}")
+    return operator.index(value)
+
+
+def number(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise TileArgumentError(f"{name} must be a finite number, not {value!r}")
+    return float(value)

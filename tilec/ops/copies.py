@@ -1,0 +1,59 @@
+"""Steps of a plan that only move data: copy, clear, and add up partial results."""
+
+import math
+
+from tilec.ops.kernels import copy as kernels
+from tilec.ops.plan import Builder
+from tilec.ops.refs import Ref
+from tilec.ops.tiling import count_tiles, cover
+
+TILE_SIZE, MOST_PARTS_AT_ONCE = 2048, 16
+
+
+def add_up(builder: Builder, parts: Ref, out: Ref) -> None:
+    """`out = parts.sum(axis=0)`. Where `out` is larger than a part, it gets zeros."""
+    order = [axis for axis in out.order if out.shape[axis] != 1 or parts.shape[axis + 1] != 1]
+    unit = [axis for axis in range(out.ndim) if axis not in order]
+    out = out.permute(*unit, *order)[(0,) * len(unit)]
+    parts = parts.permute(0, *(axis + 1 for axis in unit + order))[(slice(None), *[0] * len(unit))]
+    parts, out = _merged(parts, out) if order else (parts[:, None], out[None])
+
+    # Grow the tile along the fastest axes of both sides in turn, so that both are coalesced.
+    depth, tile = cover(parts.shape[0], most=MOST_PARTS_AT_ONCE), [1] * out.ndim
+    sides = (out.order, [axis - 1 for axis in parts.order if axis])
+    for turn in range(int(math.log2(TILE_SIZE // depth))):
+        short = [axis for axis in sides[turn % 2] if tile[axis] < out.shape[axis]]
+        if short:
+            tile[short[-1]] *= 2
+    builder.launch(kernels.add_up, count_tiles(out.shape, tile), parts, out, (depth, *tile))
+
+
+def _merged(parts: Ref, out: Ref) -> tuple[Ref, Ref]:
+    """Join neighbouring axes where both arrays allow, so that tiles waste less at the edges."""
+    for axis in reversed(range(out.ndim - 1)):
+        if parts.shape[axis + 1 : axis + 3] == out.shape[axis : axis + 2]:
+            source, target = _joined(parts, axis + 1), _joined(out, axis)
+            if source and target:
+                parts, out = source, target
+    return parts, out
+
+
+def _joined(ref: Ref, axis: int) -> Ref | None:
+    shape = ref.shape
+    return ref.try_reshape(*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])
+
+
+def copy(builder: Builder, source: Ref, out: Ref) -> None:
+    add_up(builder, source[None], out)
+
+
+def clear(builder: Builder, out: Ref) -> None:
+    add_up(builder, out[None][:0], out)
+
+
+def reshaped(builder: Builder, source: Ref, *shape: int) -> Ref:
+    """A view if there is one, and otherwise a copy."""
+    if view := source.try_reshape(*shape):
+        return view
+    copy(builder, source, dense := builder.empty(source.shape, source.dtype))
+    return dense.reshape(*shape)

@@ -1,0 +1,66 @@
+"""Helpers that several kernels use."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tilec as ct
+
+LOG2_E = math.log2(math.e)
+
+Int = ct.Constant[int]
+Flag = ct.Constant[bool]
+Shape = ct.Constant[tuple[int, ...]]
+Index = tuple[Any, ...]  # A scalar or a tile for each axis.
+Pieces = Callable[[int], ct.Tile]  # The j-th tile of a row.
+
+
+def accumulator(dtype: ct.DType) -> ct.DType:
+    """The dtype in which to add up values of `dtype`."""
+    return ct.float64 if dtype == ct.float64 else ct.float32
+
+
+def widened(tile: ct.Tile) -> ct.Tile:
+    return tile.astype(accumulator(tile.dtype))
+
+
+def exp2(x: ct.Tile) -> Any:
+    """In float32 this is one instruction, and `exp` is not."""
+    return ct.exp2(x, flush_to_zero=x.dtype == ct.float32)
+
+
+def unravel(number: Any, extents: Index) -> Index:
+    """The coordinates of an element in row-major order. Past the end, the first is too large."""
+    found: Index = ()
+    for extent in ct.static_iter(extents[:0:-1]):
+        number, found = number // extent, (number % extent, *found)
+    return (number, *found) if len(extents) else ()
+
+
+def tiles_along(extents: Index, sides: tuple[int, ...]) -> Index:
+    return tuple(ct.cdiv(extents[i], sides[i]) for i in ct.static_iter(range(len(sides))))
+
+
+def share(steps: Any) -> tuple[Any, Any]:
+    """This block's range of the steps of a sum, which axis 1 of the grid shares out."""
+    each = ct.cdiv(steps, ct.num_blocks(1))
+    return ct.bid(1) * each, min((ct.bid(1) + 1) * each, steps)
+
+
+def held_if(whole: bool, piece: Pieces) -> Pieces:
+    """If one piece is the whole row, read it now and keep it. Otherwise read each when asked."""
+    if not whole:
+        return piece
+    held = piece(0)
+    return lambda j: held
+
+
+def load_matrix(array: ct.Array, index: Index, rows: int, cols: int) -> ct.Tile:
+    """A tile of the last two axes. Dropping the unit axes is free: it folds into the load."""
+    units = ct.static_eval((1,) * (array.ndim - 2))
+    return ct.load(array, index, (*units, rows, cols)).reshape((rows, cols))
+
+
+def store_matrix(array: ct.Array, index: Index, tile: ct.Tile) -> None:
+    units = ct.static_eval((1,) * (array.ndim - 2))
+    ct.store(array, index, tile.astype(array.dtype).reshape((*units, *tile.shape)))

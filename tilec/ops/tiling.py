@@ -1,0 +1,74 @@
+"""Arithmetic that planners use to choose tile sizes."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from tilec.ir import dtypes
+from tilec.ir.dtypes import DType
+from tilec.ops.plan import Target
+
+# The rows and columns of a product's tile, and the bytes along K of one step, for tuning to try.
+PRODUCT_TILES = ((128, 256, 128), (128, 128, 128), (128, 128, 64), (128, 64, 128), (64, 64, 128))
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def cover(n: int, least: int = 1, most: int = 2**62) -> int:
+    """The smallest power of two that holds `n`, brought within the limits."""
+    return max(min(1 << max(n - 1, 0).bit_length(), most), least)
+
+
+def count_tiles(shape: Iterable[int], tile: Iterable[int]) -> int:
+    return math.prod(cdiv(n, side) for n, side in zip(shape, tile, strict=True))
+
+
+def fill(shape: Sequence[int], order: Iterable[int], size: int) -> tuple[int, ...]:
+    """A tile of at most `size` elements that covers as much as it can of each axis in turn."""
+    tile = [1] * len(shape)
+    for axis in order:
+        tile[axis] = cover(shape[axis], most=size // math.prod(tile))
+    return tuple(tile)
+
+
+def operand_dtype(dtype: DType, tf32: bool, target: Target) -> DType:
+    """What the tensor cores are given. float16 holds every 8-bit float exactly."""
+    if dtype.itemsize == 1 and target.sm < 89:
+        return dtypes.float16
+    return dtypes.tfloat32 if tf32 and dtype is dtypes.float32 else dtype
+
+
+def product_tiles(
+    m: int, n: int, k: int, batch: int, operand: DType, target: Target
+) -> list[tuple[int, int, int]]:
+    """Candidates for the tile of an (m, k) by (k, n) product, with the likely best first."""
+    tensor_cores = target.sm >= 75 and operand not in (dtypes.float32, dtypes.float64)
+    narrow = 1 if tensor_cores else 2  # FMA holds its operands in registers too.
+    least_k = 32 // operand.itemsize
+    tiles = [
+        (
+            cover(m, 16, rows // (2 if operand is dtypes.float64 else 1)),
+            cover(n, 8, cols // narrow),
+            cover(k, least_k, depth // operand.itemsize // narrow),
+        )
+        for rows, cols, depth in PRODUCT_TILES
+    ]
+
+    def cost(tile: tuple[int, int, int]) -> float:
+        """The work of the busiest multiprocessor. Loads weigh on small tiles."""
+        rows, cols, _ = tile
+        turns = cdiv(batch * count_tiles((m, n), (rows, cols)), target.multiprocessors)
+        # The widest tile leaves room for few stages, except with sm_90's shared memory.
+        crowded = 1.2 if cols > 128 and target.sm != 90 else 1
+        return turns * (rows * cols + 32 * (rows + cols)) * crowded
+
+    return sorted(dict.fromkeys(tiles), key=cost)
+
+
+def count_splits(blocks: int, steps: int, target: Target, least_steps: int = 4) -> int:
+    """Into how many parts to cut a sum of `steps`, so that too few blocks become enough."""
+    if not 0 < 2 * blocks <= target.multiprocessors or steps < 2 * least_steps:
+        return 1
+    wanted = min(2 * target.multiprocessors // blocks, steps // least_steps)
+    return cdiv(steps, cdiv(steps, wanted))  # None is left empty.

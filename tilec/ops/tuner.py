@@ -1,0 +1,54 @@
+"""Searches a call's tile sizes on request, and keeps the winner in the cache."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+
+from tilec.ops.plan import Call, Launch, Plan
+from tilec.runtime import cache
+from tilec.tune import exhaustive_search
+from tilec.version import __version__
+
+_on = ContextVar("tuning", default=False)
+_found: dict[Call, str] = {}  # This process's results, which hold even with the cache off.
+
+
+@contextlib.contextmanager
+def tuning() -> Iterator[None]:
+    """Inside this block, an operation first times each of its candidate tile sizes.
+
+    The fastest is stored, and serves every later call with the same shapes, strides, dtypes and
+    options on the same model of GPU, in any process.
+    """
+    token = _on.set(True)
+    try:
+        yield
+    finally:
+        _on.reset(token)
+
+
+def is_on() -> bool:
+    return _on.get()
+
+
+def _key(call: Call) -> str:
+    return cache.digest(str(call), __version__)
+
+
+def stored_choice(call: Call) -> str | None:
+    return _found.get(call) or (cache.read("tuning", _key(call)) or b"").decode() or None
+
+
+def search(call: Call, bind: Callable[[Plan], Sequence[Launch]]) -> None:
+    """`bind` gives a plan's launches on real arrays."""
+    if stored_choice(call) is None and len(choices := call.plan().choices) > 1:
+        best = min(choices, key=lambda choice: sum(map(_microseconds, bind(call.plan(choice)))))
+        _found[call] = best
+        cache.write("tuning", _key(call), best.encode())
+
+
+def _microseconds(launch: Launch) -> float:
+    result = exhaustive_search(
+        [launch], None, lambda x: x.grid, launch.kernel, lambda x: x.args, quiet=True
+    )
+    return result.best.mean_us
