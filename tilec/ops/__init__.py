@@ -4,12 +4,16 @@
 """
 
 from tilec.ops.attending import attention
+from tilec.ops.convolution.directions import conv, conv_backward_data, conv_backward_weight
 from tilec.ops.products import matmul
 from tilec.ops.rowwise import layer_norm, rms_norm, softmax
 from tilec.ops.tuner import tuning
 
 __all__ = [
     "attention",
+    "conv",
+    "conv_backward_data",
+    "conv_backward_weight",
     "layer_norm",
     "matmul",
     "rms_norm",

@@ -1,0 +1,110 @@
+"""`conv` and its two gradients: the checks and allocations that come before any kernel."""
+
+from typing import Any
+
+from tilec.ops import checks, copies
+from tilec.ops.convolution import reference, tuned
+from tilec.ops.convolution.layouts import Layout
+from tilec.ops.convolution.problem import Problem
+from tilec.ops.convolution.settings import MAX_BYTES, Settings, integers
+from tilec.ops.execute import apply
+from tilec.ops.plan import Builder
+from tilec.ops.refs import Ref
+from tilec.runtime import TileArgumentError
+
+DTYPES = checks.FLOATS + checks.FLOAT8
+
+
+def conv(
+    x: Any,
+    w: Any,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    layout: str | None = None,
+    max_bytes: int = MAX_BYTES,
+    reference: bool = False,
+    tf32: bool = False,
+) -> Any:
+    """Grouped convolution in 1, 2 or 3 dimensions, as `torch.nn.functional.conv2d` defines it.
+
+    Args:
+        x: (batch, channels, *image), with any strides.
+        w: (filters, channels // groups, *taps).
+        stride: One integer, or one for each axis of the image. So is `dilation`.
+        padding: The same, and an axis may have a pair, (before, after).
+        groups: How many independent convolutions share out the channels and the filters.
+        layout: Names another order of the axes, such as "NHWC", "NHWGC", "GNHWC" or "NGCHW".
+        max_bytes: A larger input or output is done in pieces.
+        reference: Use slow, plain kernels, to check the others on the device.
+        tf32: Let float32 inputs be rounded to 10 bits of fraction, to use tensor cores.
+    """
+    settings = Settings(stride, padding, dilation, groups, layout, max_bytes, reference, tf32)
+    return apply(plan_conv, (x, w), settings=settings)[0]
+
+
+def conv_backward_data(grad: Any, w: Any, input_shape: Any, **options: Any) -> Any:
+    """The gradient of `conv`'s input, from that of its result. The options are `conv`'s."""
+    shape, settings = _shape("input_shape", input_shape), Settings(**options)
+    return apply(plan_conv_backward_data, (grad, w), input_shape=shape, settings=settings)[0]
+
+
+def conv_backward_weight(x: Any, grad: Any, weight_shape: Any, **options: Any) -> Any:
+    """The gradient of `conv`'s weights, from that of its result. The options are `conv`'s."""
+    shape, settings = _shape("weight_shape", weight_shape), Settings(**options)
+    return apply(plan_conv_backward_weight, (x, grad), weight_shape=shape, settings=settings)[0]
+
+
+def _shape(name: str, value: Any) -> tuple[int, ...]:
+    if not isinstance(shape := integers(name, value), tuple):
+        raise TileArgumentError(f"{name} must be a tuple of integers, not {value!r}")
+    return shape
+
+
+def plan_conv(builder: Builder, x: Ref, w: Ref, *, settings: Settings) -> tuple[Ref]:
+    dtype = checks.one_dtype("conv", DTYPES, x=x, w=w)
+    problem, layout = settings.problem(x.shape, w.shape)
+    y = builder.empty(layout.image.shape(problem.output_shape), dtype, layout.memory_order(x))
+    return _plan(builder, "forward", problem, layout, settings, (x, w, y), y)
+
+
+def plan_conv_backward_data(
+    builder: Builder, grad: Ref, w: Ref, *, input_shape: tuple[int, ...], settings: Settings
+) -> tuple[Ref]:
+    dtype = checks.one_dtype("conv_backward_data", DTYPES, grad=grad, w=w)
+    problem, layout = settings.problem(input_shape, w.shape)
+    checks.same_shape("conv_backward_data", "grad", grad, layout.image.shape(problem.output_shape))
+    dx = builder.empty(input_shape, dtype, layout.memory_order(grad))
+    return _plan(builder, "backward_data", problem, layout, settings, (dx, w, grad), dx)
+
+
+def plan_conv_backward_weight(
+    builder: Builder, x: Ref, grad: Ref, *, weight_shape: tuple[int, ...], settings: Settings
+) -> tuple[Ref]:
+    name = "conv_backward_weight"
+    dtype = checks.one_dtype(name, DTYPES, x=x, grad=grad)
+    problem, layout = settings.problem(x.shape, weight_shape)
+    checks.same_shape(name, "grad", grad, layout.image.shape(problem.output_shape))
+    dw = builder.empty(weight_shape, dtype, layout.memory_order(x))
+    return _plan(builder, "backward_weight", problem, layout, settings, (x, dw, grad), dw)
+
+
+def _plan(
+    builder: Builder,
+    direction: str,
+    problem: Problem,
+    layout: Layout,
+    settings: Settings,
+    arrays: tuple[Ref, Ref, Ref],
+    result: Ref,
+) -> tuple[Ref]:
+    if all(array.size for array in arrays):
+        forms = layout.image, layout.weights, layout.image
+        views = (form.view(x, problem.groups) for form, x in zip(forms, arrays, strict=True))
+        planner = getattr(reference if settings.reference else tuned, direction)
+        planner(builder, problem, settings, *views)
+    else:
+        copies.clear(builder, result)
+    return (result,)
