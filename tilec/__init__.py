@@ -176,6 +176,7 @@ from tilec.runtime import (
     current_device,
     device,
     launch,
+    profile,
 )
 from tilec.version import __version__
 
@@ -318,6 +319,7 @@ __all__ = [
     "print",
     "printf",
     "prod",
+    "profile",
     "random_bits",
     "random_normal",
     "random_uniform",

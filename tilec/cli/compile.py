@@ -15,11 +15,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import tilec
 from tilec.cli.scripts import executed
 from tilec.frontend.kernel import kernel as Kernel
 from tilec.ir import dtypes
 from tilec.runtime import CompiledKernel, TileArgumentError
+from tilec.runtime.parameters import host_buffer
 
 STAGES = {
     "ir": lambda compiled: compiled.ir,
@@ -54,15 +57,19 @@ class ExampleArray:
 
 
 class ArrayMaker:
-    """What a name such as f16 stands for."""
+    """What a name such as f16 stands for. Only an array that is to be run on gets memory."""
 
-    def __init__(self, dtype: dtypes.DType) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: dtypes.DType, with_memory: bool) -> None:
+        self.dtype, self.with_memory = dtype, with_memory
 
-    def __getitem__(self, extents: Any) -> ExampleArray:
+    def __getitem__(self, extents: Any) -> ExampleArray | np.ndarray[Any, Any]:
         shape = extents if isinstance(extents, tuple) else (extents,)
         if not all(type(n) is int and n >= 0 for n in shape):
             raise ValueError("an extent must be a whole number")
+        if self.with_memory:
+            memory = host_buffer(math.prod(shape) * self.dtype.itemsize)
+            memory.fill(0)
+            return memory.view(self.dtype.numpy).reshape(shape)
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return ExampleArray(self.dtype, shape, strides)
 
@@ -75,6 +82,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", help="a target such as sm_80 (default: the current device's)")
     parser.add_argument("--emit", choices=STAGES, default="report", help="(default: report)")
     parser.add_argument("--opt-level", type=int, choices=range(4), help="overrides the kernel's")
+    parser.add_argument(
+        "--profile",
+        metavar="BLOCKS",
+        type=int,
+        nargs="+",
+        help="also simulate this grid on arrays of zeros, and show memory traffic by line",
+    )
 
 
 def run(options: argparse.Namespace) -> None:
@@ -85,9 +99,13 @@ def run(options: argparse.Namespace) -> None:
         kernel = _find_kernel(vars(module), file, name)
         if options.opt_level is not None:
             kernel = kernel.replace_hints(opt_level=options.opt_level)
-        args = [_evaluate(text, vars(module)) for text in options.arguments]
+        args = [_evaluate(text, vars(module), bool(options.profile)) for text in options.arguments]
         compiled = tilec.compile(kernel, args, options.arch)
     sys.stdout.write(STAGES[options.emit](compiled).rstrip("\n") + "\n")
+    if options.profile:
+        with tilec.profile(f"sim:sm_{compiled.options.sm}") as simulator:
+            tilec.launch(None, tuple(options.profile), kernel, args)
+        sys.stdout.write(simulator.report() + "\n")
 
 
 def _find_kernel(names: dict[str, Any], file: str, name: str) -> Kernel:
@@ -101,8 +119,8 @@ def _find_kernel(names: dict[str, Any], file: str, name: str) -> Kernel:
     raise TileArgumentError(f"{file} {problem}", hint=f"choose from {choices}")
 
 
-def _evaluate(text: str, names: dict[str, Any]) -> Any:
-    makers = {dtype.short: ArrayMaker(dtype) for dtype in dtypes.FROM_NUMPY.values()}
+def _evaluate(text: str, names: dict[str, Any], with_memory: bool) -> Any:
+    makers = {dtype.short: ArrayMaker(dtype, with_memory) for dtype in dtypes.FROM_NUMPY.values()}
     try:
         return eval(text, {"tilec": tilec, **names, **makers})
     except Exception as error:

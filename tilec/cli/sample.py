@@ -2,11 +2,12 @@
 
 import argparse
 import ast
+import contextlib
 from pathlib import Path
 
 from tilec.cli.inline import self_contained
 from tilec.cli.scripts import executed
-from tilec.runtime import TileArgumentError
+from tilec.runtime import TileArgumentError, current_device, profile
 
 
 def folder() -> Path:
@@ -21,6 +22,9 @@ def samples() -> dict[str, Path]:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", nargs="?", help="a sample, or 'all'")
+    parser.add_argument(
+        "--profile", action="store_true", help="simulate it, and show memory traffic by line"
+    )
     parser.add_argument("--save", metavar="FILE", type=Path, help="write it here; do not run it")
     parser.add_argument("--check", action="store_true", help="fail if FILE is out of date")
     parser.add_argument("--force", action="store_true", help="replace a FILE that differs")
@@ -41,8 +45,15 @@ def run(options: argparse.Namespace) -> None:
         _save(known[options.name], options)
     else:
         for path in known.values() if options.name == "all" else [known[options.name]]:
-            with executed(path, "__main__"):
-                pass
+            simulator = _simulator() if options.profile else None
+            with simulator or contextlib.nullcontext(), executed(path, "__main__"):
+                if simulator:
+                    print(simulator.report())
+
+
+def _simulator() -> profile:
+    device = current_device()
+    return profile(device.name if device.kind == "sim" else "sim")
 
 
 def _save(sample: Path, options: argparse.Namespace) -> None:

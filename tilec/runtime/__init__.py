@@ -10,6 +10,7 @@ from tilec.runtime.devices import current_device, device
 from tilec.runtime.errors import TileArgumentError, TileDriverError
 from tilec.runtime.launching import bind, launch
 from tilec.runtime.ptxas import compiler_timeout
+from tilec.runtime.report import profile
 from tilec.runtime.timing import benchmark
 
 __all__ = [
@@ -23,4 +24,5 @@ __all__ = [
     "current_device",
     "device",
     "launch",
+    "profile",
 ]

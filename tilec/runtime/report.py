@@ -1,8 +1,20 @@
-"""Explains a compiled kernel to its author: what it uses, how many blocks fit, and why."""
+"""Explains a kernel to its author: what it uses and why, and what a simulated run wasted."""
+
+from __future__ import annotations
+
+import linecache
+import re
+from collections import defaultdict
+from typing import TYPE_CHECKING
 
 from tilec.codegen.program import Options, Program, Remark
 from tilec.codegen.target import CHIPS, REGISTERS_PER_SM, RESERVED_SHARED
+from tilec.runtime.devices import device
+from tilec.runtime.errors import TileArgumentError
 from tilec.runtime.ptxas import Assembly
+
+if TYPE_CHECKING:
+    from tilec.sim.counters import Counters, Counts
 
 SCHEDULERS = 4  # Of a multiprocessor; each has its own share of the registers.
 
@@ -48,6 +60,8 @@ def describe(name: str, program: Program, options: Options, assembly: Assembly) 
         "shared memory": f"{program.shared_bytes} bytes",
         "occupancy": f"{blocks} block{'s' * (blocks != 1)} per SM ({warps}), limited by {limit}",
     }
+    if assembly.spill_bytes:
+        figures["spills"] += "; use smaller tiles, more num_worker_warps or less occupancy"
     if program.workspace_bytes:
         figures["workspace"] = f"{program.workspace_bytes} bytes of global memory per block"
     lines = [f"{name} for {program.target}, at opt_level {options.opt_level}"]
@@ -55,6 +69,7 @@ def describe(name: str, program: Program, options: Options, assembly: Assembly) 
     sections = {
         "Plan": [_located(remark) for remark in program.remarks if not remark.declined],
         "Declined": [_located(remark) for remark in program.remarks if remark.declined],
+        "Narrow accesses": _narrow_accesses(program.ptx),
         "From ptxas": assembly.notes,
     }
     for title, entries in sections.items():
@@ -65,3 +80,78 @@ def describe(name: str, program: Program, options: Options, assembly: Assembly) 
 
 def _located(remark: Remark) -> str:
     return f"{remark.filename}:{remark.line}: {remark.text}" if remark.filename else remark.text
+
+
+def access_widths(ptx: str) -> dict[tuple[str, int], int]:
+    """The widest load, store or copy of global memory that each source line makes, in bits."""
+    from tilec.sim.ptx.syntax import Operation, parse
+
+    widths: dict[tuple[str, int], int] = {}
+    for function in parse(ptx).functions.values():
+        for op in function.body:
+            if isinstance(op, Operation) and op.site.source:
+                line, bits = op.site.source[:2], _access_bits(op.site.opcode, op.operands)
+                if bits > widths.get(line, 0):
+                    widths[line] = bits
+    return widths
+
+
+def _access_bits(opcode: str, operands: list[str]) -> int:
+    if found := re.fullmatch(r"(?:ld|st)\.global.*?(?:\.v(\d))?\.[busf](\d+)", opcode):
+        return int(found[1] or 1) * int(found[2])
+    return 8 * int(operands[2], 0) if opcode.startswith(("cp.async.ca", "cp.async.cg")) else 0
+
+
+def _narrow_accesses(ptx: str) -> list[str]:
+    entries = [
+        f"{filename}:{line}: {bits} bits at a time"
+        for (filename, line), bits in sorted(access_widths(ptx).items())
+        if bits < 128
+    ]
+    remedy = (
+        "For 128 bits, a tile needs 16 contiguous bytes for each thread, and its array an address, "
+        "row strides and a row length that are multiples of 16 bytes."
+    )
+    return [*entries, remedy] if entries else []
+
+
+class profile(device):
+    """A simulator that adds up, by source line, the launches inside its `with` block.
+
+    `lines` maps a file and a line to their counts, and `report()` shows them.
+    """
+
+    def __init__(self, name: str = "sim", *, max_opt_level: int = 3) -> None:
+        super().__init__(name, max_opt_level=max_opt_level)
+        if self.kind != "sim":
+            hint = "choose sim, or a simulated target such as sim:sm_80"
+            raise TileArgumentError(f"only the simulator can profile, not {name!r}", hint=hint)
+        from tilec.sim.counters import Counts
+
+        self.lines: dict[tuple[str, int], Counts] = defaultdict(Counts)
+
+    def __enter__(self) -> profile:
+        super().__enter__()
+        return self
+
+    @property
+    def counters(self) -> Counters | None:
+        """Those of the latest launch, which hands them over when it ends."""
+        return self._latest
+
+    @counters.setter
+    def counters(self, counters: Counters | None) -> None:
+        self._latest = counters
+        for line, counts in counters.by_source_line.items() if counters else ():
+            self.lines[line].add(counts)
+
+    def report(self) -> str:
+        """Each line that reached global memory or met a bank conflict, with its source text."""
+        table = [f"On {self.name}:", "   sectors    wasted  bank conflicts  line"]
+        for (filename, line), counts in sorted(self.lines.items()):
+            if counts.sectors or counts.bank_conflicts:
+                wasted = counts.sectors - counts.least_sectors
+                figures = f"{counts.sectors:10}{wasted:10}{counts.bank_conflicts:16}"
+                source = linecache.getline(filename, line).strip()
+                table.append(f"{figures}  {filename}:{line}: {source}")
+        return "\n".join(table)
