@@ -89,15 +89,19 @@ def hint_loads(latency: int | None = None, allow_tma: bool = True) -> None:
         vars(importlib.import_module(module))["ct"] = hinted
 
 
-def build_cutile(work: Any, settings: Settings, sm: int, cubin: Path) -> Built:
-    from cuda.tile.compilation import CallingConvention, KernelSignature, export_kernel
-
+def hinted_for_cutile(kernel: Any, settings: Settings) -> Any:
     hints = {key: value for key, value in settings.items() if key not in ACCESS_HINTS}
     if hints != settings:
         hint_loads(**{key: settings[key] for key in settings.keys() - hints})
+    return kernel.replace_hints(**hints) if hints else kernel
+
+
+def build_cutile(work: Any, settings: Settings, sm: int, cubin: Path) -> Built:
+    from cuda.tile.compilation import CallingConvention, KernelSignature, export_kernel
+
     constraints = [cutile_constraint(arg) for arg in work.args]
     signature = KernelSignature(constraints, CallingConvention.cutile_python_v1())
-    kernel = work.kernel.replace_hints(**hints) if hints else work.kernel
+    kernel = hinted_for_cutile(work.kernel, settings)
     export_kernel(kernel, [signature], cubin, gpu_code=f"sm_{sm}", output_format="cubin")
     return None, 0
 

@@ -94,11 +94,15 @@ def _attentions(name: str, work: Workload) -> dict[str, Call]:
     }
 
 
+def _address(array: Any) -> int:
+    return array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()
+
+
 def _grouped(work: Workload) -> dict[str, Call]:
     rows = []
     for a, b, out in zip(*work.inputs, work.out, strict=True):
         (m, k), n = a.shape, b.shape[1]
-        rows.append([a.ctypes.data, b.ctypes.data, out.ctypes.data, m, n, k, k, n, n])
+        rows.append([*map(_address, (a, b, out)), m, n, k, k, n, n])
     args = (np.array(rows, np.int64), len(rows), *work.tiles)
     return {POINTERS: Call(kernels.grouped, *args, False), TMA: Call(kernels.grouped, *args, True)}
 

@@ -151,9 +151,12 @@ def grouped_workload() -> Workload:
 
 
 def fp8_workload() -> Workload:
-    m, n, k = 272, 304, 656
+    m, n, k = 272, 304, 672
     inputs = noise((m, k), (n, k), dtype=ml_dtypes.float8_e4m3fn)
-    return Workload(fp8_matmul, inputs, blank(m, n), (128, 256, 128), (6,), fp8_reference, (0.25,))
+    # A GPU's fast fp8 accumulation keeps fewer bits than float32.
+    return Workload(
+        fp8_matmul, inputs, blank(m, n), (128, 256, 128), (6,), fp8_reference, (0.25,), atol=0.05
+    )
 
 
 FURTHER: dict[str, Callable[[], Workload]] = {

@@ -1,0 +1,97 @@
+"""What one child process of `gpu_check` does: check a kernel's values, or check and time it."""
+
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+import tilec
+from benchmarks import gpu_problems
+from benchmarks.rows import Settings, family, hinted_for_cutile
+from benchmarks.workloads import ALL
+from tests.workloads import Workload
+from tilec.runtime.cuda import driver
+
+STREAM = 0  # The default stream, which torch and Triton use too.
+WARM_UP = 3
+
+
+def check_example(name: str) -> dict[str, Any]:
+    """The small example, whose last tiles are partial, against NumPy in float64."""
+    work = ALL[name]()
+    tilec.launch(STREAM, work.grid, work.kernel, work.args)
+    work.check()
+    return {}
+
+
+def time_problem(
+    name: str, label: str, settings: Settings, size: int, runs: int, device: str
+) -> dict[str, Any]:
+    """The label "library" stands for torch's own call."""
+    torch.zeros(1, device=device)  # torch makes the context that the others share.
+    context = driver.context_for([], STREAM)
+    with context.current():
+        problem = gpu_problems.Maker(name, size, device, context.gpu.multiprocessors).problem()
+        if label == "library":
+            start = problem.baseline
+        else:
+            start = launcher(name, label, settings, problem.work)
+            start()
+            gpu_problems.check(problem.work.out, problem.baseline())
+        times = event_times(start, runs, flush_bytes=2 * context.gpu.l2_bytes)
+    seconds = statistics.median(times)
+    amount, unit = (
+        (problem.flops / 1e12, "TFLOP/s") if problem.flops else (problem.bytes_moved / 1e9, "GB/s")
+    )
+    rate = {"seconds": seconds, "rate": amount / seconds, "unit": unit, "runs": times}
+    return rate | ({"library": problem.library} if label == "library" else {})
+
+
+def launcher(name: str, label: str, settings: Settings, work: Workload) -> Callable[[], Any]:
+    if family(label) == "triton":
+        return triton_launcher(name, label, settings, work)
+    if family(label) == "cutile":
+        import cuda.tile as ct
+
+        kernel = hinted_for_cutile(work.kernel, settings)
+        return partial(ct.launch, STREAM, work.grid, kernel, work.args)
+    return tilec.bind(STREAM, work.grid, work.kernel, work.args)
+
+
+def triton_launcher(name: str, label: str, settings: Settings, work: Workload) -> Callable[[], Any]:
+    import triton
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    from benchmarks.triton_calls import Descriptor, forms
+
+    device = (work.out[0] if isinstance(work.out, list) else work.out).device
+
+    def argument(arg: Any) -> Any:
+        if isinstance(arg, Descriptor):
+            return TensorDescriptor.from_tensor(arg.array, list(arg.block))
+        return torch.from_numpy(arg).to(device) if isinstance(arg, np.ndarray) else arg
+
+    # Descriptors that are built on the device need scratch memory.
+    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=device))
+    call = forms(name, work, settings.get("flatten", False))[label]
+    options = {key: settings[key] for key in ("num_warps", "num_stages")}
+    return partial(call.kernel[work.grid], *map(argument, call.args), **options)
+
+
+def event_times(start: Callable[[], Any], runs: int, flush_bytes: int) -> list[float]:
+    """The seconds between CUDA events around each run, after the L2 cache is overwritten.
+
+    Nothing waits until all runs are queued, so that the host's share of a launch stays hidden.
+    """
+    flush = driver.call("cuMemAlloc", flush_bytes)
+    events = [[driver.call("cuEventCreate", 0) for _ in range(2)] for _ in range(WARM_UP + runs)]
+    for before, after in events:
+        driver.call("cuMemsetD8Async", flush, 0, flush_bytes, STREAM)
+        driver.call("cuEventRecord", before, STREAM)
+        start()
+        driver.call("cuEventRecord", after, STREAM)
+    driver.call("cuStreamSynchronize", STREAM)
+    return [float(driver.call("cuEventElapsedTime", *pair)) / 1000 for pair in events[WARM_UP:]]
