@@ -74,13 +74,14 @@ class Problem:
         return flat(leaves[i] for i in self.floats)
 
     def check(self, device="interpreter", **options):
-        gradients = flat(self.gradients(device, **options))
-        for _ in range(2):
-            direction = self._random(self.wrt)
-            change = (self._after(direction, STEP) - self._after(direction, -STEP)) / (2 * STEP)
-            terms = change * flat(self.weights.values())
-            error = abs(gradients @ flat(direction.values()) - terms.sum())
-            assert error <= 1e-7 * np.abs(terms).sum() + 1e-8, (error, terms.sum())
+        """Along a random direction, where no wrong gradient can hide, to fourth order."""
+        gradients, direction = flat(self.gradients(device, **options)), self._random(self.wrt)
+        near, far = (
+            self._after(direction, h) - self._after(direction, -h) for h in (STEP, 2 * STEP)
+        )
+        terms = (8 * near - far) / (12 * STEP) * flat(self.weights.values())
+        error = abs(gradients @ flat(direction.values()) - terms.sum())
+        assert error <= 1e-7 * np.abs(terms).sum() + 1e-8, (error, terms.sum())
 
 
 def check(kernel, grid, *args, device="interpreter", **options):

@@ -179,6 +179,8 @@ class Footprints:
 
         With no loop, both run in the same trip of every loop that holds them both.
         """
+        if loop and self._unravels_counter(earlier, later, loop):
+            return True
         for a, b in zip(self.spans(earlier), self.spans(later), strict=True):
             if a is None or b is None or a.terms != b.terms:
                 continue
@@ -189,6 +191,23 @@ class Footprints:
             (low, high), (start, end) = a.bounds(tile_shape(earlier)), b.bounds(tile_shape(later))
             below, above = high - step * trips <= start, low - step * trips >= end
             if (below and step >= 0) or (above and step <= 0):
+                return True
+        return False
+
+    def _unravels_counter(self, earlier: Op, later: Op, loop: Op) -> bool:
+        """Whether both take the tile at `(t // n, t % n)`, where `t` differs in every trip."""
+        index = indices(earlier, earlier.operands)
+        same = index == indices(later, later.operands) and is_window(earlier) and is_window(later)
+        windows = {(tile_shape(op), op.attrs.get("steps")) for op in (earlier, later)}
+        if not same or windows != {(tile_shape(earlier), tile_shape(earlier))}:
+            return False
+        quotients, remainders = (
+            {tuple(x.producer.operands) for x in index if x.producer and x.producer.kind is kind}
+            for kind in (ops.floordiv, ops.mod)
+        )
+        for number, divisor in quotients & remainders:
+            terms = dict((self._span(number) or Span()).terms)
+            if terms.pop(self._counters[loop], 0) and self.is_steady([*terms, divisor], loop):
                 return True
         return False
 
