@@ -37,7 +37,7 @@ $(BIN)/python:
 # torch goes in first, and the peers join only a CPU build; without them, their tests skip.
 .venv/has-test: pyproject.toml | $(BIN)/python
 	$(PIP) $(TORCH)
-	$(PIP) $(TORCH) --editable '.[test]'
+	$(PIP) $(TORCH) --editable '.[test,jax]'
 	if $(BIN)/python -c 'import sys, torch; sys.exit(bool(torch.version.cuda) or sys.platform != "linux")'; \
 	then $(PIP) $(TORCH) --editable '.[test,peers]'; fi
 	touch $@

@@ -1,0 +1,9 @@
+"""What the JAX and PyTorch bindings share: a kernel as a function from arrays to new arrays.
+
+    options    what the author said about the kernel: its outputs, its grid, its backward kernel
+    trees      nested arguments as flat leaves
+    tasks      one call, reduced to shapes: it allocates, launches, and gives gradients
+    steps      one launch of a task
+
+Nothing here imports a framework. Each binding supplies a `Library`, which makes arrays.
+"""

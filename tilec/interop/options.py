@@ -1,0 +1,221 @@
+"""A wrapper's options as one frozen, normalised record, which turns arguments into a task."""
+
+import inspect
+import numbers
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from tilec.frontend.kernel import kernel as SourceKernel
+from tilec.interop import trees
+from tilec.interop.steps import Slot
+from tilec.interop.tasks import Task
+from tilec.ir import dtypes
+from tilec.runtime import TileArgumentError
+from tilec.runtime.arrays import torch_dtypes
+from tilec.runtime.parameters import read_grid
+
+Shape = tuple[int, ...]
+_NUMBER_ANNOTATIONS = int, float, bool, "int", "float", "bool"
+
+
+def numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    """From the dtype of any library."""
+    if "torch" in sys.modules and isinstance(dtype, sys.modules["torch"].dtype):
+        dtype = torch_dtypes().get(dtype, dtype)
+    try:
+        return dtypes.FROM_NUMPY[np.dtype(getattr(dtype, "numpy", dtype))].numpy
+    except (KeyError, TypeError):
+        raise TileArgumentError(f"kernels do not support the dtype {dtype}") from None
+
+
+def as_grid(given: Any) -> Shape:
+    return read_grid((given,) if isinstance(given, numbers.Integral) else given)
+
+
+def check_kernel(kernel: Any) -> None:
+    if not isinstance(kernel, SourceKernel):
+        hint = "decorate the function with @tilec.kernel"
+        raise TileArgumentError(f"{kernel!r} is not a kernel", hint=hint)
+
+
+def takes_number(kernel: SourceKernel, name: str) -> bool:
+    """Whether a parameter's annotation says that it is no array."""
+    (note,) = (p.annotation for p in kernel.parameters if p.name == name)
+    written = inspect.signature(kernel._pyfunc).parameters[name].annotation
+    return bool(note.constant or note.scalar or written in _NUMBER_ANNOTATIONS)
+
+
+def _names(kernel: SourceKernel, given: str | Sequence[str] | None, option: str) -> list[str]:
+    names = [given] if isinstance(given, str) else list(given or ())
+    for name in names:
+        if name not in (p.name for p in kernel.parameters) or takes_number(kernel, name):
+            problem = f"is not an array parameter of kernel {kernel.__name__}"
+            raise TileArgumentError(f"{option} has {name!r}, which {problem}")
+    return names
+
+
+def _new_outputs(
+    kernel: SourceKernel, count: int | None, named: list[str] | None, in_outs: list[str]
+) -> list[str]:
+    free = [p.name for p in kernel.parameters if not takes_number(kernel, p.name)]
+    free = [name for name in free if name not in in_outs]
+    if named is not None:
+        new = [name for name in free if name in named]
+        low = high = len(new) + len(in_outs)
+    else:
+        low, high = max(len(in_outs), 1), len(in_outs) + len(free)
+    total = low if count is None else count
+    if type(total) is not int or not max(low, 1) <= total <= high:
+        raise TileArgumentError(
+            f"num_outputs is {total!r}, but kernel {kernel.__name__} can have from "
+            f"{max(low, 1)} to {high} outputs with these options, in-out arrays included"
+        )
+    return new if named is not None else free[len(free) + len(in_outs) - total :]
+
+
+def _by_output(given: Any, names: Sequence[str], option: str, several: bool) -> tuple[Any, ...]:
+    """One entry for each new output, from one for all, a sequence, or a mapping by name."""
+    if isinstance(given, Mapping):
+        if unknown := set(given) - set(names):
+            raise TileArgumentError(f"{option} names {min(unknown)!r}, but the outputs are {names}")
+        return tuple(given.get(name) for name in names)
+    if several and len(given) != len(names):
+        raise TileArgumentError(f"{option} has {len(given)} entries for the outputs {names}")
+    return tuple(given) if several else (given,) * len(names)
+
+
+def _shapes(given: Any, names: Sequence[str]) -> tuple[Shape | None, ...]:
+    several = isinstance(given, Sequence) and any(isinstance(x, Sequence) for x in given)
+    shapes = tuple(
+        x if x is None else tuple(x) if isinstance(x, Sequence) else (x,)
+        for x in _by_output(given, names, "output_dims", several)
+    )
+    # A symbolic extent has `__index__` too, and must not be asked for its value.
+    extents = [n for shape in shapes for n in shape or ()]
+    if not all(hasattr(n, "__index__") and not (type(n) is int and n < 0) for n in extents):
+        raise TileArgumentError(f"output_dims must give shapes, not {given!r}")
+    return shapes
+
+
+@dataclass(frozen=True)
+class Options:
+    kernel: SourceKernel
+    outputs: tuple[str, ...]  # The parameters that a call leaves out.
+    in_outs: tuple[str, ...]
+    grid: Shape | Callable[..., Any]
+    shapes: tuple[Shape | None, ...] | Callable[..., Any]
+    dtypes: tuple[np.dtype[Any] | None, ...]
+    zero_outputs: bool
+    enable_backward: bool
+    backward: SourceKernel | None
+    backward_grid: Shape | Callable[..., Any] | None
+
+    @classmethod
+    def read(
+        cls,
+        kernel: SourceKernel,
+        num_outputs: int | None = None,
+        *,
+        launch_dims: Any,
+        output_dims: Any = None,
+        output_dtypes: Any = None,
+        output_argnames: str | Sequence[str] | None = None,
+        in_out_argnames: str | Sequence[str] | None = None,
+        zero_outputs: bool = True,
+        enable_backward: bool = True,
+        backward: SourceKernel | None = None,
+        backward_launch_dims: Any = None,
+    ) -> Self:
+        check_kernel(kernel)
+        if backward is not None:
+            check_kernel(backward)
+        elif backward_launch_dims is not None:
+            raise TileArgumentError("backward_launch_dims is only for a backward= kernel")
+        in_outs = sorted(set(_names(kernel, in_out_argnames, "in_out_argnames")))
+        named = _names(kernel, output_argnames, "output_argnames") or None
+        outputs = tuple(_new_outputs(kernel, num_outputs, named, in_outs))
+        several = isinstance(output_dtypes, tuple | list)
+        types = _by_output(output_dtypes, outputs, "output_dtypes", several)
+
+        def grid(given: Any) -> Any:
+            return given if callable(given) else as_grid(given)
+
+        return cls(
+            kernel,
+            outputs,
+            tuple(in_outs),
+            grid(launch_dims),
+            output_dims if callable(output_dims) else _shapes(output_dims, outputs),
+            tuple(None if dtype is None else numpy_dtype(dtype) for dtype in types),
+            bool(zero_outputs),
+            bool(enable_backward),
+            backward,
+            None if backward_launch_dims is None else grid(backward_launch_dims),
+        )
+
+    @property
+    def signature(self) -> inspect.Signature:
+        """The kernel's, without the new outputs."""
+        parameters = inspect.signature(self.kernel._pyfunc).parameters.values()
+        return inspect.Signature([p for p in parameters if p.name not in self.outputs])
+
+    def _with_outputs(self, args: Sequence[Any], is_array: Callable[[Any], bool]) -> dict[str, Any]:
+        """All the kernel's arguments by name, with a slot for each new output."""
+        leaves: list[Any] = []
+        trees.flatten(args, leaves)
+        arrays = list(filter(is_array, leaves))
+        shapes = _shapes(self.shapes(*args), self.outputs) if callable(self.shapes) else self.shapes
+        if not arrays and any(x is None for x in (*shapes, *self.dtypes)):
+            raise TileArgumentError("with no input array, give output_dims and output_dtypes")
+        new = {
+            name: Slot(
+                len(arrays) + i,
+                arrays[0].shape if shape is None else shape,
+                numpy_dtype(arrays[0].dtype) if dtype is None else dtype,
+            )
+            for i, (name, shape, dtype) in enumerate(
+                zip(self.outputs, shapes, self.dtypes, strict=True)
+            )
+        }
+        given = iter(args)
+        named = {p.name: new.get(p.name) or next(given) for p in self.kernel.parameters}
+        for name in self.in_outs:
+            if not is_array(named[name]):
+                raise TileArgumentError(f"argument '{name}' is in-out, so it must be an array")
+        return named
+
+    def results(self, args: Sequence[Any], is_array: Callable[[Any], bool]) -> list[Any]:
+        """For each result, something with its shape and dtype. Extents may be symbolic."""
+        named = self._with_outputs(args, is_array)
+        return [x for name, x in named.items() if name in self.outputs + self.in_outs]
+
+    def task(self, args: Sequence[Any], is_array: Callable[[Any], bool]) -> tuple[Task, list[Any]]:
+        """The task for one argument for each parameter of `signature`, and its input arrays."""
+        leaves: list[Any] = []
+        inputs: list[Any] = []
+        results, structures = [], []
+        for name, value in self._with_outputs(args, is_array).items():
+            own: list[Any] = []
+            structures.append(trees.flatten(value, own))
+            leaves += [as_slot(x, inputs) if is_array(x) else x for x in own]
+            if name in self.outputs or name in self.in_outs:
+                results.append(leaves[-1].index)
+
+        def grid(option: Any) -> Any:
+            return as_grid(option(*args)) if callable(option) else option
+
+        forward = grid(self.grid)
+        by_hand = (self.backward, grid(self.backward_grid or forward)) if self.backward else None
+        parts = (tuple, *structures), tuple(leaves), len(inputs), tuple(results)
+        task = Task(self.kernel, forward, *parts, self.zero_outputs, self.enable_backward, by_hand)
+        return task, inputs
+
+
+def as_slot(array: Any, inputs: list[Any]) -> Slot:
+    """Make `array` the next input."""
+    inputs.append(array)
+    return Slot(len(inputs) - 1, array.shape, numpy_dtype(array.dtype))

@@ -1,0 +1,176 @@
+"""One call of a kernel, reduced to shapes, as a pure function with a gradient.
+
+A task's arrays are numbered: first the inputs, in-out arrays among them, and then the new outputs.
+No array of the caller's is ever written.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from tilec.autodiff import Adjoint, TileGradientError, adjoint
+from tilec.frontend.kernel import kernel as SourceKernel
+from tilec.frontend.signature import constant_key
+from tilec.interop import trees
+from tilec.interop.steps import Slot, Step, slots_in, step_for, with_hints
+from tilec.ir import dtypes
+from tilec.runtime import TileArgumentError
+
+
+class Library(Protocol):
+    """How a framework makes row-major arrays, and runs a step on them."""
+
+    def empty(self, slot: Slot) -> Any: ...
+
+    def zeros(self, slot: Slot) -> Any: ...
+
+    def convert(self, array: Any, dtype: np.dtype[Any], *, copy: bool) -> Any:
+        """With `copy`, a step may write the result."""
+
+    def launch(self, step: Step, arrays: Sequence[Any], results: Sequence[int]) -> list[Any]:
+        """The arrays with the numbers `results`, after the step. It writes no others."""
+
+
+def is_float(slot: Slot) -> bool:
+    return dtypes.FROM_NUMPY[slot.dtype].is_float
+
+
+@dataclass(frozen=True)
+class Task:
+    kernel: SourceKernel
+    grid: tuple[int, ...]
+    structure: trees.Structure  # Of all the kernel's arguments.
+    leaves: tuple[Any, ...] = field(compare=False)  # With a slot for each array.
+    inputs: int
+    results: tuple[int, ...]
+    zero_outputs: bool = True
+    enable_backward: bool = True
+    by_hand: tuple[SourceKernel, tuple[int, ...]] | None = None  # A backward kernel and its grid.
+    key: Any = field(init=False)  # Tells apart leaves that `==` does not, such as 1 and 1.0.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "key", constant_key(self.leaves))
+
+    @functools.cached_property
+    def slots(self) -> list[Slot]:
+        return sorted(slots_in(list(self.leaves)), key=lambda slot: slot.index)
+
+    @property
+    def keeps_results(self) -> bool:
+        """Whether `backward` reads the forward results."""
+        return self.by_hand is not None
+
+    def forward(self, library: Library, inputs: Sequence[Any]) -> list[Any]:
+        step, new = _forward_step(self), library.zeros if self.zero_outputs else library.empty
+        arrays = [
+            library.convert(x, slot.dtype, copy=slot.index in self.results)
+            for x, slot in zip(inputs, self.slots, strict=False)
+        ]
+        return library.launch(step, [*arrays, *map(new, self.slots[self.inputs :])], self.results)
+
+    def backward(
+        self,
+        library: Library,
+        inputs: Sequence[Any],
+        results: Sequence[Any],
+        cotangents: Sequence[Any],
+        wanted: Sequence[int],
+    ) -> list[Any]:
+        """The gradients of the inputs with the numbers `wanted`. Only floats need a cotangent."""
+        if not self.enable_backward:
+            raise TileGradientError(
+                f"kernel {self.kernel.__name__} was wrapped with enable_backward=False"
+            )
+        pairs = zip(inputs, self.slots, strict=False)
+        arrays = [library.convert(x, slot.dtype, copy=False) for x, slot in pairs]
+        seeds = {
+            i: library.convert(x, self.slots[i].dtype, copy=False)
+            for i, x in zip(self.results, cotangents, strict=True)
+            if is_float(self.slots[i])
+        }
+        if self.by_hand:
+            arrays += [x for i, x in zip(self.results, results, strict=True) if i >= self.inputs]
+            found = self._run_by_hand(library, [*arrays, *seeds.values()])
+        else:
+            found = self._run_adjoint(library, arrays, seeds, tuple(wanted))
+        return [library.convert(found[i], self.slots[i].dtype, copy=False) for i in wanted]
+
+    def _run_adjoint(
+        self, library: Library, arrays: list[Any], seeds: dict[int, Any], wanted: tuple[int, ...]
+    ) -> dict[int, Any]:
+        step, buffers = _adjoint_step(self, wanted)
+        for slot in self.slots[self.inputs :]:
+            only_shape = slot.index in seeds and slot.index not in step.touched
+            arrays.append(seeds[slot.index] if only_shape else library.zeros(slot))
+        changed = {i: x.index for i, x in buffers.items() if x.index in step.written or i in wanted}
+        for i, buffer in buffers.items():
+            if i in seeds:
+                arrays.append(library.convert(seeds[i], buffer.dtype, copy=i in changed))
+            else:
+                arrays.append(library.zeros(buffer))
+        found = library.launch(step, arrays, list(changed.values()))
+        return dict(zip(changed, found, strict=True))
+
+    def _run_by_hand(self, library: Library, arrays: list[Any]) -> dict[int, Any]:
+        step, buffers = _step_by_hand(self)
+        arrays = [*arrays, *map(library.zeros, buffers.values())]
+        found = library.launch(step, arrays, [buffer.index for buffer in buffers.values()])
+        return dict(zip(buffers, found, strict=True))
+
+
+def _check_writes(step: Step, allowed: Sequence[int], problem: str, hint: str) -> Step:
+    for param, arg in zip(step.kernel.params, step.args, strict=True):
+        if any(x.index in step.written and x.index not in allowed for x in slots_in(arg)):
+            message = f"kernel {step.kernel.name} writes to '{param.name}', which {problem}"
+            raise TileArgumentError(message, hint=hint)
+    return step
+
+
+@functools.lru_cache(maxsize=1024)
+def _forward_step(task: Task) -> Step:
+    step = step_for(task.kernel, task.grid, task.structure, task.leaves)
+    hint = "declare it as an output, or as an in-out array"
+    return _check_writes(step, task.results, "is an input", hint)
+
+
+@functools.lru_cache(maxsize=1024)
+def _adjoint_step(task: Task, wanted: tuple[int, ...]) -> tuple[Step, dict[int, Slot]]:
+    """The step, and its gradient buffer for each array that has one."""
+    forward = _forward_step(task)
+    wrt = [i for i, x in enumerate(forward.args) if any(s.index in wanted for s in slots_in(x))]
+    axes = [axis for axis, extent in enumerate(task.grid) if extent > 1]
+    known: dict[Any, Adjoint] = vars(forward.kernel).setdefault("_adjoints", {})
+    if (key := (tuple(wrt), tuple(axes))) not in known:
+        known[key] = adjoint(forward.kernel, wrt, axes)
+    args = list(forward.args)
+    buffers: dict[int, Slot] = {}
+    for position, dtype in known[key].buffers.items():
+        new = []
+        for slot in slots_in(args[position]):
+            new.append(Slot(len(task.slots) + len(buffers), slot.shape, dtype.numpy))
+            buffers[slot.index] = new[-1]
+        args.append(new if isinstance(args[position], list) else new[0])
+    return Step(with_hints(known[key].kernel, task.kernel), task.grid, args), buffers
+
+
+@functools.lru_cache(maxsize=1024)
+def _step_by_hand(task: Task) -> tuple[Step, dict[int, Slot]]:
+    assert task.by_hand is not None and task.structure is not None
+    outputs = [task.slots[i] for i in task.results if is_float(task.slots[i])]
+    inputs = list(filter(is_float, task.slots[: task.inputs]))
+    extra = [Slot(i, x.shape, x.dtype) for i, x in enumerate(outputs + inputs, len(task.slots))]
+    kernel, grid = task.by_hand
+    if len(kernel.parameters) != len(task.kernel.parameters) + len(extra):
+        raise TileArgumentError(
+            f"the backward kernel {kernel.__name__} has {len(kernel.parameters)} parameters, but "
+            f"needs the {len(task.kernel.parameters)} of {task.kernel.__name__}, {len(outputs)} "
+            f"for the gradients of its float outputs, and {len(inputs)} for those of its inputs"
+        )
+    structure = (*task.structure, *(None for _ in extra))
+    step = step_for(kernel, grid, structure, [*task.leaves, *extra])
+    buffers = {x.index: new for x, new in zip(inputs, extra[len(outputs) :], strict=True)}
+    allowed, hint = [x.index for x in buffers.values()], f"write only the last {len(inputs)} arrays"
+    return _check_writes(step, allowed, "is not the gradient of an input", hint), buffers

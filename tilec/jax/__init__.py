@@ -1,0 +1,5 @@
+"""Tile kernels as JAX operations, under `jit`, `grad`, `vmap`, `scan` and `shard_map`."""
+
+from tilec.jax.wrappers import InputOutput, OutputPlaceholder, cutile_call, jax_kernel
+
+__all__ = ["InputOutput", "OutputPlaceholder", "cutile_call", "jax_kernel"]
