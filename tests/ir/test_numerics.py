@@ -82,9 +82,10 @@ def test_overflow():
     assert convert(x, dtypes.float4_e2m1fn).tolist() == [6, -6, 6, -6]
 
 
-def test_tf32_ties_go_away_from_zero():
+def test_tf32_ties_go_to_even_unless_asked():
     x = np.array([1 + 2**-11, -1 - 2**-11, 1 + 2**-12], np.float32)
-    assert convert(x, dtypes.tfloat32).tolist() == [1 + 2**-10, -1 - 2**-10, 1]
+    assert convert(x, dtypes.tfloat32).tolist() == [1, -1, 1]
+    assert convert(x, dtypes.tfloat32, "ra").tolist() == [1 + 2**-10, -1 - 2**-10, 1]
 
 
 def test_floats_truncate_to_integers():

@@ -141,7 +141,7 @@ def astype(x, dtype):
     x = np.asarray(x)
     if dtype is tfloat32:
         bits = x.astype(float32).view(uint32)
-        return np.asarray((bits + uint32(0x1000)) & uint32(0xFFFFE000)).view(float32)
+        return np.asarray((bits + uint32(0xFFF) + (bits >> 13 & 1)) & uint32(0xFFFFE000)).view(float32)
     return (x if x.dtype.kind in "biu" else x.astype(float64)).astype(dtype)
 
 

@@ -191,17 +191,22 @@ class StandIn:
 
     def _run(self, event):
         from tilec import sim
+        from tilec.sim.tensor_map import decode_map
 
-        params = map(bytes.fromhex, event["params"])
-        sim.run_ptx(
-            self._modules[event["module"]],
-            grid=tuple(event["grid"]),
-            block=tuple(event["block"]),
-            args=[sim.TensorMap(*read_map(raw)) if len(raw) == 128 else raw for raw in params],
-            shared_bytes=event["shared"],
-            entry=event["kernel"],
-            memory=self.regions(),
-        )
+        def decode(raw):
+            """The driver's maps may be in parameters or in memory, so they are read on use."""
+            return decode_map(bytes(sim.TensorMap(*read_map(raw))))
+
+        with mock.patch("tilec.sim.instructions.copies.decode_map", decode):
+            sim.run_ptx(
+                self._modules[event["module"]],
+                grid=tuple(event["grid"]),
+                block=tuple(event["block"]),
+                args=list(map(bytes.fromhex, event["params"])),
+                shared_bytes=event["shared"],
+                entry=event["kernel"],
+                memory=self.regions(),
+            )
 
 
 def read_map(raw):

@@ -5,13 +5,16 @@ The parameters of the PTX entry are, in order:
 - for each parameter of the IR kernel: a scalar as its dtype (a bool is one byte); an array as its
   base pointer, extents and strides in elements; a list as a pointer and an int32 length, where the
   pointer addresses those same array fields, each widened to 64 bits;
-- 128 bytes for each of `tensor_maps`;
+- 128 bytes for each of `tensor_maps` that describes an array. Those that describe a list follow
+  its table instead, from the next multiple of 128 bytes: for each recipe in turn, a map per array;
 - if `workspace_bytes` is not zero, a pointer to that many bytes for each launched block, then the
   three extents of the user's grid as int32. The launch is then one-dimensional, with any number
   of blocks, and they share out the grid among themselves.
 """
 
 from dataclasses import dataclass
+
+MAP_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Options:
 
 @dataclass(frozen=True)
 class TensorMapRecipe:
-    """How the launcher describes one array argument to TMA. Outside the array, it reads zeros."""
+    """How the launcher describes an array, or a list, to TMA. Outside the array, it reads zeros."""
 
     param: int  # Position among the IR kernel's parameters.
     axes: tuple[int, ...]  # All of the array's axes, outermost first; the last has a stride of 1.

@@ -59,7 +59,7 @@ FEATURES = {
     "cluster scope": Feature(90, 78),
     "grid dependencies": Feature(90, 78),
     "approximate tanh": Feature(75, 70),
-    "tfloat32 conversion": Feature(80),
+    "tfloat32 conversion": Feature(90),
     "paired conversion": Feature(80),
     "NaN-keeping minimum": Feature(80),
     "float8 conversion": Feature(89, 81),
@@ -71,6 +71,7 @@ FEATURES = {
     "stmatrix": Feature(90, 78, opt_level=1),
     "cp.async": Feature(80, 75, opt_level=2),
     "tma": Feature(90, 80, opt_level=3, last=90),
+    "tensor maps in memory": Feature(90, 83, opt_level=3, last=90),
     "wgmma": Feature(90, 80, opt_level=3, exact=True),
     "warp roles": Feature(90, 80, opt_level=3, exact=True),
 }

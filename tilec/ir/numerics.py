@@ -44,7 +44,7 @@ def convert(value: Any, target: DType, rounding: str | None = None) -> Array:
             return _to_integer(x, target, rounding) if source.is_float else x.astype(target.numpy)
         if source is target:
             return x
-        mode = rounding or ("ra" if target is dtypes.tfloat32 else "rn")
+        mode = rounding or "rn"
         if mode == "rn" and target in (dtypes.float32, dtypes.float64) and source.is_float:
             return x.astype(target.numpy)
         wide = x.astype(np.float64)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tilec.codegen.program import TensorMapRecipe
 from tilec.ir.core import Kernel
 from tilec.ir.errors import Loc, TileRuntimeError
 from tilec.runtime import parameters
@@ -51,18 +52,23 @@ def _share_memory(a: View, b: View) -> bool:
 def _simulate(where: device, variant: Variant, grid: Grid, leaves: Sequence[Leaf]) -> None:
     from tilec import sim
 
+    def tensor_map(recipe: TensorMapRecipe, view: View) -> sim.TensorMap:
+        return sim.TensorMap(view.numpy().transpose(recipe.axes), recipe.box, recipe.swizzle)
+
     program = variant.program(variant.options(where.sm))
     memory = [view.numpy() for leaf in leaves for view in views_in(leaf)]
     args: list[Any] = []
-    for leaf, value in zip(leaves, variant.ir.body.args, strict=True):
+    for position, (leaf, value) in enumerate(zip(leaves, variant.ir.body.args, strict=True)):
         fields = parameters.pack(leaf, value.type)
         if isinstance(leaf, list):
-            memory.append(parameters.list_table(leaf))
+            recipes = [recipe for recipe in program.tensor_maps if recipe.param == position]
+            maps = (bytes(tensor_map(recipe, view)) for recipe in recipes for view in leaf)
+            memory.append(parameters.list_table(leaf, maps))
             fields[0] = POINTER.pack(memory[-1].ctypes.data)
         args += fields
     for recipe in program.tensor_maps:
-        (view,) = views_in(leaves[recipe.param])
-        args.append(sim.TensorMap(view.numpy().transpose(recipe.axes), recipe.box, recipe.swizzle))
+        if isinstance(array := leaves[recipe.param], View):
+            args.append(tensor_map(recipe, array))
     launched = parameters.launched_grid(program, grid, where.multiprocessors)
     if program.workspace_bytes:
         memory.append(parameters.host_buffer(launched[0] * program.workspace_bytes))

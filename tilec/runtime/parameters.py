@@ -6,12 +6,12 @@ The GPU and the simulator both receive what this module makes.
 import math
 import operator
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tilec.codegen.program import Program
+from tilec.codegen.program import MAP_BYTES, Program
 from tilec.ir.types import ArrayType, ListType, Type
 from tilec.runtime.arrays import View
 from tilec.runtime.errors import TileArgumentError
@@ -54,9 +54,13 @@ def map_views(leaves: Sequence[Leaf], change: Callable[[View], Any]) -> list[Any
     return [apply(leaf) for leaf in leaves]
 
 
-def list_table(views: Sequence[View]) -> np.ndarray[Any, Any]:
-    """The memory that a list parameter points to."""
-    return np.array([(v.address, *v.shape, *v.strides) for v in views], np.uint64)
+def list_table(views: Sequence[View], maps: Iterable[bytes] = ()) -> np.ndarray[Any, Any]:
+    """The memory that a list parameter points to: the arrays' fields, then their tensor maps."""
+    fields = np.array([(v.address, *v.shape, *v.strides) for v in views], np.uint64).tobytes()
+    contents = b"".join([fields, bytes(-len(fields) % MAP_BYTES), *maps])
+    table = host_buffer(len(contents))
+    table[:] = np.frombuffer(contents, np.uint8)
+    return table
 
 
 def pack(leaf: Leaf, type: Type) -> list[bytes]:

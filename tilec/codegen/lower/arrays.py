@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tilec.codegen.lower.context import Context, Module, lowers
+from tilec.codegen.lower.tma import acquire_maps
 from tilec.codegen.lower.values import ArrayRef, ListRef, register_type
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.thread.code import Reg
@@ -90,6 +91,7 @@ def _list_item(cx: Context, op: Op) -> ArrayRef | ListRef:
         f.asm(f"ld.global.nc.b{type[1:]} $0, [$1+{8 * i}];", entry, gives=[type], kind="read")[0]
         for i, type in enumerate(types)
     ]
+    acquire_maps(cx, op.result)
     return from_fields(cx.module, op.result, never_negative(fields))
 
 

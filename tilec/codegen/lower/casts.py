@@ -73,7 +73,7 @@ def cast(
         if source.is_float:
             return [_truncate(x, source, to, rounding or "rz") for x in xs]
         return [f.resize(x, register_type(to), signed=source.is_signed) for x in xs]
-    rounding = rounding or ("ra" if to is dtypes.tfloat32 else "rn")
+    rounding = rounding or "rn"
     if to in (dtypes.float32, dtypes.float64):
         return [_to_wide_float(x, source, to, rounding) for x in xs]
     return _narrow(target, [_to_odd_float32(x, source) for x in xs], to, rounding)
@@ -177,8 +177,8 @@ def _narrow(target: Target, xs: list[Reg], to: DType, rounding: str) -> list[Reg
         return unpack([word], type, 2)[:count]
     if type == "half" and rounding != "ra":
         return [bitcast(f.compute("i16", f"cvt.{rounding}.f16.f32 $0, $1;", x), type) for x in xs]
-    if to is dtypes.tfloat32 and rounding == "ra" and target.use("tfloat32 conversion"):
-        return [bitcast(f.compute("i32", "cvt.rna.tf32.f32 $0, $1;", x), type) for x in xs]
+    if to is dtypes.tfloat32 and rounding == "rn":
+        return [_to_tfloat32(target, x) for x in xs]
     if to in FLOAT8_NAMES and rounding == "rn" and target.use("float8 conversion"):
         code = f"cvt.rn.satfinite.{FLOAT8_NAMES[to]}x2.f32 $0, $2, $1;"
         return unpack([f.compute("i16", code, xs[0], xs[-1])], type, 2)[:count]
@@ -186,6 +186,16 @@ def _narrow(target: Target, xs: list[Reg], to: DType, rounding: str) -> list[Reg
     if to is dtypes.tfloat32:
         return [bitcast(code << 13, type) for code in codes]
     return [bitcast(f.resize(code, f"i{8 * to.itemsize}", signed=False), type) for code in codes]
+
+
+def _to_tfloat32(target: Target, x: Reg) -> Reg:
+    f, bits = x.scope.emitter, as_integer(x)
+    if target.use("tfloat32 conversion"):
+        return bitcast(f.compute("i32", "cvt.rn.tf32.f32 $0, $1;", x), "float")
+    is_nan = f.pure("i1", "fcmp", "fcmp uno float {}, 0.0", x)
+    return bitcast(
+        f.select(is_nan, f.i32(MAGNITUDE), bits + (bits >> 13 & 1) + 0xFFF) & -0x2000, "float"
+    )
 
 
 def _encode(bits: Reg, format: Format, rounding: str) -> Reg:

@@ -62,7 +62,8 @@ class Module:
     has_order: bool  # Whether the kernel acquires or releases, so that others may write its inputs.
     has_async_products: bool
     values: dict[Value, Lowered] = field(default_factory=dict)
-    tensor_maps: dict[TensorMapRecipe, Reg] = field(default_factory=dict)
+    recipes: list[TensorMapRecipe] = field(default_factory=list)
+    tensor_maps: dict[TensorMapRecipe, Reg] = field(default_factory=dict)  # The parameters.
     buffers: dict[Hashable, Buffer] = field(default_factory=dict)
     grid: list[Reg] = field(default_factory=list)  # The user's, when blocks share it out.
     workspace: Reg | None = None

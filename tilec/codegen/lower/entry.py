@@ -13,7 +13,7 @@ from tilec.codegen.lower.convert import shuffle
 from tilec.codegen.lower.tma import tensor_maps
 from tilec.codegen.lower.values import register_type
 from tilec.codegen.machine.values import size_of
-from tilec.codegen.plan.choose import PRODUCER_THREADS, Plan
+from tilec.codegen.plan.choose import Plan
 from tilec.codegen.plan.survey import RELEASES, acquires
 from tilec.codegen.program import Options
 from tilec.codegen.target import Target
@@ -22,7 +22,7 @@ from tilec.codegen.thread.integers import Emitter, within
 from tilec.ir import ops
 from tilec.ir.analysis.aliasing import Arrays
 from tilec.ir.core import Block, Kernel, Op, Value
-from tilec.ir.types import TileType
+from tilec.ir.types import ListType, TileType
 
 
 def lower(kernel: Kernel, plan: Plan, target: Target, options: Options) -> Module:
@@ -61,7 +61,10 @@ def _declare_parameters(module: Module, scratch: list[Op]) -> dict[Value, Reg]:
             scalars[value] = f.compare("ne", f.param("i8"), 0)
         else:
             scalars[value] = f.param(type)
-    for recipe in tensor_maps(module.kernel):
+    module.recipes = tensor_maps(module.kernel)
+    for recipe in module.recipes:
+        if isinstance(module.kernel.body.args[recipe.param].type, ListType):
+            continue
         # Without `grid_constant` the map would be copied to local memory, where TMA cannot see it.
         module.tensor_maps[recipe] = f.param(
             "ptr", 'byval([128 x i8]) align 64 "nvvm.grid_constant"'
@@ -91,13 +94,14 @@ def _run(cx: Context, block: Block, scalars: dict[Value, Reg]) -> None:
 
 def _run_roles(module: Module, op: Op, plan: Plan, thread: Reg, scalars: dict[Value, Reg]) -> None:
     f, registers, consumers = module.f, plan.registers, 32 * plan.warps
+    producers = plan.threads - consumers
     assert registers is not None
     module.target.use("warp roles")
     all_rings, (producer, consumer) = op.attrs["rings"], op.blocks
     warp, first = _uniform_warp(thread), f.compare("eq", thread, 0)
     for tensor_map in module.tensor_maps.values():
         f.asm("prefetch.tensormap [$0];", tensor_map, when=first)
-    rings.initialise(module, all_rings, plan.warps, first)
+    rings.initialise(module, all_rings, producers, plan.warps, first)
 
     def take_registers(change: str, count: int) -> None:
         if registers.changes:
@@ -105,8 +109,8 @@ def _run_roles(module: Module, op: Op, plan: Plan, thread: Reg, scalars: dict[Va
 
     def produce() -> None:
         take_registers("dec", registers.producer)
-        cx = Context(module, producer, thread & PRODUCER_THREADS - 1, PRODUCER_THREADS)
-        cx.warp = warp & 3
+        cx = Context(module, producer, thread & producers - 1, producers)
+        cx.warp = warp & producers // 32 - 1
         rings.start_cursors(cx, all_rings, producer=True)
         gathers = any(ring.by_threads for ring in all_rings)
         if gathers or any(size_of(x) > 1 for inner in producer.walk() for x in inner.results):
@@ -127,5 +131,5 @@ def _run_roles(module: Module, op: Op, plan: Plan, thread: Reg, scalars: dict[Va
         rings.start_cursors(cx, all_rings, producer=False)
         _run(cx, consumer, scalars)
 
-    teams = Team(consumers, barrier=1), Team(PRODUCER_THREADS, barrier=2)
+    teams = Team(consumers, barrier=1), Team(producers, barrier=2)
     f.branch(f.compare("slt", warp, plan.warps), consume, produce, teams)

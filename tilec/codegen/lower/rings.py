@@ -13,7 +13,6 @@ from tilec.codegen.lower.tma import load_by_tma
 from tilec.codegen.lower.values import SharedTile, register_type
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.machine.ops import Ring
-from tilec.codegen.plan.choose import PRODUCER_THREADS
 from tilec.codegen.plan.transport import copy_bits
 from tilec.codegen.thread.code import Buffer, Reg
 from tilec.ir.bits import bits_of
@@ -34,12 +33,14 @@ def _mbarriers(module: Module, ring: Ring) -> Reg:
     return module.f.address_of(module.buffers.setdefault((ring, "mbarriers"), fresh))
 
 
-def initialise(module: Module, rings: tuple[Ring, ...], consumer_warps: int, first: Reg) -> None:
+def initialise(
+    module: Module, rings: tuple[Ring, ...], producers: int, consumer_warps: int, first: Reg
+) -> None:
     f = module.f
 
     def set_counts() -> None:
         for ring in rings:
-            full = PRODUCER_THREADS * ring.by_threads + ring.by_tma
+            full = producers * ring.by_threads + ring.by_tma
             counts = [full] * ring.slots + [consumer_warps] * ring.slots * ring.refilled
             for i, count in enumerate(counts):
                 f.asm(f"mbarrier.init.shared.b64 [$0+{8 * i}], {count};", _mbarriers(module, ring))

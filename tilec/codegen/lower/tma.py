@@ -1,15 +1,17 @@
 """Copies of whole tiles by the tensor memory accelerator, which tests the bounds itself."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from tilec.codegen.layout.linear import Layout, span
 from tilec.codegen.layout.shared import Strips, swizzle
 from tilec.codegen.lower.addresses import origin
 from tilec.codegen.lower.context import Context
 from tilec.codegen.lower.share import write_strips
+from tilec.codegen.lower.values import ListRef
 from tilec.codegen.machine import ops as machine
-from tilec.codegen.plan.transport import MAX_BOX
-from tilec.codegen.program import TensorMapRecipe
+from tilec.codegen.plan.transport import MAX_BOX, argument_behind
+from tilec.codegen.program import MAP_BYTES, TensorMapRecipe
 from tilec.codegen.thread import packing
 from tilec.codegen.thread.code import Buffer, Reg
 from tilec.ir import ops
@@ -27,18 +29,47 @@ def _box(strips: Strips) -> list[int]:
 def _recipe(kernel: Kernel, array: Value, strips: Strips) -> TensorMapRecipe:
     box = tuple(_box(strips)[axis] for axis in strips.axes)
     width = strips.width if strips.width > 16 else 0
-    return TensorMapRecipe(kernel.body.args.index(array), strips.axes, box, width)
+    return TensorMapRecipe(kernel.body.args.index(argument_behind(array)), strips.axes, box, width)
+
+
+def _by_tma(op: Op) -> tuple[Value, Strips] | None:
+    if op.kind is machine.ring_copy and op.attrs["member"].by_tma:
+        return op.operands[1], op.attrs["member"].strips
+    return (
+        (op.operands[0], op.attrs["strips"])
+        if op.kind is ops.store and "strips" in op.attrs
+        else None
+    )
 
 
 def tensor_maps(kernel: Kernel) -> list[TensorMapRecipe]:
-    found = []
-    for op in kernel.body.walk():
-        if op.kind is ops.store and "strips" in op.attrs:
-            found.append(_recipe(kernel, op.operands[0], op.attrs["strips"]))
-        if op.kind is machine.ring_copy:
-            member = op.attrs["member"]
-            found += [_recipe(kernel, op.operands[1], member.strips)] if member.by_tma else []
-    return list(dict.fromkeys(found))
+    accesses = filter(None, map(_by_tma, kernel.body.walk()))
+    return list(dict.fromkeys(_recipe(kernel, *access) for access in accesses))
+
+
+def _map_address(cx: Context, array: Value, strips: Strips) -> Reg:
+    f, module, recipe = cx.f, cx.module, _recipe(cx.module.kernel, array, strips)
+    cx.target.use("tma")
+    if array.producer is None:
+        return f.opaque(
+            f.pure("i64", "address", "ptrtoint ptr {} to i64", module.tensor_maps[recipe])
+        )
+    items, index = cx.values[array.producer.operands[0]], cx.scalar(array.producer.operands[1])
+    assert isinstance(items, ListRef)
+    length = f.resize(items.length, "i64", signed=False)
+    table_bytes = length * (8 + 16 * len(strips.shape)) + (MAP_BYTES - 1) & -MAP_BYTES
+    earlier = [other for other in module.recipes if other.param == recipe.param].index(recipe)
+    number = length * earlier + f.resize(index, "i64", signed=False)
+    return items.table + table_bytes + number * MAP_BYTES
+
+
+def acquire_maps(cx: Context, array: Value) -> None:
+    """A list's maps are in ordinary memory, and TMA may have cached what was there before."""
+    accesses = filter(None, map(_by_tma, cx.flow.users[array]))
+    for strips in dict.fromkeys(strips for _, strips in accesses):
+        cx.target.use("tensor maps in memory")
+        code = f"fence.proxy.tensormap::generic.acquire.sys [$0], {MAP_BYTES};"
+        cx.as_one_thread(partial(cx.f.asm, code, _map_address(cx, array, strips)))
 
 
 def _boxes(
@@ -64,9 +95,7 @@ def load_by_tma(cx: Context, op: Op, address: Reg, barrier: Reg) -> None:
     """For a `ring_copy`, in one thread."""
     operands, strips = op.operands[1:], op.attrs["member"].strips
     cx.f.loc = op.loc
-    cx.target.use("tma")
-    tensor_map = cx.module.tensor_maps[_recipe(cx.module.kernel, operands[0], strips)]
-    tensor_map = cx.f.opaque(cx.f.pure("i64", "address", "ptrtoint ptr {} to i64", tensor_map))
+    tensor_map = _map_address(cx, operands[0], strips)
     rank = len(strips.shape)
     name = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     code = f"{name} [$0], [$1, {packing.operand_list(3, rank, braces=True)}], [$2];"
@@ -77,8 +106,7 @@ def load_by_tma(cx: Context, op: Op, address: Reg, barrier: Reg) -> None:
 def store_by_tma(cx: Context, op: Op) -> None:
     """In a loop, a store finishes during the next trip, and keeps its buffer for itself."""
     f, strips, (array, tile, *index) = cx.f, op.attrs["strips"], op.operands
-    cx.target.use("tma")
-    tensor_map, rank = cx.module.tensor_maps[_recipe(cx.module.kernel, array, strips)], len(index)
+    tensor_map, rank = _map_address(cx, array, strips), len(index)
     repeats = bool(cx.flow.loops_around(op))
     buffer = Buffer(strips.bytes, strips.alignment, from_start=repeats, to_end=repeats)
 

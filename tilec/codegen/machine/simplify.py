@@ -69,9 +69,15 @@ class _Simplifier(Rewriter):
                 continue
             (x, y), other = (self[v] for v in product.operands), operands[1 - i]
             if op.kind is ops.sub:
-                x, other = (-x, other) if i else (x, -other)
+                x, other = (_negated(x), other) if i else (x, _negated(other))
             return machine.fma(x, y, other, **op.attrs)
         return None
+
+
+def _negated(x: Value) -> Value:
+    """Before a broadcast, where it takes fewer registers."""
+    op = x.producer
+    return ops.broadcast(-op.operands[0], **op.attrs) if op and op.kind is ops.broadcast else -x
 
 
 def _cat(x: Value, y: Value, axis: int) -> Value:

@@ -24,7 +24,6 @@ from tilec.codegen.target import REGISTERS_PER_SM, RESERVED_SHARED
 from tilec.ir import ops
 from tilec.ir.core import Op
 
-PRODUCER_THREADS = 128
 # Registers for a producer that only issues TMA, and for one that computes addresses.
 LEAN_PRODUCER, BUSY_PRODUCER = 40, 88
 USUAL_STAGES, DEEPEST_STAGES = 4, 8
@@ -64,7 +63,12 @@ class Plan:
 
     @property
     def threads(self) -> int:
-        return 32 * self.warps + (PRODUCER_THREADS if self.registers else 0)
+        return 32 * self.warps + (producer_threads(self.warps) if self.registers else 0)
+
+
+def producer_threads(warps: int) -> int:
+    """Registers change hands between whole warpgroups. A smaller block has enough in any case."""
+    return 128 if warps >= 4 else 32
 
 
 def make_plan(survey: Survey, limits: Limits) -> Plan:
@@ -74,7 +78,7 @@ def make_plan(survey: Survey, limits: Limits) -> Plan:
     words = live_words(survey, members)
     warps = choose_warps(survey, atoms.values(), words)
     if by_role:
-        warps = min(max(warps, 4), 8)  # Registers change hands between whole warpgroups.
+        warps = min(warps, 8)
     uses = group_loads(survey, members, by_role=by_role)
     stores = _tma_stores(survey) if is_async and limits.scratch_bytes is None else {}
 
@@ -89,7 +93,7 @@ def make_plan(survey: Survey, limits: Limits) -> Plan:
         how = " and ".join(
             sorted({"TMA" if m.by_tma else "cp.async" for m in use.members.values()})
         )
-        who = ", from a producer warpgroup," if by_role else ""
+        who = ", from a producer," if by_role else ""
         survey.remark(f"copied by {how}{who} into {use.ring}", use.loads[0])
 
     whole_rows = needs_whole_rows(survey)
@@ -182,9 +186,11 @@ def _fit(
 
 def _share_registers(uses: list[RingUse], warps: int, blocks: int) -> Registers:
     """The roles' shares never add up to more than the block has, or `setmaxnreg` would hang."""
-    threads = 32 * warps + PRODUCER_THREADS
+    threads = 32 * warps + producer_threads(warps)
     entry = min(REGISTERS_PER_SM // (threads * blocks), MAX_REGISTERS) & -8
+    if warps < 4:
+        return Registers(entry, entry, entry)
     lean = not any(use.ring.by_threads for use in uses)
     producer = min(LEAN_PRODUCER if lean else BUSY_PRODUCER, entry)
-    consumer = (entry * threads - producer * PRODUCER_THREADS) // (32 * warps)
+    consumer = (entry * threads - producer * 128) // (32 * warps)
     return Registers(entry, producer, min(consumer, MAX_REGISTERS) & -8)

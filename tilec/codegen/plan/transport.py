@@ -73,6 +73,12 @@ def stage(survey: Survey, op: Op, *, by_role: bool) -> Member | str:
     return Member(tile, strips, by_tma=False)
 
 
+def argument_behind(array: Value) -> Value:
+    """The list that an array is taken from, or else the array."""
+    op = array.producer
+    return op.operands[0] if op and op.kind is ops.list_item else array
+
+
 def tma_obstacle(survey: Survey, op: Op, strips: Strips) -> str | None:
     array, inner = op.operands[0], strips.axes[-1]
     assert isinstance(array.type, ArrayType)
@@ -85,8 +91,8 @@ def tma_obstacle(survey: Survey, op: Op, strips: Strips) -> str | None:
         return "allow_tma is False"
     if not survey.options.tensor_maps:
         return "the launcher passes no tensor maps"
-    if array not in survey.kernel.body.args or not facts.nonempty:
-        return "the array is a slice, is in a list, is empty or has a stride of 0"
+    if argument_behind(array) not in survey.kernel.body.args or not facts.nonempty:
+        return "the array is a slice, is chosen by a branch, is empty or has a stride of 0"
     if array.type.ndim > 5 or not (facts.small or array.type.index_dtype is dtypes.int32):
         return "the array has more than 5 axes, or 64-bit extents"
     if facts.strides[inner] != 1 or strips.width < 16:

@@ -16,8 +16,9 @@ MARGIN, ASYNC_MARGIN = 64, 40
 
 
 def fits_warpgroup(op: Op) -> bool:
-    product = Product(op)
-    return product.m >= WARPGROUP_ROWS and product.n >= 8 and not product.along("c", "z")
+    product, (a, b, _) = Product(op), op.operands
+    large = product.m >= WARPGROUP_ROWS and product.n >= 8
+    return large and a.dtype is b.dtype and not product.along("c", "z")
 
 
 def choose_atom(survey: Survey, op: Op) -> Atom | None:
@@ -26,7 +27,9 @@ def choose_atom(survey: Survey, op: Op) -> Atom | None:
     usable = [a for a in ATOMS if survey.target.has(a.feature) and PTX_TYPES[dtype] in a.inputs]
     for atom in usable:
         if atom.is_async and not fits_warpgroup(op):
-            survey.remark("no wgmma: it needs M >= 64, N >= 8 and no batch", op, declined=True)
+            survey.remark(
+                "no wgmma: it needs M >= 64, N >= 8, one dtype and no batch", op, declined=True
+            )
         elif product.k >= atom.depth:
             name = "wgmma" if atom.is_async else "mma.sync"
             survey.remark(f"product by {name} {atom.shape}", op)
@@ -65,10 +68,10 @@ def live_words(survey: Survey, staged: Collection[Op]) -> int:
         last = born
         for user in survey.real_users(value):
             inner = [loop for loop in flow.loops_around(user) if loop not in loops]
-            yielded = any(through_views(x)[0] is value for b in user.blocks for x in b.results)
-            last = max(
-                last, ends[inner[-1]] if inner else ends[user] if yielded else position[user]
-            )
+            # What a loop yields lasts to its end. A branch takes over what it yields from outside.
+            results = (through_views(x)[0] for block in user.blocks for x in block.results)
+            lasts = value in results and (user.kind is not ops.if_ or born > position[user])
+            last = max(last, ends[inner[-1]] if inner else ends[user] if lasts else position[user])
         words = size_of(value) * value.dtype.itemsize // 4
         changes[born] += words
         changes[last] -= words  # A result may take the place of an operand.
@@ -93,12 +96,19 @@ def choose_warps(survey: Survey, atoms: Collection[Atom | None], words: int) -> 
     largest = max(map(size_of, tiles), default=1)
     least, most = (4, 8) if any(atom and atom.is_async for atom in atoms) else (1, 32)
     if any(atoms):
-        warps = 8 if words > 128 * (MAX_REGISTERS - MARGIN) else 4 if largest > 512 else 1
+        warps = 4 if largest > 512 else 1
+        if {op.result.shape for op in survey.products} <= needs_whole_rows(survey):
+            # Warps that share rows would have to exchange every row's maximum, sum and weights.
+            warps = max(
+                min(warps, *(size_of(op.result) // Product(op).n // 16 for op in survey.products)),
+                1,
+            )
+        while warps < 8 and words > 32 * warps * (MAX_REGISTERS - MARGIN):
+            warps *= 2
         reason = f"the live tiles take {words // (32 * warps)} registers per thread"
     else:
-        # A block of one warp would leave half of a multiprocessor's places empty.
         per_warp = 32 * (64 if atoms and largest > 8192 else 32)
-        warps = min(max(largest // per_warp, 2 if largest > 128 else 1), 16)
+        warps = min(max(largest // per_warp, 1), 16)
         reason = f"each thread holds up to {max(largest // (32 * warps), 1)} elements of a tile"
     if hinted := survey.options.num_worker_warps:
         # Too few would give each thread more code than can be compiled in reasonable time.

@@ -12,6 +12,8 @@ from tilec.codegen.thread.code import INTEGER_BITS, LIMITS, Reg
 from tilec.codegen.thread.function import Function
 
 ORDERS = {"lt": operator.lt, "le": operator.le}
+# LLVM takes cubic time over a chain of integer operations, so long ones are cut by a copy.
+LONGEST_CHAIN = 16
 BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 
 
@@ -22,6 +24,15 @@ def split_constant(x: Reg) -> tuple[Reg | None, int]:
     if x.op == "add" and x.args[1].is_constant:
         return x.args[0], x.args[1].value
     return x, 0
+
+
+def _like_terms(x: Reg, y: Reg) -> Reg | None:
+    """`x + y` as one product, if both are multiples of one register."""
+    (a, m), (b, n) = (
+        (z.args[0], z.args[1].value) if z.op == "mul" and z.args[1].is_constant else (z, 1)
+        for z in (x, y)
+    )
+    return a * (m + n) if a is b else None
 
 
 def _depth(x: Reg) -> int:
@@ -38,6 +49,10 @@ def within(x: Reg, *bounds: int) -> Reg:
 
 
 class Emitter(Function):
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads)
+        self._chains: dict[Reg, int] = {}  # How many operations in a row lead to each result.
+
     def i32(self, value: int) -> Reg:
         return self.const("i32", value)
 
@@ -53,7 +68,11 @@ class Emitter(Function):
         return y
 
     def _binary(self, op: str, x: Reg, y: Reg) -> Reg:
-        return self.pure(x.type, op, f"{op} {x.type} {{}}, {{}}", x, y)
+        result = self.pure(x.type, op, f"{op} {x.type} {{}}, {{}}", x, y)
+        self._chains[result] = length = 1 + max(self._chains.get(z, 0) for z in (x, y))
+        if length < LONGEST_CHAIN or x.type not in ("i16", "i32", "i64") or y.is_constant:
+            return result
+        return self.compute(x.type, f"mov.b{x.type[1:]} $0, $1;", result)
 
     def _offset(self, x: Reg | None, offset: int, type: str) -> Reg:
         constant = self.const(type, offset)
@@ -67,6 +86,8 @@ class Emitter(Function):
     def add(self, x: Reg, other: Reg | int) -> Reg:
         y = self.like(x, other)
         (a, m), (b, n) = split_constant(x), split_constant(y)
+        if a is not None and b is not None and (multiple := _like_terms(a, b)):
+            return multiple + (m + n)
         if a is not None and b is not None:
             a = within(self._binary("add", a, b), a.low + b.low, a.high + b.high)
         return within(self._offset(a or b, m + n, x.type), x.low + y.low, x.high + y.high)

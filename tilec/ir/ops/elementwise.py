@@ -196,7 +196,7 @@ def _special(
 
 where = _special("where", _infer_where, lambda op, *xs: np.where(*xs))  # (condition, x, y)
 # Attribute: dtype. Floats truncate to integers and narrow to nearest even, with one rounding.
-# To tfloat32, ties go away from zero. To 8 or 4 bits, what is too large saturates.
+# To 8 or 4 bits, what is too large saturates.
 cast = _special("cast", _infer_cast, _cast, rounding=None)
 bitcast = _special("bitcast", _infer_bitcast, _bitcast)  # Attribute: dtype.
 # The operand, promised to be a multiple of `divisor`.

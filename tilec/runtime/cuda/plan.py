@@ -14,12 +14,13 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilec.ir.types import ArrayType
+from tilec.codegen.program import MAP_BYTES
+from tilec.ir.types import ArrayType, ListType, Type
 from tilec.runtime import devices, parameters
+from tilec.runtime.arrays import View
 from tilec.runtime.cuda import driver, streams, tensor_maps
 from tilec.runtime.cuda.driver import Context, api, call
 from tilec.runtime.cuda.loading import function_for
-from tilec.runtime.cuda.tensor_maps import MAP_BYTES
 from tilec.runtime.errors import TileDriverError
 from tilec.runtime.parameters import POINTER, Grid, Leaf, views_in
 from tilec.runtime.variants import Variant
@@ -90,23 +91,32 @@ class Plan:
         types = [value.type for value in variant.ir.body.args]
         placed = [place(fields) for fields in map(parameters.pack, leaves, types)]
         workspace = place(parameters.pack_workspace(0, self.grid) * bool(self._resident_blocks))
-        maps = place([bytes(MAP_BYTES)] * len(self.program.tensor_maps), MAP_BYTES)
+        recipes = [r for r in self.program.tensor_maps if not isinstance(leaves[r.param], list)]
+        maps = place([bytes(MAP_BYTES)] * len(recipes), MAP_BYTES)
         self._contents = bytes(contents)
         self._offsets = [offset for bounds in (*placed, maps, workspace) for offset in bounds[:-1]]
         self._workspace = slice(workspace[0], workspace[-1])
         self._list_tables = [
-            (bounds[0], parameters.list_table(leaf))
-            for bounds, leaf in zip(placed, leaves, strict=True)
+            (placed[i][0], parameters.list_table(leaf, self._maps_of_list(i, leaf, types[i])))
+            for i, leaf in enumerate(leaves)
             if isinstance(leaf, list)
         ]
         self._maps = []  # Where each is, where its array's fields are, and what encodes it.
-        for offset, recipe in zip(maps, self.program.tensor_maps, strict=False):
+        for offset, recipe in zip(maps, recipes, strict=False):
             bounds, type = placed[recipe.param], types[recipe.param]
             assert isinstance(type, ArrayType)
             encode = tensor_maps.encoder(recipe, type, variant.ir.params[recipe.param].name)
             self._maps.append(
                 (slice(offset, offset + MAP_BYTES), slice(bounds[0], bounds[-1]), encode)
             )
+
+    def _maps_of_list(self, position: int, views: Sequence[View], type: Type) -> list[bytes]:
+        assert isinstance(type, ListType)
+        recipes = [recipe for recipe in self.program.tensor_maps if recipe.param == position]
+        encoders = [tensor_maps.encoder(r, type.element, views[0].name) for r in recipes]
+        fields = [b"".join(parameters.pack(view, type.element)) for view in views]
+        with self.context.current():
+            return [encode(packed) for encode in encoders for packed in fields]
 
     def new_slot(self) -> Slot:
         """A slot that holds the launch from which this plan was made."""

@@ -9,11 +9,10 @@ import functools
 import struct
 from collections.abc import Callable
 
-from tilec.codegen.program import TensorMapRecipe
+from tilec.codegen.program import MAP_BYTES, TensorMapRecipe
 from tilec.ir.types import ArrayType
 from tilec.runtime.cuda import driver
 
-MAP_BYTES = 128
 MAPS_KEPT = 1024  # For one argument of one plan.
 _Room = ctypes.c_char * (2 * MAP_BYTES)
 _FUNCTION = "cuTensorMapEncodeTiled"

@@ -129,8 +129,14 @@ def store(ins: Instruction) -> Step:
 
 @rule("fence", "membar")
 def fence(ins: Instruction) -> Step:
+    proxy = ins.flag("proxy")
+    if proxy and ins.flag("tensormap::generic"):  # maps are read afresh for each copy
+        ins.need("acquire")
+        ins.need(*SCOPES)
+        ins.address(ins.operands(2)[0], "generic")
+        return nothing
     ins.operands(0)
-    if ins.flag("proxy"):
+    if proxy:
         ins.need("async")
         if ins.space("global") == "global":
             return nothing

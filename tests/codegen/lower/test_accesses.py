@@ -1,0 +1,102 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tilec as ct
+from tests.codegen.helpers import Int, run, whole_numbers
+
+
+def copy(x, out, ROWS: Int, COLS: Int):
+    at = ct.bid(0), ct.bid(1)
+    ct.store(out, at, ct.load(x, at, (ROWS, COLS), padding_mode=ct.PaddingMode.ZERO) + 1)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("length", [1, 63, 1000, 1021])
+def test_aligned_rows_of_any_length_move_128_bits_at_a_time(dtype, length):
+    x, out = whole_numbers(3, 1024, dtype=dtype), whole_numbers(3, 1024, dtype=dtype, seed=1)
+    expected = out.copy()
+    expected[:, :length] = x[:, :length] + 1
+    _, counters = run(copy, x[:, :length], out[:, :length], 2, 512, grid=(2, 2))
+    assert (out == expected).all()
+    wide = ".v2.b64" if dtype is np.float64 else ".v4.b32"
+    assert counters.count("ld.global.nc" + wide) and counters.count("st.global" + wide)
+
+
+@pytest.mark.parametrize("index", [-1, 2**22, 2**23, 2**31 - 1, -(2**31), 2**32, 2**40])
+def test_a_far_tile_does_not_wrap_back_into_the_array(index):
+    def narrow(x, out, i):
+        ct.store(out, 0, ct.load(x, i, 1024))
+        ct.store(x, i, ct.zeros(1024, x.dtype))
+
+    def wide(x, out, i: ct.ScalarInt64):
+        narrow(x, out, i)
+
+    for dtype in (np.int8, np.float32):
+        x, out = np.ones(2048, dtype), np.ones(1024, dtype)
+        run(narrow if index < 2**31 else wide, x, out, index)
+        assert x.all() and not out.any()
+
+
+def test_a_gather_on_arange_is_as_wide_as_a_load():
+    def k(x, out):
+        i = ct.bid(0) * 1024 + ct.arange(1024, dtype=ct.int32)
+        ct.scatter(out, i, ct.gather(x, i + 16, mask=i < x.shape[0]))
+
+    x, out = whole_numbers(2064), whole_numbers(2064, seed=1)
+    compiled, counters = run(k, x, out, grid=(3,))
+    assert (out[:-16] == x[16:]).all() and not out[-16:].any()
+    assert compiled.ptx.count("ld.global") == compiled.ptx.count("ld.global.nc.v4")
+    assert counters.sectors == counters.least_sectors
+
+
+def test_a_run_is_not_assumed_to_survive_a_negative_divisor():
+    def k(x, out, n):
+        i = ct.arange(256, dtype=ct.int32)
+        ct.store(out, 0, ct.gather(x, i % (n * 16) + 64))
+
+    x, out = np.arange(256, dtype=np.float32), np.zeros(256, np.float32)
+    run(k, x, out, -2)
+    assert (out == np.arange(256) % -32 + 64).all()
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("sm", [50, 80, 90])
+def test_a_transpose_has_no_bank_conflicts_and_wastes_no_sector(sm, dtype):
+    def k(x, out):
+        ct.store(out, (0, 0), ct.transpose(ct.load(x, (0, 0), (64, 64))))
+
+    x, out = whole_numbers(64, 64, dtype=dtype), whole_numbers(64, 64, dtype=dtype, seed=1)
+    _, counters = run(k, x, out, sm=sm)
+    assert (out == x.T).all()
+    assert counters.bank_conflicts == 0 and counters.sectors == counters.least_sectors
+
+
+def test_an_update_in_place_needs_no_barrier():
+    def k(x, n):
+        for i in range(n):
+            ct.store(x, i % 2, ct.load(x, 0, 4096) + 1)
+
+    x = np.zeros(8192, np.float32)
+    compiled, _ = run(k, x, 4)
+    assert (x[:4096] == 2).all() and (x[4096:] == 3).all() and "bar.sync" not in compiled.ptx
+
+
+@pytest.mark.parametrize("sm", [50, 70, 90])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
+def test_float_atomics_on_every_target(sm, dtype):
+    def k(x):
+        ct.atomic_add(x, ct.arange(64, dtype=ct.int32) % 16, ct.ones(64, x.dtype))
+
+    x = whole_numbers(16, dtype=dtype)
+    expected = x + dtype(8)
+    run(k, x, sm=sm, grid=(2,))
+    assert (x == expected).all()
+
+
+def test_a_half_word_atomic_that_could_touch_a_neighbour_is_refused():
+    def k(x):
+        ct.atomic_add(x, 0, ct.float16(1))
+
+    with pytest.raises(ct.TileUnsupportedFeatureError, match=r"(?s)needs sm_70.*ct\.atomic_add"):
+        run(k, np.zeros(3, np.float16), sm=61)
