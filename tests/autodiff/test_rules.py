@@ -40,7 +40,7 @@ SMOOTH = {
     "pow": lambda x, y: x**y + (-x) ** 3,
     "atan2": lambda x, y: ct.atan2(x - 1, y - 1),
     "where": lambda x, y: ct.where(x > y, x * x, y),
-    "cast": lambda x, y: (4 * x).astype(ct.int32).astype(ct.float64) * y + ct.floor(x) * ct.ceil(y),
+    "cast": lambda x, y: (4 * x).astype(ct.int32).astype(y.dtype) * y + ct.floor(x) * ct.ceil(y),
     "broadcast": lambda x, y: x[:1] * y[:, :1],
     "reshape": lambda x, y: ct.transpose(x).reshape((4, 8)),
     "permute": lambda x, y: ct.permute(x.reshape((2, 4, 4)), (1, 2, 0)).reshape((4, 8)),
@@ -69,6 +69,16 @@ def test_against_central_differences(name):
     problem = Problem(apply, (1,), (x, y, out, SMOOTH[name]))
     assert name.split()[0] in {op.kind.name for op in problem.ir.body.walk()}
     problem.check()
+
+
+@pytest.mark.parametrize("name", SMOOTH)
+def test_float32_on_the_simulator_agrees_with_float64(name):
+    arrays = np.random.default_rng(1).uniform(0.5, 2, (3, 4, 8)).astype(np.float32)
+    narrow, wide = (
+        Problem(apply, (1,), (*arrays.astype(dtype), SMOOTH[name])) for dtype in ("f4", "f8")
+    )
+    found = narrow.gradients("sim:sm_80")
+    np.testing.assert_allclose(found, wide.gradients(), rtol=1e-4, atol=1e-5)
 
 
 def test_every_op_has_a_rule_or_needs_none():

@@ -34,6 +34,11 @@ def only(mask: Value, x: Value) -> Value:
     return ops.where(mask, x, build.full(0, x.dtype, x.shape))
 
 
+def _rounded(number: float, like: Value) -> Value:
+    """A constant of the IR must be one that its dtype holds exactly."""
+    return build.full(float(like.dtype.numpy.type(number)), like.dtype, like.shape)
+
+
 def _nonzero(x: Value) -> Value:
     return ops.ne(x, zeros_like(x))
 
@@ -179,10 +184,10 @@ RULES: dict[OpDef, Rule] = {
     ops.sqrt: _chain(lambda out, x: 0.5 / out),
     ops.rsqrt: _chain(lambda out, x: -0.5 * out / x),
     ops.exp: _chain(lambda out, x: out),
-    ops.exp2: _chain(lambda out, x: out * math.log(2)),
+    ops.exp2: _chain(lambda out, x: out * _rounded(math.log(2), x)),
     ops.expm1: _chain(lambda out, x: ops.exp(x)),
     ops.log: _chain(lambda out, x: 1 / x),
-    ops.log2: _chain(lambda out, x: math.log2(math.e) / x),
+    ops.log2: _chain(lambda out, x: _rounded(math.log2(math.e), x) / x),
     ops.log1p: _chain(lambda out, x: 1 / (1 + x)),
     ops.sin: _chain(lambda out, x: ops.cos(x)),
     ops.cos: _chain(lambda out, x: -ops.sin(x)),
@@ -190,7 +195,7 @@ RULES: dict[OpDef, Rule] = {
     ops.sinh: _chain(lambda out, x: ops.cosh(x)),
     ops.cosh: _chain(lambda out, x: ops.sinh(x)),
     ops.tanh: _chain(lambda out, x: 1 - out * out),
-    ops.erf: _chain(lambda out, x: 2 / math.sqrt(math.pi) * ops.exp(-x * x)),
+    ops.erf: _chain(lambda out, x: _rounded(2 / math.sqrt(math.pi), x) * ops.exp(-x * x)),
     ops.pow_: _chain(_pow),
     ops.atan2: _chain(_atan2),
     ops.where: lambda op, g, out, mask, x, y: (None, only(mask, g), only(~mask, g)),
