@@ -5,6 +5,8 @@
 
 from tilec.ops.attending import attention
 from tilec.ops.convolution.directions import conv, conv_backward_data, conv_backward_weight
+from tilec.ops.gradients import rules as _rules  # noqa: F401  (It fills the table of gradients.)
+from tilec.ops.indexing import gather_nd, scatter_nd
 from tilec.ops.products import matmul
 from tilec.ops.rowwise import layer_norm, rms_norm, softmax
 from tilec.ops.tuner import tuning
@@ -14,9 +16,11 @@ __all__ = [
     "conv",
     "conv_backward_data",
     "conv_backward_weight",
+    "gather_nd",
     "layer_norm",
     "matmul",
     "rms_norm",
+    "scatter_nd",
     "softmax",
     "tuning",
 ]

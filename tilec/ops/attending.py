@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from tilec.ops import checks, copies
-from tilec.ops.execute import apply
+from tilec.ops.dispatch import apply
 from tilec.ops.kernels import attention as kernels
 from tilec.ops.kernels.common import accumulator
 from tilec.ops.plan import Builder

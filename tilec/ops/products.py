@@ -7,7 +7,7 @@ import numpy as np
 
 from tilec.ir import dtypes
 from tilec.ops import checks, copies
-from tilec.ops.execute import apply
+from tilec.ops.dispatch import apply
 from tilec.ops.kernels import matmul as kernels
 from tilec.ops.kernels.common import accumulator
 from tilec.ops.plan import Builder

@@ -1,0 +1,135 @@
+"""The gradient of each operation, as `Rule` describes it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from tilec.ops import attending, copies, indexing, products, rowwise
+from tilec.ops.convolution import directions
+from tilec.ops.gradients.operation import RULES, Rule
+from tilec.ops.plan import Builder, Planner
+from tilec.ops.refs import Ref
+
+Wanted = Sequence[bool]
+Gradients = Sequence[Ref | None]
+F = TypeVar("F", bound=Callable[..., Gradients])
+
+
+def gradient_of(planner: Planner, *, keeps_results: bool = False) -> Callable[[F], F]:
+    def register(backward: F) -> F:
+        RULES[planner.__name__] = Rule(planner, backward, keeps_results)
+        return backward
+
+    return register
+
+
+def _each_if(wanted: Wanted, *plans: Callable[[], tuple[Ref]]) -> Gradients:
+    return [plan()[0] if flag else None for flag, plan in zip(wanted, plans, strict=True)]
+
+
+@gradient_of(products.plan_matmul)
+def _matmul(
+    builder: Builder, wanted: Wanted, grad: Ref, a: Ref, b: Ref, *, tf32: bool
+) -> Gradients:
+    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    if b.ndim == 1:
+        grad = grad[None].move(0, -1)
+    if a.ndim == 1:
+        grad = grad[None].move(0, -2)
+
+    def product(x: Ref, y: Ref, like: Ref, out: Ref) -> tuple[Ref]:
+        """`x @ y`, summed over the axes of the batch that `like` lacks, with the shape of `out`."""
+        if math.prod(like.shape[:-2]) == 1 and x.shape[:-2] == y.shape[:-2]:
+            depth = math.prod(y.shape[:-1])  # The batch joins the sum inside the product.
+            x = copies.reshaped(builder, x.move(-2, 0), x.shape[-2], depth)
+            y = copies.reshaped(builder, y, depth, y.shape[-1])
+        (full,) = products.plan_matmul(builder, x, y, tf32=tf32)
+        return (full if full.shape == out.shape else _sum_batches(builder, full, like, out),)
+
+    return _each_if(
+        wanted,
+        lambda: product(grad, right.move(-1, -2), left, a),
+        lambda: product(left.move(-1, -2), grad, right, b),
+    )
+
+
+def _sum_batches(builder: Builder, full: Ref, like: Ref, out: Ref) -> Ref:
+    extents = ((1,) * full.ndim + like.shape)[-full.ndim :]
+    summed = [axis for axis, n in enumerate(extents) if n != full.shape[axis]]
+    parts = full.permute(*summed, *(axis for axis in range(full.ndim) if axis not in summed))
+    count, total = math.prod(parts.shape[: len(summed)]), builder.empty(out.shape, out.dtype)
+    copies.add_up(builder, copies.reshaped(builder, parts, count, *out.shape), total)
+    return total
+
+
+@gradient_of(attending.plan_attention, keeps_results=True)
+def _attention(builder: Builder, wanted: Wanted, *arrays: Ref, **options: Any) -> Gradients:
+    return attending.plan_attention_backward(builder, *arrays, **options)
+
+
+@gradient_of(rowwise.plan_softmax, keeps_results=True)
+def _softmax(
+    builder: Builder, wanted: Wanted, grad: Ref, x: Ref, out: Ref, *, axis: int
+) -> Gradients:
+    return rowwise.plan_softmax_backward(builder, grad, out, axis=axis)
+
+
+@gradient_of(rowwise.plan_norm)
+def _norm(
+    builder: Builder, wanted: Wanted, grad: Ref, x: Ref, *vectors: Ref | None, **options: Any
+) -> Gradients:
+    weight, bias = vectors
+    found = iter(rowwise.plan_norm_backward(builder, grad, x, weight, bias, **options))
+    return [array and next(found) for array in (x, weight, bias)]
+
+
+# A convolution ties x, w and y together linearly, so its directions are each other's gradients.
+
+
+@gradient_of(directions.plan_conv)
+def _conv(builder: Builder, wanted: Wanted, y: Ref, x: Ref, w: Ref, **options: Any) -> Gradients:
+    return _each_if(
+        wanted,
+        lambda: directions.plan_conv_backward_data(builder, y, w, input_shape=x.shape, **options),
+        lambda: directions.plan_conv_backward_weight(
+            builder, x, y, weight_shape=w.shape, **options
+        ),
+    )
+
+
+@gradient_of(directions.plan_conv_backward_data)
+def _conv_backward_data(
+    builder: Builder, wanted: Wanted, x: Ref, y: Ref, w: Ref, *, input_shape: Any, **options: Any
+) -> Gradients:
+    return _each_if(
+        wanted,
+        lambda: directions.plan_conv(builder, x, w, **options),
+        lambda: directions.plan_conv_backward_weight(
+            builder, x, y, weight_shape=w.shape, **options
+        ),
+    )
+
+
+@gradient_of(directions.plan_conv_backward_weight)
+def _conv_backward_weight(
+    builder: Builder, wanted: Wanted, w: Ref, x: Ref, y: Ref, *, weight_shape: Any, **options: Any
+) -> Gradients:
+    return _each_if(
+        wanted,
+        lambda: directions.plan_conv_backward_data(builder, y, w, input_shape=x.shape, **options),
+        lambda: directions.plan_conv(builder, x, w, **options),
+    )
+
+
+@gradient_of(indexing.plan_gather_nd)
+def _gather_nd(builder: Builder, wanted: Wanted, *arrays: Ref, checked: bool) -> Gradients:
+    return indexing.plan_gather_nd_backward(builder, *arrays), None
+
+
+@gradient_of(indexing.plan_scatter_nd)
+def _scatter_nd(builder: Builder, wanted: Wanted, *arrays: Ref, **options: Any) -> Gradients:
+    grad, data, indices, values = arrays
+    found = indexing.plan_scatter_nd_backward(
+        builder, grad, data, indices, values, options["reduce"]
+    )
+    return found[0], None, found[1]
