@@ -171,7 +171,8 @@ def _strides(
     for axis in reversed(range(len(shape))):
         step, rest = (dense, 0) if given is None else divmod(given[axis], unit)
         if (shape[axis] == 1 or 0 in shape) and (step <= 0 or rest):
-            step = dense  # No address depends on it, and libraries leave any number there.
+            # No address depends on it, and libraries leave any number there. This one fits int32.
+            step = dense if dense < 2**31 else 2**30
         elif step < 0 or rest:
             problem = "a negative stride" if step < 0 else "a stride that splits its elements"
             raise bad_argument(name, f"has {problem} on axis {axis}", "pass a contiguous copy")
