@@ -4,9 +4,13 @@ from tilec.ops.libraries import NumPy, Torch
 
 
 @pytest.fixture(autouse=True)
+def on_the_simulator(monkeypatch):
+    monkeypatch.setenv("TILEC_DEVICE", "sim")
+
+
+@pytest.fixture(autouse=True)
 def poisoned_buffers(monkeypatch):
     """New buffers hold NaN, so an element that a plan leaves out, or reads early, shows."""
-    monkeypatch.setenv("TILEC_DEVICE", "sim")
     for library in (NumPy, Torch):
 
         def allocate(self, ref, like, plain=library.allocate):

@@ -65,3 +65,10 @@ def apply(planner: Planner, arrays: Sequence[Any], **options: Any) -> tuple[Any,
     for launch in bound(plan, library, buffers):
         ct.launch(None, launch.grid, launch.kernel, launch.args)
     return tuple(library.result(buffers[ref.buffer], arrays[0]) for ref in plan.outputs)
+
+
+def seconds_on_gpu(planner: Planner, arrays: Sequence[Any], **options: Any) -> float:
+    """The time that `apply`'s kernels take together, each starting with a cold L2 cache."""
+    library, plan = library_of(arrays), plan_for(call_for(planner, arrays, **options))
+    launches = bound(plan, library, allocate(plan, library, [x for x in arrays if x is not None]))
+    return sum(ct.benchmark(None, x.grid, x.kernel, x.args) for x in launches)

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from tilec.ops import checks, copies
-from tilec.ops.execute import apply
+from tilec.ops.dispatch import apply
 from tilec.ops.kernels import norm as norm_kernels
 from tilec.ops.kernels import softmax as softmax_kernels
 from tilec.ops.kernels.common import accumulator
@@ -133,7 +133,7 @@ def plan_norm_backward(
 
     tile = fill((shape[0], min(shape[1], 128)), (1, 0), 2048)
     blocks = cdiv(shape[1], tile[1])
-    splits = count_splits(blocks, cdiv(shape[0], tile[0]), builder.target)
+    splits = count_splits(blocks, cdiv(shape[0], tile[0]), builder.target, streaming=True)
     parts = builder.empty((2, splits, shape[1]), wide)
     builder.launch(norm_kernels.column_sums, (blocks, splits), grad, rows, moments, parts, tile)
     results = [dx]

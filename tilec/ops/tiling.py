@@ -9,6 +9,7 @@ from tilec.ops.plan import Target
 
 # The rows and columns of a product's tile, and the bytes along K of one step, for tuning to try.
 PRODUCT_TILES = ((128, 256, 128), (128, 128, 128), (128, 128, 64), (128, 64, 128), (64, 64, 128))
+LEAST_STEPS = 4  # In each part of a split sum.
 
 
 def cdiv(a: int, b: int) -> int:
@@ -45,11 +46,12 @@ def product_tiles(
     """Candidates for the tile of an (m, k) by (k, n) product, with the likely best first."""
     tensor_cores = target.sm >= 75 and operand not in (dtypes.float32, dtypes.float64)
     narrow = 1 if tensor_cores else 2  # FMA holds its operands in registers too.
+    widest = 128 if operand.itemsize == 1 else 256  # 8-bit sums are kept twice, for precision.
     least_k = 32 // operand.itemsize
     tiles = [
         (
             cover(m, 16, rows // (2 if operand is dtypes.float64 else 1)),
-            cover(n, 8, cols // narrow),
+            cover(n, 8, min(cols // narrow, widest)),
             cover(k, least_k, depth // operand.itemsize // narrow),
         )
         for rows, cols, depth in PRODUCT_TILES
@@ -66,9 +68,13 @@ def product_tiles(
     return sorted(dict.fromkeys(tiles), key=cost)
 
 
-def count_splits(blocks: int, steps: int, target: Target, least_steps: int = 4) -> int:
-    """Into how many parts to cut a sum of `steps`, so that too few blocks become enough."""
-    if not 0 < 2 * blocks <= target.multiprocessors or steps < 2 * least_steps:
+def count_splits(blocks: int, steps: int, target: Target, streaming: bool = False) -> int:
+    """Into how many parts to cut a sum of `steps`, so that too few blocks become enough.
+
+    A `streaming` kernel has no pipeline, and needs many blocks to keep the memory busy.
+    """
+    enough = target.multiprocessors * (8 if streaming else 1)
+    if not 0 < 2 * blocks <= enough or steps < 2 * LEAST_STEPS:
         return 1
-    wanted = min(2 * target.multiprocessors // blocks, steps // least_steps)
+    wanted = min(2 * enough // blocks, steps // LEAST_STEPS)
     return cdiv(steps, cdiv(steps, wanted))  # None is left empty.

@@ -40,7 +40,7 @@ def test_every_rank_direction_and_dtype(rank, dtype, device, reference):
     [
         ((2, 64, 9, 9), (72, 64, 3, 3), {"padding": 1, "last": True}),
         ((2, 20, 7, 7), (20, 1, 3, 3), {"padding": 1, "groups": 20, "last": True}),
-        ((1, 3, 12, 12), (16, 3, 5, 5), {"padding": 2, "max_bytes": 2**31}),
+        ((1, 3, 12, 12), (16, 3, 5, 5), {"padding": 2}),
         pytest.param((2, 6, 9, 9), (12, 1, 3, 3), {"stride": 2, "groups": 6}, marks=long),
         pytest.param((2, 64, 8, 8), (128, 64, 1, 1), {"last": True}, marks=long),
         pytest.param((2, 64, 8, 8), (128, 64, 1, 1), {"stride": 2}, marks=long),
@@ -137,7 +137,7 @@ def test_the_result_keeps_the_memory_format(direction):
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_an_infinity_spreads_only_where_it_is_summed(direction, filters):
     """Tiles overhang the taps, the channels and the image. None of that may touch the infinity."""
-    options = {"stride": 2, "dilation": 1}
+    options = {"stride": 2}
     (x, w, grad), expected = example((1, 6, 8, 8), (filters, 6, 3, 3), torch.float32, **options)
     x[:, :, 7], x[:, :, :, 7] = math.inf, math.inf  # No window reaches these.
     with ct.device("interpreter"):

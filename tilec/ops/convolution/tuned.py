@@ -85,15 +85,16 @@ def backward_weight(
     builder: Builder, problem: Problem, settings: Settings, x: Ref, dw: Ref, dy: Ref
 ) -> None:
     """Every piece, and every share of a piece's positions, gives a part of the sum."""
-    if problem.filters > FEW_FILTERS:
+    direct = problem.filters <= FEW_FILTERS
+    if not direct:
         x, dy = _packed(builder, x, settings), _packed(builder, dy, settings)
-    plan_sum = _product_over_positions if problem.filters > FEW_FILTERS else _sum_over_positions
+    plan_sum = _sum_over_positions if direct else _product_over_positions
     jobs = []
     for piece in split(problem, x.dtype.itemsize, settings.max_bytes):
         image, grad = piece.of(x, dy)
         if image.size:
             kernel, blocks, steps, constants = plan_sum(builder, dw, image, grad, settings.tf32)
-            grid = blocks, count_splits(blocks, steps, builder.target)
+            grid = blocks, count_splits(blocks, steps, builder.target, streaming=direct)
             window = _window(problem, piece.padding(problem), grad)
             jobs.append((kernel, grid, image, grad, (window, grad.shape[1:-2], *constants)))
     count = sum(grid[1] for _, grid, *_ in jobs)
@@ -144,7 +145,7 @@ def _correlate(builder: Builder, x: Ref, w: Ref, y: Ref, window: Window, tf32: b
     if not x.size:  # The window lies wholly in the padding.
         copies.clear(builder, y)
     elif filters <= FEW_FILTERS:
-        tile = _direct_tile(x, filters, positions, size=2048)
+        tile = _direct_tile(x, filters, positions, size=1024)
         blocks = count_tiles((filters, positions, groups), tile[:3])
         builder.launch(depthwise.correlate, blocks, x, w, _joined(y), window, tile, _unrolled(taps))
     elif matrices := _as_matrices(x, w, y, window):
@@ -215,6 +216,8 @@ def _direct_tile(x: Ref, filters: int, positions: int, size: int) -> tuple[int, 
     if x.order[-1] >= x.ndim - 2:
         tc = cover(channels, most=32)
         tg = cover(groups, most=64 // tc) if x.strides[-2] == channels else 1
+    else:
+        size //= 2  # Each element has its own address and bounds, which take registers.
     return cover(filters), cover(positions, most=size // (cover(filters) * tg * tc)), tg, tc
 
 

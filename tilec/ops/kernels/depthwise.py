@@ -9,6 +9,8 @@ import tilec as ct
 from tilec.ops.kernels.common import Index, Int, Shape, accumulator, share, unravel, widened
 from tilec.ops.kernels.convolution import Window
 
+WARPS = 4  # A thread has several taps in flight for each of its elements, so it should have few.
+
 
 def along(axis: int, block: int, tile: tuple[int, ...]) -> ct.Tile:
     """The coordinates of a block's elements on one axis of the tile."""
@@ -16,7 +18,7 @@ def along(axis: int, block: int, tile: tuple[int, ...]) -> ct.Tile:
     return (block * tile[axis] + ct.arange(tile[axis], dtype=ct.int32)).reshape(shape)
 
 
-@ct.kernel
+@ct.kernel(num_worker_warps=WARPS)
 def correlate(
     x: ct.Array, w: ct.Array, y: ct.Array, window: Window, TILE: Shape, UNROLLED: Int
 ) -> None:
@@ -36,7 +38,7 @@ def correlate(
     ct.scatter(y, (*unravel(row, y.shape[:-2]), group, filters), total.astype(y.dtype))
 
 
-@ct.kernel
+@ct.kernel(num_worker_warps=WARPS)
 def weight_gradient(
     x: ct.Array,
     dy: ct.Array,

@@ -103,7 +103,7 @@ def norm_backward(
         ct.store(out, (ct.bid(0), j), result.astype(out.dtype))
 
 
-@ct.kernel
+@ct.kernel(num_worker_warps=4)
 def column_sums(
     grad: ct.Array, x: ct.Array, moments: ct.Array, parts: ct.Array, TILE: Shape
 ) -> None:

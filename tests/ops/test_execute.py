@@ -1,0 +1,113 @@
+import itertools
+import math
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+import tilec as ct
+from tests.ops import test_attention
+from tests.ops.convolution import oracle
+from tests.ops.helpers import assert_close, noise
+from tilec import ops
+from tilec.ops import execute, plan, tuner
+from tilec.ops.execute import call_for, plan_for
+from tilec.ops.products import plan_matmul
+from tilec.ops.refs import Ref
+from tilec.ops.rowwise import plan_norm_backward
+
+
+def test_numpy_arrays_of_any_layout():
+    a = np.arange(24, dtype=np.float32).reshape(4, 6)
+    with ct.device("interpreter"):
+        for left in (a[::-1], a.astype(">f4"), np.asfortranarray(a), np.broadcast_to(a[0], (4, 6))):
+            found = ops.matmul(left, a.T)
+            assert type(found) is np.ndarray and found.flags.c_contiguous and found.flags.writeable
+            np.testing.assert_array_equal(found, left @ a.T)
+        assert ops.softmax(a.astype(ml_dtypes.bfloat16)).dtype == ml_dtypes.bfloat16
+
+
+def test_jax_arrays_give_jax_arrays():
+    jax = pytest.importorskip("jax", reason="jax is not installed")
+    a = jax.numpy.arange(12, dtype="bfloat16").reshape(3, 4)
+    with ct.device("interpreter"):
+        found = ops.matmul(a, a.T)
+    assert isinstance(found, jax.Array) and found.dtype == a.dtype and (found == a @ a.T).all()
+
+
+def test_tracers_and_fake_tensors_get_the_plan_of_real_arrays():
+    jax = pytest.importorskip("jax", reason="jax is not installed")
+    real, calls = call_for(plan_matmul, (np.empty((3, 4), np.float32), np.empty(4, np.float32))), []
+    with FakeTensorMode():
+        calls.append(call_for(plan_matmul, (torch.empty(3, 4), torch.empty(4))))
+    jax.jit(lambda *x: calls.append(call_for(plan_matmul, x)))(
+        np.ones((3, 4), "f"), np.ones(4, "f")
+    )
+    assert calls == [real, real] and real.plan().outputs[0].shape == (3,)
+
+
+def test_through_the_cuda_driver(stand_in):
+    stand_in("80")
+    a, b = noise(3, 700), noise(700, 24)
+    assert execute.current_target().sm == 80
+    assert_close(ops.matmul(a, b), a.double() @ b.double())
+
+
+def test_tuning_stores_its_choice_for_later_processes(monkeypatch):
+    a, b = noise(128, 64), noise(64, 96)
+    call = call_for(plan_matmul, (a, b), tf32=False)
+    unlikeliest = call.plan().choices[-1]
+    monkeypatch.setattr(tuner, "_microseconds", lambda launch: repr(launch.args[3:]) != unlikeliest)
+    assert repr(plan_for(call).launches[0].args[3:]) != unlikeliest
+    with ops.tuning(), ct.device("interpreter"):
+        assert_close(ops.matmul(a, b), a.double() @ b.double())
+
+    monkeypatch.setattr(tuner, "_found", {})
+    plan_for.cache_clear()
+    assert repr(plan_for(call).launches[0].args[3:]) == unlikeliest
+
+
+def test_tuning_measures_each_candidate_once():
+    a, b = noise(80, 32), noise(32, 32)
+    with mock.patch.object(tuner, "exhaustive_search", wraps=tuner.exhaustive_search) as search:
+        for _ in range(2):
+            with ops.tuning():
+                assert_close(ops.matmul(a, b), a.double() @ b.double())
+    assert search.call_count == len(call_for(plan_matmul, (a, b)).plan().choices) > 1
+
+
+def test_every_kernel_takes_indices_of_64_bits(monkeypatch):
+    monkeypatch.setattr(plan, "_fits_int32", lambda ref: False)
+    monkeypatch.setattr(execute, "plan_for", lambda call: call.plan())
+    x, b = noise(2, 3, 20000, dtype=torch.float32), noise(2, 20000, 5, dtype=torch.float32)
+    with ct.device("interpreter"):
+        assert_close(
+            ops.matmul(x[..., :600], b[:, :600]), x[..., :600].double() @ b[:, :600].double()
+        )
+        assert_close(ops.softmax(x), x.double().softmax(-1))
+        assert_close(ops.layer_norm(x), torch.layer_norm(x.double(), (20000,)))
+        *_, to_bias = execute.apply(plan_norm_backward, (x, x, None, x[0, 0]), eps=0.1, centre=True)
+        assert_close(to_bias, x.double().sum((0, 1)))
+        test_attention.check(*test_attention.inputs((2,), 2, 1, 9, 9, 8, 8, torch.float32), True)
+        for width in (2, 8):
+            oracle.check((2, width, 5, 5), (width, width, 3, 3), torch.float32)
+
+
+def test_a_ref_reshapes_exactly_when_numpy_needs_no_copy():
+    base = np.arange(4 * 6 * 4, dtype=np.int8).reshape(4, 6, 4)
+    whole = Ref(0, ct.int8, base.shape, base.strides)
+    slices = (slice(None), slice(1, None, 2), slice(2, 3))
+    orders = itertools.permutations(range(3))
+    for index, order in itertools.product(itertools.product(slices, repeat=3), orders):
+        array, ref = base[index].transpose(order), whole[index].permute(*order)
+        for shape in itertools.product((1, 2, 3, 4, 6, 24), repeat=2):
+            if array.size % math.prod(shape) == 0:
+                expected = array.reshape(*shape, -1)
+                found = ref.try_reshape(*expected.shape)
+                assert (found is not None) == np.shares_memory(expected, base)
+                if found:
+                    view = np.ndarray(found.shape, np.int8, base, found.offset, found.strides)
+                    assert (view == expected).all()
