@@ -1,16 +1,19 @@
-"""The `tilec` command. Each subcommand is a module with `configure(parser)` and `run(options)`."""
+"""The `tilec` command. Each subcommand is a module with `configure(parser)` and `run(options)`.
+
+`run` may return an exit status.
+"""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
-from tilec.cli import cache, compile, info, sample
+from tilec.cli import cache, compile, conv, info, sample
 from tilec.ir.errors import TileError
 from tilec.version import __version__
 
 __all__ = ["main"]
 
-_COMMANDS = {"info": info, "sample": sample, "compile": compile, "cache": cache}
+_COMMANDS = {"info": info, "sample": sample, "compile": compile, "conv": conv, "cache": cache}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,8 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module.configure(command)
     options = parser.parse_args(arguments)
     try:
-        _COMMANDS[options.command].run(options)
+        return int(_COMMANDS[options.command].run(options) or 0)
     except (TileError, OSError) as error:
         print(f"tilec {options.command}: {error}", file=sys.stderr)
         return 1
-    return 0
