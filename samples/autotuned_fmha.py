@@ -4,32 +4,35 @@ On a GPU each candidate is timed, and the result is kept on disk for the next ru
 the candidates are ranked by an estimate.
 """
 
-from fmha import attention_reference, fmha
+import numpy as np
+from fmha import attention_reference
 from harness import blank, check, noise, print_rate, size
 
 import tilec as ct
+from tilec.ops.kernels.attention import Heads, attention
 from tilec.tune import exhaustive_search
 
 
 def main():
-    heads, length, d = shape = size(gpu=(32, 2048, 128), cpu=(1, 136, 64))
+    _, heads, length, d = shape = size(gpu=(1, 32, 2048, 128), cpu=(1, 1, 136, 64))
     q, k, v, out = noise(*shape), noise(*shape), noise(*shape), blank(*shape)
+    log_sums, causal_heads = blank(*shape[:3], dtype=np.float32), Heads(d, d, d**-0.5, True)
 
     def grid_for(tiles):
-        return ct.cdiv(length, tiles["TM"]), heads
+        return (heads * ct.cdiv(length, tiles["TM"]),)
 
     def args_for(tiles):
-        return q, k, v, out, True, d, tiles["TM"], tiles["TN"]
+        return q, k, v, out, log_sums, causal_heads, tiles["TM"], tiles["TN"]
 
     sides = size(gpu=(32, 64, 128), cpu=(32, 64))
     space = [{"TM": tm, "TN": tn} for tm in (64, 128) for tn in sides]
-    best = exhaustive_search(space, None, grid_for, fmha, args_for).best.config
+    best = exhaustive_search(space, None, grid_for, attention, args_for).best.config
 
     grid, args = grid_for(best), args_for(best)
-    ct.launch(None, grid, fmha, args)
+    ct.launch(None, grid, attention, args)
 
     check(f"causal attention with {best}", out, attention_reference(q, k, v, True), tolerance=3e-3)
-    print_rate(grid, fmha, args, flops=2 * heads * length**2 * d)
+    print_rate(grid, attention, args, flops=2 * heads * length**2 * d)
 
 
 if __name__ == "__main__":

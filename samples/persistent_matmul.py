@@ -6,17 +6,18 @@ while it stores the last one's result.
 
 import numpy as np
 from harness import blank, check, noise, print_rate, size
-from matmul import banded_tile, product_tile
 
 import tilec as ct
+from tilec.ops.kernels.matmul import banded_tile, product_tile
 
 
 @ct.kernel
 def persistent_matmul(a, b, out, TM: ct.Constant[int], TN: ct.Constant[int], TK: ct.Constant[int]):
     rows, cols = ct.cdiv(out.shape[0], TM), ct.cdiv(out.shape[1], TN)
     for number in range(ct.bid(0), rows * cols, ct.num_blocks(0)):
-        i, j = banded_tile(number, rows, cols)
-        ct.store(out, (i, j), product_tile(a, b, i, j, TM, TN, TK).astype(out.dtype))
+        index, steps = banded_tile(number, rows, cols), (0, ct.cdiv(a.shape[1], TK))
+        product = product_tile(a, b, index, steps, (TM, TN, TK), a.dtype)
+        ct.store(out, index, product.astype(out.dtype))
 
 
 def main():
