@@ -188,6 +188,7 @@ def measure_afresh(label: str, name: str, sm: int, settings: Settings, warm: boo
             "TILEC_MAX_OPT_LEVEL": "3",
             "TRITON_CACHE_DIR": folder,
             "XDG_CACHE_HOME": folder,
+            "PYTHONDONTWRITEBYTECODE": "",  # As the installed peers have bytecode.
             "OPENBLAS_NUM_THREADS": "1",
         }
         request = json.dumps([label, name, sm, settings, warm, folder])

@@ -4,6 +4,7 @@
 
 Each of Triton's forms, and cuTile, is searched one setting at a time, until no change to a single
 setting lowers the count that the comparison uses. Settings that do not fit on the GPU are dropped.
+One of the first ten workloads is searched only if `--only` names it.
 """
 
 import argparse
@@ -75,8 +76,9 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add_case_options(parser)
-    for name, sm in chosen_cases(parser.parse_args()):
-        if name in FURTHER:
+    options = parser.parse_args()
+    for name, sm in chosen_cases(options):
+        if name in FURTHER or options.only:
             found = {label: search(label, name, sm, s) for label, s in spaces(name, sm).items()}
             store(f"{name} sm_{sm}", {"cutile": {}} | {k: v for k, v in found.items() if v})
 
