@@ -23,8 +23,8 @@ SYNCHRONISATION = re.compile(
 
 
 def matmul(tn):
-    """One block, with enough trips that every slot is filled more than once."""
-    inputs = noise((128, 640), (640, tn))
+    """One block, with trips that fill every slot more than once, and end in the first."""
+    inputs = noise((128, 832), (832, tn))
     return Workload(workloads.matmul, inputs, blank(128, tn), (128, tn, 64), (1,), np.matmul)
 
 
@@ -85,7 +85,6 @@ ROTATED = INIT_FENCE | {
     "mbarrier.arrive.shared #4": NOT_REFILLED,
     "mbarrier.arrive.shared #5": NOT_REFILLED,
 }
-ONE_DIAGONAL_TRIP = "with one trip, the masked copy goes to a slot that the epilogue does not reuse"
 NEXT_PRODUCT = "the diagonal loop has a trip here, and its first wait covers this product too"
 CANNOT_MATTER = {
     ("matmul_128x128", 80): {},
@@ -93,9 +92,10 @@ CANNOT_MATTER = {
     ("matmul_128x128", 90): INIT_FENCE | {"mbarrier.arrive.shared #2": NOT_REFILLED},
     ("matmul_128x256", 90): INIT_FENCE | {"mbarrier.arrive.shared #2": NOT_REFILLED},
     ("attention_128x64", 80): QUERY
-    | {f"cp.async.commit_group #{n}": QUERY["cp.async.commit_group #1"] for n in (2, 3)},
+    | {f"cp.async.commit_group #{n}": QUERY["cp.async.commit_group #1"] for n in (2, 3)}
+    | {"bar.sync #4": "the last trip reads the second slot, and the epilogue reuses the first"},
     ("attention_128x128", 80): QUERY
-    | {"cp.async.commit_group #4": ONE_DIAGONAL_TRIP, "cp.async.wait_group #4": ONE_DIAGONAL_TRIP},
+    | {"cp.async.commit_group #4": "the diagonal loop has one trip, so this group is empty"},
     ("attention_128x64", 90): ROTATED,
     ("attention_128x128", 90): ROTATED
     | {

@@ -5,6 +5,7 @@ import re
 
 from tilec.codegen import llvm
 from tilec.codegen.lower import lower
+from tilec.codegen.machine.early_loads import load_early
 from tilec.codegen.machine.overlap import overlap_products
 from tilec.codegen.machine.pipeline import pipeline_in_line
 from tilec.codegen.machine.roles import split_roles
@@ -43,6 +44,8 @@ def generate(kernel: Kernel, options: Options) -> Program:
         survey = Survey(_prepare(kernel, target, tile_bytes), target, options)
         if rotated := overlap_products(survey):
             survey = Survey(rotated, target, options)
+        if load_early(survey):
+            survey = Survey(survey.kernel, target, options)
         plan = make_plan(survey, limits)
         module = lower(to_machine_ir(survey, plan), plan, target, options)
         shared_bytes = allocate(module.f.root)

@@ -50,7 +50,7 @@ def locate(
     array, indices = cx.array(operands[0]), operands[FIRST_INDEX[request.kind] :]
     if request.kind in (ops.load, ops.store):
         origins = [
-            origin(cx, x, n, extent.type, array)
+            origin(cx, x, n, extent)
             for x, n, extent in zip(indices, request.shape, array.extents, strict=True)
         ]
         return _window(cx, request, origins, layout, keys, vector)
@@ -65,17 +65,17 @@ def locate(
     ]
 
 
-def origin(cx: Context, index: Value, size: int, type: str, array: ArrayRef) -> Reg:
+def origin(cx: Context, index: Value, size: int, extent: Reg) -> Reg:
     """A tile's first coordinate, unsigned. A far tile must not wrap back into the array."""
-    f, x, bits = cx.f, cx.scalar(index), INTEGER_BITS[type]
+    f, x, bits = cx.f, cx.scalar(index), INTEGER_BITS[extent.type]
     if INTEGER_BITS[x.type] < bits:
-        x = f.resize(x, type, signed=index.dtype.is_signed)
+        x = f.resize(x, extent.type, signed=index.dtype.is_signed)
     fits = x.low >= 0 and (x.high + 1) * size <= 1 << bits
-    if not fits and (size > 1 or x.type != type):
-        # With no extent above 2**30, coordinates can stay positive, which makes tests cheaper.
-        short = array.facts.small and array.facts.nonempty and array.type.dtype.itemsize > 1
-        x = f.extreme("umin", x, (1 << (30 if short else bits - 1)) // size)
-    return f.resize(x, type, signed=False) * size
+    if not fits and (size > 1 or x.type != extent.type):
+        # Where the extent allows, coordinates stay positive, which makes their tests cheaper.
+        far = 1 << 30 if 0 <= extent.low <= extent.high <= 1 << 30 else 1 << bits - 1
+        x = f.extreme("umin", x, far // size)
+    return f.resize(x, extent.type, signed=False) * size
 
 
 def _window(

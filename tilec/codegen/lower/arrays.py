@@ -33,6 +33,9 @@ def from_fields(module: Module, value: Value, fields: Sequence[Reg]) -> ArrayRef
         x if fixed is None else module.f.const(x.type, fixed)
         for x, fixed in zip(fields[1:], facts.extents + facts.strides, strict=True)
     ]
+    if facts.small and facts.nonempty:
+        for extent in sizes[:ndim]:
+            within(extent, 0, min(2**31 // value.dtype.itemsize, extent.high))
     return ArrayRef(value.type, facts, fields[0], tuple(sizes[:ndim]), tuple(sizes[ndim:]))
 
 

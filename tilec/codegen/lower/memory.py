@@ -58,7 +58,7 @@ def _has_cut_vector(cx: Context, op: Op, layout: Layout) -> Reg:
     extent, index = array.extents[axis], op.operands[FIRST_INDEX[op.kind] + axis]
     to_axis = Layout(axis_bits(shape, axis)).inverse(size)
     first = f.resize(apply(layout.then(to_axis), cx.thread), extent.type, signed=False)
-    first += origin(cx, index, shape[axis], extent.type, array)
+    first += origin(cx, index, shape[axis], extent)
     is_mine = f.compare("eq", extent & ~to_axis(layout.register_mask(size)), first)
     return is_mine & f.compare("ne", extent & width - 1, 0)
 

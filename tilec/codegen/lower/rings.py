@@ -113,8 +113,19 @@ def _ring_tile(cx: Context, op: Op) -> SharedTile:
 @lowers(machine.ring_open)
 def _open(cx: Context, op: Op) -> None:
     ring = op.attrs["ring"]
-    cx.cursors[ring, "fill"] = cx.cursors[ring, "read"] = cx.f.i32(0)
-    cx.f.touch(_slots(cx.module, ring), writes=True, owner=(ring, "filling"))
+    if op.attrs["fresh"]:
+        cx.cursors[ring, "read"] = cx.f.i32(0)
+        cx.f.touch(_slots(cx.module, ring), writes=True, owner=(ring, "filling"))
+    # Only the slot behind this one may still be being read, and a prologue stops short of that.
+    cx.cursors[ring, "fill"] = cx.cursors[ring, "read"]
+
+
+@lowers(machine.ring_close)
+def _close(cx: Context, op: Op) -> None:
+    """Every copy has been waited for, by the trip that read it."""
+    ring = op.attrs["ring"]
+    del cx.cursors[ring, "fill"], cx.cursors[ring, "read"]
+    cx.f.finish(_slots(cx.module, ring), writes=False, owner=ring)
 
 
 @lowers(machine.ring_claim)
@@ -152,9 +163,9 @@ def _copy(cx: Context, op: Op) -> None:
     layout = access.in_vectors(len(vector), cx.count)
     keys = span(tuple(bit for bit in bits_of(layout.register_mask(tile.size)) if bit not in vector))
     kind, check_bounds = op.attrs["kind"], op.attrs["check_bounds"]
-    request = Request(kind, operands, member.type.shape, check_bounds, cx.scalar(enabled))
+    request = Request(kind, operands, member.type.shape, check_bounds, f.true)
     sources = locate(cx, request, layout, keys, sum(vector))
-    size, first = access.itemsize << len(vector), cx.is_first_copy(layout)
+    size, wanted = access.itemsize << len(vector), cx.is_first_copy(layout) & cx.scalar(enabled)
 
     def issue(source: Place, address: Reg, offset: int) -> None:
         # Outside the array nothing is read, and zeros are written.
@@ -162,9 +173,9 @@ def _copy(cx: Context, op: Op) -> None:
         code = f"{name} [$0+{offset}], [$1+{source.offset}], {size}"
         f.loc = op.loc
         if source.inside is f.true:
-            f.asm(f"{code};", address, source.pointer, when=first)
+            f.asm(f"{code};", address, source.pointer, when=wanted)
         else:
-            f.asm(f"{code}, $2;", address, source.pointer, ~source.inside, when=first)
+            f.asm(f"{code}, $2;", address, source.pointer, ~source.inside, when=wanted)
 
     for source, target in zip(sources, cx.addresses(tile, layout, keys), strict=True):
         if ring.by_role or ring.slots == 1:
@@ -178,7 +189,7 @@ def _commit(cx: Context, op: Op) -> None:
     ring = op.attrs["ring"]
     if not ring.by_role and ring.slots > 1:
         cx.background.append(partial(cx.f.asm, "cp.async.commit_group;"))
-        if cx.cursors[ring, "fill"].is_constant:  # In the prologue there is nothing to hide behind.
+        if op.attrs["in_prologue"]:  # Then there is no product to hide behind.
             cx.catch_up()
     elif ring.by_role and ring.by_threads:
         cx.f.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", _full(cx, ring, "fill"))
@@ -239,13 +250,9 @@ def _hold(cx: Context, op: Op) -> None:
     _advance(cx, ring, "read")
 
 
-@lowers(machine.ring_drain)
-def _drain(cx: Context, op: Op) -> None:
+@lowers(machine.ring_unhold)
+def _unhold(cx: Context, op: Op) -> None:
     ring = op.attrs["ring"]
-    if ring.by_role:
-        _release(cx, ring, cx.cursors[ring, "held"], cx.f.true)
-        cx.cursors[ring, "held"] = cx.f.i32(0)
-    else:
-        cx.f.asm("cp.async.wait_group 0;")
-        del cx.cursors[ring, "fill"], cx.cursors[ring, "read"]
-    cx.f.finish(_slots(cx.module, ring), writes=not ring.by_role, owner=ring)
+    _release(cx, ring, cx.cursors[ring, "held"], cx.f.true)
+    cx.cursors[ring, "held"] = cx.f.i32(0)
+    cx.f.finish(_slots(cx.module, ring), writes=False, owner=ring)

@@ -77,7 +77,8 @@ def _boxes(
 ) -> list[tuple[int, list[Reg]]]:
     """For each instruction, its offset in shared memory and its coordinates, innermost first."""
     shape, size = strips.shape, 1 << len(strips.order)
-    starts = [origin(cx, x, n, "i32", cx.array(array)) for x, n in zip(index, shape, strict=True)]
+    extents = (cx.f.resize(n, "i32", signed=False) for n in cx.array(array).extents)
+    starts = [origin(cx, *axis) for axis in zip(index, shape, extents, strict=True)]
     beyond = (
         bit for axis, n in enumerate(_box(strips)) for bit in axis_bits(shape, axis)[log2(n) :]
     )

@@ -53,18 +53,20 @@ share = OpDef("share", lambda op: op.operands[0].type)
 mma_wait = OpDef("mma_wait", lambda op: [x.type for x in op.operands], effect=Effect.OTHER)
 
 # All of these have the attribute `ring`.
-ring_open = _statement("ring_open")  # Puts the cursors at the first slot.
+# In line, before a prologue. A `fresh` ring starts at its first slot, and any other runs on.
+ring_open = _statement("ring_open")
+ring_close = _statement("ring_close")
 ring_claim = _statement("ring_claim")
 # (enabled, *operands of a load or a gather), with that op's attributes, its `kind` and `member`.
 ring_copy = _statement("ring_copy")
-ring_commit = _statement("ring_commit")  # With `tma_bytes`, the size of the copies by TMA.
+# By role, with `tma_bytes`, the size of the copies by TMA. In line, with `in_prologue`.
+ring_commit = _statement("ring_commit")
 ring_wait = _statement("ring_wait")
 ring_tile = OpDef("ring_tile", lambda op: op.attrs["member"].type, effect=Effect.OTHER)
 ring_free = _statement("ring_free")
 # In place of `free`: frees the slot that was held before, and holds this one.
 ring_hold = _statement("ring_hold")
-# Ends a loop: frees the slot that is held, or waits for the copies that ran past the last trip.
-ring_drain = _statement("ring_drain")
+ring_unhold = _statement("ring_unhold")  # After a loop: frees the slot that is held.
 FILLING = (ring_claim, ring_copy, ring_commit)
 
 # Two blocks that run at once on different warps: the producer and the consumer. Attribute: rings.

@@ -5,15 +5,18 @@ refills the one that the trip before it read. So one barrier per trip serves bot
 
     for trip in range(S - 1): fetch(trip)
     for i in range(n): wait; fetch(i + S - 1); compute(i)
-    drain
+
+A fetch for a trip that does not exist copies nothing. In a loop over output tiles, the next tile's
+prologue moves up to the end of this tile's loop, so that its copies run during the epilogue.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.machine.ops import Ring
+from tilec.codegen.plan.survey import acquires
 from tilec.ir import build, dtypes, ops
-from tilec.ir.analysis.flow import Flow, nested
+from tilec.ir.analysis.flow import Flow, nested, reads
 from tilec.ir.core import Block, Builder, Kernel, Op, Value, build_block
 from tilec.ir.rewrite import Rewriter
 
@@ -22,55 +25,26 @@ def pipeline_in_line(kernel: Kernel) -> Kernel:
     return _Pipeliner().run(kernel)
 
 
-class _Fetch:
-    """The part of a loop's body that a ring's copies need, to be run for another trip."""
-
-    def __init__(self, body: Block, ring: Ring) -> None:
-        self.body, self.ring = body, ring
-        self.copies = [
-            x for x in body.ops if x.kind is machine.ring_copy and x.attrs["ring"] is ring
-        ]
-        flow = Flow(body)
-        flow.inputs.update({x: [y] for x, y in zip(body.args[1:], body.results, strict=True)})
-        needed = flow.sources(x for copy in self.copies for x in copy.operands)
-        self.ops = [op for op in body.ops if not needed.isdisjoint(op.results)]
-        # The carried values that it reads get a second copy, which runs ahead too.
-        self.carried = [i for i, x in enumerate(body.args[1:]) if x in needed]
-        inner = [x for op in self.ops for x in nested(op)]
-        self.is_harmless = not any(
-            x.kind.effect or x.kind in (ops.list_item, ops.while_) for x in inner
-        )
-
-    def emit(
-        self, outer: Rewriter, index: Value, exists: Value, carried: Sequence[Value]
-    ) -> list[Value]:
-        def fetch(enabled: Value) -> list[Value]:
-            trip = _Cloner()
-            trip.values = outer.values | {self.body.args[0]: index}
-            trip.values.update(
-                (self.body.args[1 + i], x) for i, x in zip(self.carried, carried, strict=True)
-            )
-            trip.ops(self.ops)
-            for copy in self.copies:
-                trip.clone(copy, [enabled, *(trip[x] for x in copy.operands[1:])])
-            return [trip[self.body.results[i]] for i in self.carried]
-
-        if self.is_harmless:  # Masks keep the trip one basic block, so copies overlap products.
-            following = fetch(exists)
-        else:
-            always = build.full(True, dtypes.bool_)
-            following = build.branch(exists, lambda: fetch(always), lambda: carried)
-        machine.ring_commit.emit(ring=self.ring, tma_bytes=0)  # Even an empty group counts.
-        return following
+def _slice(body: Block, wanted: Iterable[Value]) -> tuple[list[Op], list[int]]:
+    """The ops of a loop's body, and the positions of its carried values, that `wanted` need."""
+    flow = Flow(body)
+    flow.inputs.update({x: [y] for x, y in zip(body.args[1:], body.results, strict=True)})
+    needed = flow.sources(wanted)
+    made_by = [op for op in body.ops if not needed.isdisjoint(op.results)]
+    return made_by, [i for i, x in enumerate(body.args[1:]) if x in needed]
 
 
-class _Cloner(Rewriter):
-    def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        return self.clone(op, operands).results
+def _is_harmless(made_by: Iterable[Op]) -> bool:
+    """Whether these ops may run for a trip that does not exist."""
+    inner = (x for op in made_by for x in nested(op))
+    return not any(x.kind.effect or x.kind in (ops.list_item, ops.while_) for x in inner)
 
 
-def _runs_ahead(op: Op) -> bool:
-    return "ring" in op.attrs and op.attrs["ring"].slots > 1
+def _replay(made_by: Sequence[Op], values: dict[Value, Value]) -> Rewriter:
+    again = Rewriter()
+    again.values = values
+    again.ops(made_by)
+    return again
 
 
 def _trip_exists(index: Value, distance: Value, stop: Value, step: Value) -> Value:
@@ -81,39 +55,145 @@ def _trip_exists(index: Value, distance: Value, stop: Value, step: Value) -> Val
     return build.cast(distance, wide) * build.cast(step, wide) < build.cast(left, wide)
 
 
+class _Fetch:
+    """The part of a loop's body that its ring's copies need, to be run for another trip."""
+
+    def __init__(self, loop: Op, ring: Ring) -> None:
+        self.loop, self.body, self.ring = loop, loop.blocks[0], ring
+        copies = (op for op in self.body.ops if op.kind is machine.ring_copy)
+        self.copies = [op for op in copies if op.attrs["ring"] is ring]
+        # The carried values that it reads get a second copy, which runs ahead too.
+        self.ops, self.carried = _slice(self.body, (x for op in self.copies for x in op.operands))
+
+    def inputs(self) -> list[Value]:
+        """All that the prologue reads."""
+        first = (self.loop.operands[3 + i] for i in self.carried)
+        used = (x for op in (*self.ops, *self.copies) for x in reads(op))
+        return [
+            *self.loop.operands[:3],
+            *first,
+            *used,
+            *(self.body.results[i] for i in self.carried),
+        ]
+
+    def prologue(self, outer: Rewriter, wanted: Value) -> list[Value]:
+        start, stop, step = (outer[x] for x in self.loop.operands[:3])
+        ahead = [outer[self.loop.operands[3 + i]] for i in self.carried]
+        for trip in (build.full(n, start.dtype) for n in range(self.ring.slots - 1)):
+            exists = wanted & (start < stop) & _trip_exists(start, trip, stop, step)
+            ahead = self.emit(outer, start + trip * step, exists, ahead)
+            machine.ring_commit.emit(ring=self.ring, in_prologue=True)  # An empty group counts too.
+        return ahead
+
+    def emit(
+        self, outer: Rewriter, index: Value, exists: Value, ahead: Sequence[Value]
+    ) -> list[Value]:
+        def fetch(enabled: Value) -> list[Value]:
+            names = [self.body.args[0], *(self.body.args[1 + i] for i in self.carried)]
+            trip = _replay(self.ops, outer.values | dict(zip(names, (index, *ahead), strict=True)))
+            for copy in self.copies:
+                trip.clone(copy, [enabled, *(trip[x] for x in copy.operands[1:])])
+            return [trip[self.body.results[i]] for i in self.carried]
+
+        if _is_harmless(self.ops):  # With no branch, the copies can mingle with the products.
+            following = fetch(exists)
+        else:
+            always = build.full(True, dtypes.bool_)
+            following = build.branch(exists, lambda: fetch(always), lambda: ahead)
+        return following
+
+
+def _runs_ahead(op: Op) -> bool:
+    return "ring" in op.attrs and op.attrs["ring"].slots > 1
+
+
+def _fetch_of(op: Op) -> _Fetch | None:
+    found = next(filter(_runs_ahead, op.blocks[0].ops), None) if op.kind is ops.for_ else None
+    return _Fetch(op, found.attrs["ring"]) if found else None
+
+
 class _Pipeliner(Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        # For a loop whose prologue has run: its carried values, and what starts the next prologue.
+        self.started: dict[Op, tuple[Sequence[Value], Callable[[], None]]] = {}
+
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if _runs_ahead(op) and op.kind in (*machine.FILLING, machine.ring_wait):
             return []
-        rings = (
-            [x.attrs["ring"] for x in op.blocks[0].ops if _runs_ahead(x)]
+        if fetch := _fetch_of(op):
+            return self._with_ring(fetch, operands)
+        inner = (
+            [fetch for x in op.blocks[0].ops if (fetch := _fetch_of(x))]
             if op.kind is ops.for_
             else []
         )
-        return self._loop(op, operands, rings[0]) if rings else self.clone(op, operands).results
+        if len(inner) == 1 and not any(map(acquires, nested(op))):
+            made_by, carried = _slice(op.blocks[0], inner[0].inputs())
+            if not carried and _is_harmless(made_by):
+                return self._over_tiles(op, operands, inner[0], made_by)
+        return self.clone(op, operands).results
 
-    def _loop(self, op: Op, operands: list[Value], ring: Ring) -> list[Value]:
-        (start, stop, step, *first), body = operands, op.blocks[0]
-        fetch, count = _Fetch(body, ring), len(first)
-        # The prologue goes before the waits for the loop's other operands, to load beside them.
-        emitted, waits = Builder.current().block.ops, []
-        while emitted and emitted[-1].kind is machine.ring_wait:
-            waits.append(emitted.pop())
-        distance, nonempty = build.full(ring.slots - 1, start.dtype), start < stop
+    def _with_ring(self, fetch: _Fetch, operands: list[Value]) -> list[Value]:
+        (start, stop, step, *first), ring = operands, fetch.ring
+        count, distance = len(first), build.full(ring.slots - 1, start.dtype)
 
         def trip(index: Value, *carried: Value) -> list[Value]:
             machine.ring_wait.emit(ring=ring)
             exists = _trip_exists(index, distance, stop, step)
             following = fetch.emit(self, index + distance * step, exists, carried[count:])
-            return [*self.inline(body, [index, *carried[:count]]), *following]
+            machine.ring_commit.emit(ring=ring, in_prologue=False)
+            return [*self.inline(fetch.body, [index, *carried[:count]]), *following]
 
-        machine.ring_open.emit(ring=ring)
-        ahead = [first[i] for i in fetch.carried]
-        for early in (build.full(n, start.dtype) for n in range(ring.slots - 1)):
-            exists = nonempty & _trip_exists(start, early, stop, step)
-            ahead = fetch.emit(self, start + early * step, exists, ahead)
-        emitted += reversed(waits)
+        ahead, finish = self.started.get(fetch.loop) or self._open(
+            fetch, build.full(True, dtypes.bool_)
+        )
         block = build_block([x.type for x in (start, *first, *ahead)], trip)
         results = ops.for_.emit(start, stop, step, *first, *ahead, blocks=[block]).results
-        machine.ring_drain.emit(ring=ring)
+        finish()
         return results[:count]
+
+    def _open(
+        self, fetch: _Fetch, wanted: Value, outer: Rewriter | None = None
+    ) -> tuple[Sequence[Value], Callable[[], None]]:
+        # The prologue goes before the waits for the loop's other operands, to load beside them.
+        emitted, waits = Builder.current().block.ops, []
+        for op in emitted[::-1]:
+            if op.kind is machine.ring_wait and not _runs_ahead(op):
+                waits.append(op)
+                emitted.remove(op)
+            elif op.kind is not ops.constant:
+                break
+        machine.ring_open.emit(ring=fetch.ring, fresh=True)
+        ahead = fetch.prologue(outer or self, wanted)
+        emitted += reversed(waits)
+
+        def close() -> None:
+            machine.ring_close.emit(ring=fetch.ring)
+
+        return ahead, close
+
+    def _over_tiles(
+        self, loop: Op, operands: list[Value], fetch: _Fetch, made_by: list[Op]
+    ) -> list[Value]:
+        (start, stop, step, *first), body = operands, loop.blocks[0]
+
+        def at(index: Value) -> Rewriter:
+            return _replay(made_by, self.values | {body.args[0]: index})
+
+        def tile(index: Value, *carried: Value) -> list[Value]:
+            following: list[Value] = []
+
+            def start_next() -> None:
+                machine.ring_open.emit(ring=fetch.ring, fresh=False)
+                exists = _trip_exists(index, build.full(1, index.dtype), stop, step)
+                following.extend(fetch.prologue(at(index + step), exists))
+
+            self.started[fetch.loop] = carried[len(first) :], start_next
+            return [*self.inline(body, [index, *carried[: len(first)]]), *following]
+
+        ahead, close = self._open(fetch, start < stop, at(start))
+        block = build_block([x.type for x in (start, *first, *ahead)], tile)
+        results = ops.for_.emit(*operands, *ahead, blocks=[block]).results
+        close()
+        return results[: len(first)]

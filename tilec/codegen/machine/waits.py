@@ -172,7 +172,7 @@ class _Waiter(Rewriter):
             for i, landed in zip(chains, wait.results, strict=True):
                 results[i] = landed
             for ring in rings:
-                machine.ring_drain.emit(ring=ring)
+                machine.ring_unhold.emit(ring=ring)
             return results
 
         # The last wait comes before the paths join: a join may copy registers that are in flight.

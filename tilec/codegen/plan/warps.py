@@ -72,7 +72,10 @@ def live_words(survey: Survey, staged: Collection[Op]) -> int:
             results = (through_views(x)[0] for block in user.blocks for x in block.results)
             lasts = value in results and (user.kind is not ops.if_ or born > position[user])
             last = max(last, ends[inner[-1]] if inner else ends[user] if lasts else position[user])
-        words = size_of(value) * value.dtype.itemsize // 4
+        itemsize, maker = value.dtype.itemsize, value.producer
+        if maker and maker.kind is ops.cast and len(flow.users[value]) == 1:
+            itemsize = min(itemsize, maker.operands[0].dtype.itemsize)  # ptxas widens it late.
+        words = size_of(value) * itemsize // 4
         changes[born] += words
         changes[last] -= words  # A result may take the place of an operand.
 
@@ -90,6 +93,16 @@ def live_words(survey: Survey, staged: Collection[Op]) -> int:
     return peak
 
 
+def _elements_per_thread(survey: Survey, largest: int, words: int) -> int:
+    """Without tensor cores. More elements spread a thread's fixed costs, but take registers."""
+    if survey.products:
+        return 64 if largest > 8192 else 32
+    # Every warp pays for every reduction, and 64 narrow elements are only eight accesses.
+    reduces = any(op.kind is ops.reduce for op in survey.flow.ops)
+    narrow = all(access.itemsize <= 2 for access in survey.accesses.values() if access.order)
+    return 64 if reduces and narrow and words < 2.5 * largest else 32
+
+
 def choose_warps(survey: Survey, atoms: Collection[Atom | None], words: int) -> int:
     """The warps that compute; a producer comes on top."""
     tiles = (x for op in survey.flow.ops for x in (*op.operands, *op.results))
@@ -99,17 +112,13 @@ def choose_warps(survey: Survey, atoms: Collection[Atom | None], words: int) -> 
         warps = 4 if largest > 512 else 1
         if {op.result.shape for op in survey.products} <= needs_whole_rows(survey):
             # Warps that share rows would have to exchange every row's maximum, sum and weights.
-            warps = max(
-                min(warps, *(size_of(op.result) // Product(op).n // 16 for op in survey.products)),
-                1,
-            )
-        while warps < 8 and words > 32 * warps * (MAX_REGISTERS - MARGIN):
-            warps *= 2
-        reason = f"the live tiles take {words // (32 * warps)} registers per thread"
+            rows = min(size_of(op.result) // Product(op).n for op in survey.products)
+            warps = max(min(warps, rows // 16), 1)
     else:
-        per_warp = 32 * (64 if atoms and largest > 8192 else 32)
-        warps = min(max(largest // per_warp, 1), 16)
-        reason = f"each thread holds up to {max(largest // (32 * warps), 1)} elements of a tile"
+        warps = min(max(largest // (32 * _elements_per_thread(survey, largest, words)), 1), 16)
+    while warps < 8 and words > 32 * warps * (MAX_REGISTERS - MARGIN):
+        warps *= 2
+    reason = f"the live tiles take {-(-words // (32 * warps))} registers per thread"
     if hinted := survey.options.num_worker_warps:
         # Too few would give each thread more code than can be compiled in reasonable time.
         warps, reason = max(hinted, warps // 2), f"num_worker_warps is {hinted}"

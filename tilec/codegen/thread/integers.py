@@ -180,6 +180,11 @@ class Emitter(Function):
                 return self.const("i1", order(b, c))
         elif b < c or d < a or a == b == c == d or x is y:
             return self.const("i1", (a == c) == (op == "eq") if x is not y else op == "eq")
+        base, offset = split_constant(x)
+        positive = base is not None and min(base.low, x.low, y.low) >= 0
+        if order and base and offset > 0 and positive and not y.is_constant:
+            # A thread's elements then share one difference, and each compares it with a number.
+            return self.compare("s" + op[1:], self.like(x, offset), y - base)
         return self.pure("i1", "icmp", f"icmp {op} {x.type} {{}}, {{}}", x, y)
 
     def select(self, condition: Reg, x: Reg, other: Reg | int) -> Reg:
@@ -241,7 +246,9 @@ class Emitter(Function):
     def wide_mad(self, x: Reg, factor: int, base: Reg) -> Reg:
         """The 64-bit `base + x * factor`, for a signed `x` of 32 or 64 bits."""
         if x.type == "i32" and not x.is_constant and 0 < factor < 1 << 31:
-            return self.compute("i64", f"mad.wide.s32 $0, $1, {factor}, $2;", x, base)
+            return self.compute(
+                "i64", f"mad.wide.{'s' if x.low < 0 else 'u'}32 $0, $1, {factor}, $2;", x, base
+            )
         return base + self.resize(x, "i64", signed=True) * factor
 
     def opaque(self, x: Reg) -> Reg:
