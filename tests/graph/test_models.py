@@ -1,0 +1,160 @@
+"""Whole models under `torch.compile`, with no fallback, against eager torch."""
+
+import copy
+import re
+
+import pytest
+import torch
+from torch import nn
+
+import tilec
+from tests.graph import models
+
+
+def kernels_of(plans):
+    return [kernel for plan in plans for kernel in plan.kernels]
+
+
+def with_op(kernels, *ops):
+    return [kernel for kernel in kernels if set(ops) & set(kernel.ops)]
+
+
+def check_inference(compile_strictly, model, x, dtype, device):
+    """In float32, within 1e-3. In float16, about as near to float32 as eager float16 is."""
+    with torch.no_grad():
+        exact = model(x)
+        model, x = models.in_dtype(dtype, model, x)
+        with device:
+            found = compile_strictly(model)(x)
+        allowed = 1e-3 if dtype is torch.float32 else 2 * (model(x) - exact).abs().max()
+    error = (found - exact).abs().max()
+    print(
+        f"largest error {error:.2e}, allowed {allowed:.2e}, largest value {exact.abs().max():.1f}"
+    )
+    assert found.dtype is dtype and error <= allowed
+    kernels = kernels_of(compile_strictly.plans)
+    for kernel in kernels:
+        is_product = bool(with_op([kernel], "matmul", "conv", "attention"))
+        has_tensor_cores = bool(re.search(r"mma\.sync|wgmma", kernel.compiled.ptx))
+        assert has_tensor_cores == (is_product and dtype is torch.float16), kernel
+    return kernels
+
+
+TARGETS = [(torch.float32, "sim:sm_80"), (torch.float16, "sim:sm_90")]
+
+
+@pytest.mark.parametrize(("dtype", "device"), TARGETS)
+def test_a_small_resnet(compile_strictly, dtype, device):
+    kernels = check_inference(compile_strictly, *models.small_resnet(), dtype, tilec.device(device))
+    assert len(with_op(kernels, "conv")) == 6 and len(kernels) == 9
+
+
+@pytest.mark.parametrize(("dtype", "device"), TARGETS)
+def test_a_small_gpt2(compile_strictly, dtype, device):
+    kernels = check_inference(compile_strictly, *models.small_gpt2(), dtype, tilec.device(device))
+    first, second = with_op(kernels, "attention")
+    assert first.name == second.name and len(with_op(kernels, "matmul")) == 2 * 4 + 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("dtype", "device"), TARGETS)
+def test_resnet18(compile_strictly, dtype, device):
+    simulator = tilec.device(device, check=False)
+    kernels = check_inference(compile_strictly, *models.resnet18(), dtype, simulator)
+    assert len(kernels) <= 30 and len(with_op(kernels, "conv", "matmul")) == 21
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("dtype", "device"), TARGETS)
+def test_distilgpt2(compile_strictly, dtype, device):
+    simulator = tilec.device(device, check=False)
+    kernels = check_inference(compile_strictly, *models.distilgpt2(), dtype, simulator)
+    attention, products = with_op(kernels, "attention"), with_op(kernels, "matmul")
+    assert len(kernels) <= 55 and (len(attention), len(products)) == (6, 25)
+    assert len({k.name for k in attention}) == 1 and len({k.name for k in products}) <= 6
+
+
+class SmallTransformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.places = nn.Embedding(50, 32), nn.Parameter(torch.randn(12, 32))
+        self.layer = nn.TransformerEncoderLayer(
+            32, 2, 48, 0.0, "gelu", batch_first=True, norm_first=True
+        )
+        self.head = nn.Linear(32, 50)
+
+    def forward(self, tokens):
+        mask = nn.Transformer.generate_square_subsequent_mask(12)
+        hidden = self.layer(self.tokens(tokens[:, :-1]) + self.places, mask, is_causal=True)
+        return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def check_training_step(compile_strictly, model, x):
+    twin, losses = copy.deepcopy(model), []
+    for own, forward in ((model, compile_strictly(model)), (twin, twin)):
+        losses.append(forward(x).square().mean())
+        losses[-1].backward()
+        torch.optim.SGD(own.parameters(), lr=0.1).step()
+    torch.testing.assert_close(*losses)
+    gradients = ({name: p.grad for name, p in m.named_parameters()} for m in (model, twin))
+    torch.testing.assert_close(*gradients, atol=2e-5, rtol=1e-3)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=1e-5, rtol=1e-4)
+    assert len(compile_strictly.plans) == 2
+
+
+def test_a_training_step_of_a_transformer(compile_strictly):
+    with tilec.device("sim:sm_80"):
+        check_training_step(compile_strictly, SmallTransformer(), torch.randint(50, (2, 13)))
+
+
+@pytest.mark.long
+def test_a_training_step_of_a_resnet(compile_strictly):
+    with tilec.device("sim:sm_80"):
+        check_training_step(
+            compile_strictly, models.small_resnet()[0].train(), torch.randn(2, 3, 32, 32)
+        )
+
+
+TEXT = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
+LAYER = {"num_hidden_layers": 1}
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+FAMILIES = {
+    "Bert": TEXT | LAYER | NO_DROPOUT,
+    "Llama": TEXT | LAYER | {"num_key_value_heads": 2, "use_cache": False},
+    "T5Encoder": {
+        "vocab_size": 99,
+        "d_model": 32,
+        "d_ff": 48,
+        "num_layers": 1,
+        "num_heads": 2,
+        "dropout_rate": 0.0,
+    },
+    "ViT": TEXT | LAYER | {"image_size": 32, "patch_size": 8},
+    "Swin": {
+        "image_size": 32,
+        "embed_dim": 8,
+        "depths": [2, 1],
+        "num_heads": [2, 2],
+        "window_size": 4,
+        "drop_path_rate": 0.0,
+    },
+    "ConvNext": {"hidden_sizes": [8, 16], "depths": [1, 1], "num_stages": 2},
+    "MobileNetV2": {"depth_multiplier": 0.1, "image_size": 32},
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", FAMILIES)
+def test_other_families_and_their_gradients(compile_strictly, family):
+    import transformers
+
+    kind = getattr(transformers, f"{family}Model")
+    model = kind(kind.config_class(**FAMILIES[family])).eval()
+    is_text = model.main_input_name == "input_ids"
+    x = torch.randint(99, (2, 10)) if is_text else torch.randn(2, 3, 32, 32)
+    options = {"attention_mask": torch.arange(10) < torch.tensor([[10], [7]])} if is_text else {}
+    results = [run(x, **options).last_hidden_state for run in (compile_strictly(model), model)]
+    pull, weights = torch.randn_like(results[0]), list(model.parameters())
+    found, wanted = (torch.autograd.grad(y, weights, pull, materialize_grads=True) for y in results)
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-3)

@@ -1,0 +1,43 @@
+"""The back end for `torch.compile(model, backend="tilec")`.
+
+AOTAutograd gives a forward and a backward graph of ATen ops. `partition` cuts each into segments
+round the ops that stay in torch. A `segment` becomes a plan for each set of shapes that it meets,
+by the rules in `lowerings`.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+from tilec.graph.backend.lowerings import decompositions
+from tilec.graph.backend.partition import partition
+from tilec.graph.backend.segment import Options
+from tilec.runtime import TileArgumentError
+
+__all__ = ["compile_module"]
+
+
+def compile_module(
+    module: Any, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None
+) -> Any:
+    """The entry point that `torch.compile` finds under the name "tilec"."""
+    known = list(Options.__annotations__)
+    for name in set(options or ()) - set(known):
+        raise TileArgumentError(
+            f"the back end has no option {name!r}", hint=f"it has {', '.join(known)}"
+        )
+    compiler = functools.partial(_compile_graph, Options(**options or {}))
+    backend = aot_autograd(
+        fw_compiler=compiler,
+        decompositions=decompositions(),
+        partition_fn=min_cut_rematerialization_partition,
+    )
+    return backend(module, example_inputs)
+
+
+def _compile_graph(options: Options, module: Any, example_inputs: Sequence[Any]) -> Any:
+    return make_boxed_func(partition(module, options).forward)

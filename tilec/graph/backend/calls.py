@@ -1,0 +1,99 @@
+"""What a lowering knows of one call of an ATen op, and the table in which lowerings are found."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from tilec.graph.model import maths
+from tilec.graph.model.nodes import Node, Nodes, whole_line
+from tilec.ir.dtypes import DType
+from tilec.ir.errors import Loc
+from tilec.runtime.arrays import torch_dtypes
+
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+# By the name of an op, for all its overloads. Each takes a `Call`, then the op's own arguments with
+# nodes for tensors. Its results are cast to the dtypes that torch says they have.
+LOWERINGS: dict[str, Callable[..., Any]] = {}
+
+_FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
+_TORCH = str(Path(torch.__file__).parent)
+
+
+class Declined(Exception):
+    """This use of an op has no lowering. The message says what is in the way."""
+
+
+def lowers(names: str) -> Callable[[Lowering], Lowering]:
+    def register(function: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+def dtype_for(dtype: Any) -> DType:
+    found = torch_dtypes().get(dtype)
+    if found is None or found.restricted:
+        raise Declined(f"with {dtype}")
+    return found
+
+
+def hint(size: Any) -> Any:
+    """The value that a symbolic size had when the graph was traced, without guarding on it."""
+    if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return size
+    if size.node.hint is None:
+        raise Declined("with a value that depends on data")
+    return size.node.hint
+
+
+def order_in_memory(example: Any) -> list[int]:
+    """The axes from the slowest to the fastest. An axis of one element may stand anywhere."""
+    steps = [(hint(s), hint(n)) for s, n in zip(example.stride(), example.shape, strict=True)]
+    return sorted(range(len(steps)), key=steps.__getitem__, reverse=True)
+
+
+def name_of(target: Any) -> str:
+    """Such as "add" for `aten.add.Tensor`, and "prims.iota". Other libraries' ops keep theirs."""
+    packet = getattr(target, "overloadpacket", None)
+    return str(packet).removeprefix("aten.") if packet else ""
+
+
+def users_line(fx_node: Any) -> Loc | None:
+    frames = _FRAME.findall(fx_node.meta.get("stack_trace") or "")
+    for file, line, function in [x for x in frames if not x[0].startswith(_TORCH)][-1:] or frames[
+        -1:
+    ]:
+        return whole_line(file, int(line), function)
+    return None
+
+
+@dataclass(frozen=True)
+class Call:
+    owner: Nodes
+    fx_node: Any
+    seed: Callable[[], Node]  # Gives a scalar that differs for each call, and on each run.
+
+    @property
+    def example(self) -> Any:
+        """A fake tensor like the result, or a sequence of them. Sizes may be symbolic."""
+        return self.fx_node.meta.get("val")
+
+    @property
+    def dtype(self) -> DType:
+        """That of the first result."""
+        first = self.example[0] if isinstance(self.example, tuple | list) else self.example
+        return dtype_for(first.dtype)
+
+    def node(self, x: Any, dtype: DType | None = None) -> Node:
+        """A tensor or a number, in this dtype or else the result's."""
+        dtype = dtype or self.dtype
+        return maths.cast(x, dtype) if isinstance(x, Node) else self.owner.full(x, (), dtype)
+
+    def wide(self, x: Any) -> Node:
+        """In the dtype in which torch computes the result: float32 for a 16-bit float."""
+        return self.node(x, maths.widen(self.node(0)).dtype)

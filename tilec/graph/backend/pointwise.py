@@ -1,0 +1,211 @@
+"""Lowerings of element-wise ops and reductions, with torch's rules for dtypes."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tilec.graph.backend.calls import Call, Declined, dtype_for, lowers
+from tilec.graph.model import maths, views
+from tilec.graph.model.maths import add, apply, div, mul, sub, where
+from tilec.graph.model.nodes import Node
+from tilec.ir import dtypes
+
+
+def _arithmetic(names: str, function: Callable[..., Node]) -> None:
+    lowers(names)(lambda call, *xs: function(*map(call.wide, xs)))
+
+
+def _comparison(name: str, op: str, step: int = 1) -> None:
+    @lowers(name)
+    def compare(call: Call, *xs: Any) -> Node:
+        # A tensor with no axes yields to one with some, and a number yields to both.
+        examples = (
+            torch.empty(
+                [1][: x.ndim], dtype=getattr(torch, x.dtype.name.rstrip("_")), device="meta"
+            )
+            if isinstance(x, Node)
+            else x
+            for x in xs
+        )
+        common = dtype_for(torch.result_type(*examples))
+        return apply(op, *(call.node(x, common) for x in xs[::step]))
+
+
+def _on_floats(function: Callable[[Node], Node]) -> Callable[[Node], Node]:
+    return lambda x: function(x) if x.dtype.is_float else x
+
+
+def _cosine_of(x: Node) -> Node:
+    """From the sine, in a form that stays accurate near 1."""
+    return apply("sqrt", mul(sub(1, x), add(x, 1)))
+
+
+_SAME_NAME = """
+    abs neg sqrt rsqrt exp exp2 expm1 log log2 log1p sin cos tan sinh cosh tanh erf
+    mul maximum minimum atan2
+"""
+for _name in _SAME_NAME.split():
+    _arithmetic(_name, functools.partial(apply, _name))
+for _name in ("and", "or", "xor", "not"):
+    _arithmetic(f"bitwise_{_name} logical_{_name}", functools.partial(apply, _name))
+for _name in ("eq", "ne", "lt", "le"):
+    _comparison(_name, _name)
+_comparison("gt", "lt", -1)
+_comparison("ge", "le", -1)
+_arithmetic("bitwise_left_shift __lshift__", functools.partial(maths.shift, "shl"))
+_arithmetic("bitwise_right_shift __rshift__", functools.partial(maths.shift, "shr"))
+_arithmetic("remainder", functools.partial(apply, "mod"))
+_arithmetic("fmod", maths.fmod)
+_arithmetic("floor_divide", maths.floor_divide)
+_arithmetic("sigmoid", maths.sigmoid)
+_arithmetic("relu", lambda x: apply("maximum", x, 0))
+_arithmetic("reciprocal", lambda x: div(1, x))
+_arithmetic("sign", lambda x: where(apply("eq", x, x), maths.sign(x), 0))
+_arithmetic("log10", lambda x: mul(apply("log", x), 1 / math.log(10)))
+_arithmetic("atan", lambda x: apply("atan2", x, 1))
+_arithmetic("asin", lambda x: apply("atan2", x, _cosine_of(x)))
+_arithmetic("acos", lambda x: apply("atan2", _cosine_of(x), x))
+_arithmetic("floor", _on_floats(functools.partial(apply, "floor")))
+_arithmetic("ceil", _on_floats(functools.partial(apply, "ceil")))
+_arithmetic("trunc", _on_floats(maths.trunc))
+lowers("isnan")(lambda call, x: apply("ne", x, x))
+lowers("isinf")(lambda call, x: maths.is_infinite(x))
+lowers("where")(lambda call, mask, x, y: where(mask, call.node(x), call.node(y)))
+
+
+def _scaled(call: Call, x: Any, alpha: float) -> Node:
+    return call.wide(x) if alpha == 1 else mul(call.wide(x), alpha)
+
+
+lowers("add")(lambda call, x, y, alpha=1: add(call.wide(x), _scaled(call, y, alpha)))
+lowers("sub")(lambda call, x, y, alpha=1: sub(call.wide(x), _scaled(call, y, alpha)))
+
+
+@lowers("round")
+def _round(call: Call, x: Node, decimals: int = 0) -> Node:
+    if decimals:
+        raise Declined("with decimals")
+    return _on_floats(maths.rint)(call.wide(x))
+
+
+@lowers("div")
+def _div(call: Call, x: Any, y: Any, rounding_mode: str | None = None) -> Node:
+    x, y = call.wide(x), call.wide(y)
+    if rounding_mode is None:
+        return div(x, y)
+    if rounding_mode == "floor":
+        return maths.floor_divide(x, y)
+    return (
+        maths.trunc(div(x, y))
+        if x.dtype.is_float
+        else apply("floordiv", sub(x, maths.fmod(x, y)), y)
+    )
+
+
+@lowers("pow")
+def _pow(call: Call, x: Any, y: Any) -> Node:
+    if not isinstance(y, Node) and abs(y) == 0.5:
+        return apply("sqrt" if y > 0 else "rsqrt", call.wide(x))
+    return maths.power(call.wide(x), call.wide(y))
+
+
+@lowers("clamp")
+def _clamp(call: Call, x: Node, min: Any = None, max: Any = None) -> Node:
+    x = call.wide(x) if min is None else apply("maximum", call.wide(x), call.wide(min))
+    return x if max is None else apply("minimum", x, call.wide(max))
+
+
+@lowers("rand")
+def _rand(call: Call, size: Sequence[int], **options: Any) -> Node:
+    if options.get("generator") is not None or call.dtype is not dtypes.float32:
+        raise Declined("with a generator, or not of float32")
+    return maths.uniform(call.seed(), size)
+
+
+@lowers("native_dropout")
+def _dropout(call: Call, x: Node, rate: float, train: bool | None) -> tuple[Node, Node]:
+    if train is False:
+        return x, call.owner.full(True, x.shape, dtypes.bool_)
+    kept, wide = apply("le", rate, maths.uniform(call.seed(), x.shape)), call.wide(x)
+    return mul(mul(wide, maths.cast(kept, wide.dtype)), 1 / (1 - rate) if rate < 1 else 0), kept
+
+
+def _axes(x: Node, dim: Any) -> Sequence[int]:
+    """No axis means all. A tensor with no axes has an axis 0 all the same."""
+    given = [dim] if isinstance(dim, int) else dim
+    return given if given and x.ndim else range(x.ndim)
+
+
+def _dropped(x: Node, dim: Any, keepdim: bool) -> Node:
+    return x if keepdim else views.squeeze(x, _axes(x, dim))
+
+
+def _reduction(names: str, function: Callable[..., Node]) -> None:
+    @lowers(names)
+    def reduce(
+        call: Call, x: Node, dim: Any = None, keepdim: bool = False, dtype: Any = None
+    ) -> Node:
+        return _dropped(function(call.node(x), axes=_axes(x, dim)), dim, keepdim)
+
+
+_reduction("sum", functools.partial(maths.reduce, combine="add"))
+_reduction("prod", functools.partial(maths.reduce, combine="mul"))
+_reduction("amax", functools.partial(maths.reduce, combine="maximum"))
+_reduction("amin", functools.partial(maths.reduce, combine="minimum"))
+_reduction("mean", maths.mean)
+
+
+@lowers("any")
+def _any(call: Call, x: Node, dim: Any = None, keepdim: bool = False) -> Node:
+    axes = [] if dim == [] else _axes(x, dim)  # Only here does no axis mean none.
+    found = maths.reduce(maths.cast(x, dtypes.bool_), "maximum", axes)
+    return found if keepdim else views.squeeze(found, axes)
+
+
+@lowers("var_mean")
+def _var_mean(
+    call: Call, x: Node, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> list[Node]:
+    axes, wide = _axes(x, dim), call.wide(x)
+    found = (
+        maths.variance(wide, axes, 1 if correction is None else correction),
+        maths.mean(wide, axes),
+    )
+    return [_dropped(y, dim, keepdim) for y in found]
+
+
+lowers("var")(lambda *args, **options: _var_mean(*args, **options)[0])
+
+
+def _arg_extreme(
+    combine: str, call: Call, x: Node, dim: int | None = None, keepdim: bool = False
+) -> Node:
+    if dim is not None and x.ndim:
+        return _dropped(maths.arg_extreme(x, combine, dim), dim, keepdim)
+    found = maths.arg_extreme(views.reshape(x, [-1]), combine, 0)
+    return views.reshape(found, [1] * x.ndim * keepdim)
+
+
+def _extreme(combine: str, call: Call, x: Node, dim: Any = None, keepdim: bool = False) -> Any:
+    if isinstance(dim, Node):
+        return apply(combine, call.wide(x), call.wide(dim))
+    value = _dropped(maths.reduce(x, combine, _axes(x, dim)), dim, keepdim)
+    return value if dim is None else (value, _arg_extreme(combine, call, x, dim, keepdim))
+
+
+def _along(function: Callable[[Node, int], Node]) -> Callable[..., Node]:
+    def lowering(call: Call, x: Node, dim: int, *_: Any, **options: Any) -> Node:
+        return views.reshape(function(views.reshape(call.node(x), x.shape or [1]), dim), x.shape)
+
+    return lowering
+
+
+for _name in ("max", "min"):
+    lowers(_name)(functools.partial(_extreme, f"{_name}imum"))
+    lowers(f"arg{_name}")(functools.partial(_arg_extreme, f"{_name}imum"))
+lowers("cumsum")(_along(lambda x, axis: maths.scan(x, "add", axis)))
+lowers("cumprod")(_along(lambda x, axis: maths.scan(x, "mul", axis)))
+lowers("_softmax")(_along(maths.softmax))

@@ -1,0 +1,140 @@
+"""From a graph to a plan: lay out, fuse, assign memory, and write each kernel as tile IR."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Mapping
+
+from tilec.codegen.target import SUPPORTED
+from tilec.compilation.linking import link
+from tilec.frontend.kernel import Hints
+from tilec.graph.graph import ComputationGraph
+from tilec.graph.kernels.templates import TEMPLATES, Settings
+from tilec.graph.kernels.writer import Writer
+from tilec.graph.model.nodes import Node
+from tilec.graph.plan import FusedKernel, LaunchConfig, Plan
+from tilec.graph.schedule.groups import Group
+from tilec.graph.schedule.memory import assign_memory
+from tilec.ir.core import Block, Builder, Kernel, Param
+from tilec.ir.errors import TileUnsupportedFeatureError
+from tilec.ir.text import to_text
+from tilec.ops.execute import current_target
+from tilec.ops.refs import Ref
+from tilec.runtime import TileArgumentError
+from tilec.runtime.facts import VECTOR_BYTES
+
+FIRST_TENSOR_CORES, FIRST_TF32 = 70, 80
+
+
+class CudaKernelGenerator:
+    """Compiles graphs for GPUs of one compute capability, such as `(8, 0)`.
+
+    Kernels that come out the same, in one graph or in several, are compiled once.
+    """
+
+    def __init__(self, compute_capability: tuple[int, int]) -> None:
+        known = [divmod(sm, 10) for sm in SUPPORTED]
+        if (
+            not isinstance(compute_capability, tuple | list)
+            or tuple(compute_capability) not in known
+        ):
+            raise TileUnsupportedFeatureError(
+                f"there is no target with compute capability {compute_capability!r}",
+                hint=f"choose from {', '.join(map(str, known))}",
+            )
+        major, minor = map(int, compute_capability)
+        self.compute_capability, self._sm = (major, minor), major * 10 + minor
+        self._tensor_cores, self._tf32 = self._sm >= FIRST_TENSOR_CORES, frozenset[str]()
+        self._kernels: dict[str, Kernel] = {}
+
+    def set_tensor_cores(self, enabled: bool) -> None:
+        """They are on by default, where the target has them."""
+        self._require(enabled, FIRST_TENSOR_CORES, "tensor cores")
+        self._tensor_cores = bool(enabled)
+
+    def set_tf32(self, *, matmul: bool, conv: bool) -> None:
+        """Let tensor cores take float32, rounded to 10 bits of fraction. It is off by default."""
+        self._require(matmul or conv, FIRST_TF32, "tensor cores for tfloat32")
+        self._tf32 = frozenset(["matmul", "attention"] * bool(matmul) + ["conv"] * bool(conv))
+
+    def _require(self, wanted: bool, sm: int, what: str) -> None:
+        if wanted and self._sm < sm:
+            raise TileUnsupportedFeatureError(
+                f"compute capability {self.compute_capability} has no {what}",
+                hint=f"they start at {divmod(sm, 10)}",
+            )
+
+    def compile(self, graph: ComputationGraph) -> Plan:
+        """A plan that runs the graph. Each kernel's PTX is made when it is first needed."""
+        if not isinstance(graph, ComputationGraph):
+            hint = "make one with tilec.graph.trace(function, *arrays)"
+            raise TileArgumentError(f"{graph!r} is not a ComputationGraph", hint=hint)
+        schedule = graph._schedule()
+        constants = [node for node in schedule.nodes if node.kind == "constant"]
+        lasting = [*graph._inputs, *constants, *graph._outputs]
+        refs, temporaries = assign_memory(schedule.kernels, lasting, schedule.layouts)
+        # Without tensor cores, tiles are chosen as for a target that has none.
+        target = dataclasses.replace(current_target(), sm=self._sm if self._tensor_cores else 50)
+        kernels = [
+            self._write(group, refs, Settings(target, self._tf32)) for group in schedule.kernels
+        ]
+        inputs = {node.attrs["name"]: refs[node] for node in graph._inputs}
+        arrays = [node.attrs["array"] for node in constants]
+        outputs = [refs[node] for node in graph._outputs]
+        return Plan(kernels, inputs, arrays, outputs, temporaries, graph._assemble, self._sm)
+
+    def generate_ptx(self, graph: ComputationGraph) -> str:
+        """One module, with an entry for each distinct kernel of the graph's plan."""
+        distinct = {kernel.name: kernel for kernel in self.compile(graph).kernels}
+        if not distinct:
+            raise TileArgumentError("the graph's outputs are empty, so it has no kernels")
+        return link([kernel.compiled.program for kernel in distinct.values()])[0]
+
+    def estimate_launch_config(self, graph: ComputationGraph) -> list[LaunchConfig]:
+        """How the graph's plan launches each of its kernels, in order."""
+        programs = [(kernel, kernel.compiled.program) for kernel in self.compile(graph).kernels]
+        return [
+            LaunchConfig(program.symbol, kernel.grid, (program.threads, 1, 1), program.shared_bytes)
+            for kernel, program in programs
+        ]
+
+    def _write(self, group: Group, refs: Mapping[Node, Ref], settings: Settings) -> FusedKernel:
+        writer, body, first = Writer(group, refs), Block(), (group.anchors or list(group.stores))[0]
+        with Builder(body, first.loc):
+            blocks = TEMPLATES[group.kind](writer, settings)
+        arguments, body.args = tuple(writer.arguments), list(writer.arguments.values())
+        kernel = Kernel("", [Param(f"array{i}") for i in range(len(arguments))], body)
+        hints = Hints(opt_level=3 if self._tensor_cores else 0)
+
+        # The name stands for all that decides the code, so it is unique within a module.
+        places = [(ref.buffer, ref.offset) for ref in arguments]
+        facts = [
+            (
+                ref.shape,
+                ref.strides,
+                ref.offset * ref.dtype.itemsize % VECTOR_BYTES,
+                places.index(place),
+            )
+            for ref, place in zip(arguments, places, strict=True)
+        ]
+        digest = hashlib.sha256(repr((to_text(kernel), facts, hints)).encode()).hexdigest()
+        kernel.name = f"{first.label if group.anchors else 'map'}_{digest[:16]}"
+        vars(kernel)["hints"] = hints
+        shared = self._kernels.setdefault(kernel.name, kernel)
+        computed = sorted(group.computes, key=lambda node: node.number)
+        ops = tuple(node.label for node in computed if node.kind not in ("view", "full"))
+        return FusedKernel(
+            kernel.name, ops, (blocks, 1, 1), _bytes_moved(group), shared, arguments, self._sm
+        )
+
+
+def _bytes_moved(group: Group) -> int:
+    """What the kernel reads and writes if the cache serves every repeated read."""
+    total = sum(node.size * node.dtype.itemsize for node in group.stores)
+    for node, places in group.loads.items():
+        reach = sum(
+            math.prod(x.high + 1 for x in {v for index in at for v in index.variables})
+            for at in places
+        )
+        total += min(node.size, reach) * node.dtype.itemsize
+    return total

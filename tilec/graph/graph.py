@@ -1,0 +1,179 @@
+"""`ComputationGraph`, built by hand or by `trace`, and its text and Graphviz forms."""
+
+import inspect
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilec.graph.model import maths
+from tilec.graph.model.nodes import Node, Nodes, Shape, needed_for
+from tilec.graph.schedule.fusion import GIVEN, fuse
+from tilec.graph.schedule.groups import Group
+from tilec.graph.schedule.layouts import Layouts
+from tilec.graph.tracing.promotion import as_node, read_dtype
+from tilec.graph.tracing.tensor import Tensor
+from tilec.ops.libraries import library_of
+from tilec.ops.refs import dense_strides
+
+
+@dataclass(frozen=True)
+class Schedule:
+    nodes: list[Node]
+    layouts: Layouts
+    kernels: list[Group]
+
+
+class ComputationGraph:
+    """Arrays of fixed shapes and dtypes, and the ops between them.
+
+    graph = ComputationGraph()
+    x = graph.input("x", (64, 128), np.float32)
+    graph.output(np.maximum(x, 0).sum(axis=1))
+    """
+
+    def __init__(self) -> None:
+        self._nodes = Nodes()
+        self._inputs: list[Node] = []
+        self._outputs: list[Node] = []
+        self._strides: dict[Node, Shape] = {}
+        self._assemble: Callable[[list[Any]], Any] = lambda results: ()
+
+    def input(
+        self, name: str, shape: Sequence[int], dtype: Any, *, order: Sequence[int] | None = None
+    ) -> Tensor:
+        """The plan's next argument. `order` lists its axes from the slowest in memory."""
+        shape = tuple(map(operator.index, shape))
+        if min(shape, default=0) < 0:
+            self._nodes.refuse(f"input {name!r} cannot have the shape {shape}")
+        if order is not None and sorted(order) != list(range(len(shape))):
+            self._nodes.refuse(
+                f"the order of input {name!r} must name each of {len(shape)} axes once"
+            )
+        if any(node.attrs["name"] == name for node in self._inputs):
+            self._nodes.refuse(f"the graph already has an input named {name!r}")
+        own = read_dtype(self._nodes, dtype)
+        return Tensor(self._add_input(name, shape, own, dense_strides(shape, order)))
+
+    def _add_input(self, name: str, shape: Shape, dtype: Any, strides: Shape) -> Node:
+        self._inputs.append(self._nodes.add("input", "input", (), shape, dtype, name=name))
+        self._strides[self._inputs[-1]] = strides
+        return self._inputs[-1]
+
+    def constant(self, array: Any) -> Tensor:
+        """A copy of a NumPy array. One that meets a tensor in an op needs no such call."""
+        return Tensor(as_node(self._nodes, np.asarray(array)))
+
+    def output(self, *results: Any) -> None:
+        """Say what the plan returns: tensors, or tuples, lists and dicts of them."""
+        self._outputs, self._strides = [], {x: self._strides[x] for x in self._inputs}
+        build = self._mirror(results[0] if len(results) == 1 else results)
+        self._assemble = lambda arrays: build(iter(arrays))
+
+    def _mirror(self, result: Any) -> Callable[[Iterator[Any]], Any]:
+        """Add the outputs in `result`. The returned function puts arrays in their places."""
+        if isinstance(result, dict):
+            parts = {key: self._mirror(item) for key, item in result.items()}
+            return lambda arrays: {key: part(arrays) for key, part in parts.items()}
+        if isinstance(result, tuple | list):
+            items, make = list(map(self._mirror, result)), getattr(result, "_make", type(result))
+            return lambda arrays: make([item(arrays) for item in items])
+        if not isinstance(result, Tensor | np.ndarray):
+            return lambda arrays: result
+        node = as_node(self._nodes, result)
+        self._add_output(node, dense_strides(node.shape))
+        return next
+
+    def _add_output(self, node: Node, strides: Shape) -> None:
+        """Every output has memory of its own."""
+        if node.kind in (*GIVEN, "full", "iota") or node in self._strides:
+            node = maths.copy(node)
+        self._outputs.append(node)
+        self._strides[node] = strides
+
+    def _schedule(self) -> Schedule:
+        if not self._outputs:
+            self._nodes.refuse("the graph has no outputs", "return an array, or call graph.output")
+        nodes = needed_for([*self._inputs, *self._outputs])
+        constants = {x: dense_strides(x.shape) for x in nodes if x.kind == "constant"}
+        layouts = Layouts(nodes, self._strides | constants)
+        return Schedule(nodes, layouts, fuse(nodes, self._outputs, layouts))
+
+    def __str__(self) -> str:
+        nodes = needed_for([*self._inputs, *self._outputs]) if self._outputs else self._nodes.all
+        lines = [
+            f"{node!r}: {node.type} = {_describe(node)}" for node in nodes if node.kind != "full"
+        ]
+        return "\n".join([*lines, f"return {', '.join(map(_refer, self._outputs))}"])
+
+    def to_graphviz(self) -> str:
+        """The graph in the DOT language, with a box round the nodes of each kernel.
+
+        A node that several kernels compute appears in each.
+        """
+        kernels = self._schedule().kernels
+        storer = {node: f"k{i}_" for i, kernel in enumerate(kernels) for node in kernel.stores}
+        given = {*self._inputs, *(x for kernel in kernels for x in kernel.loads if x not in storer)}
+        lines = [_vertex("n", x, "ellipse") for x in sorted(given, key=lambda x: x.number)]
+        edges = []
+        for i, kernel in enumerate(kernels):
+            lines.append(f'subgraph cluster_{i} {{ label="kernel {i}";')
+            for node in sorted(kernel.computes, key=lambda x: x.number):
+                lines.append(
+                    "  " + _vertex(f"k{i}_", node, "box3d" if node in kernel.stores else "box")
+                )
+                for x in node.operands:
+                    if x in kernel.computes or x in kernel.loads:
+                        source = f"k{i}_" if x in kernel.computes else storer.get(x, "n")
+                        edges.append(f"{source}{x.number} -> k{i}_{node.number};")
+            lines.append("}")
+        return "digraph {\n" + "".join(f"  {line}\n" for line in lines + edges) + "}\n"
+
+
+def _refer(node: Node) -> str:
+    return repr(node.attrs["value"] if node.kind == "full" else node)
+
+
+def _describe(node: Node) -> str:
+    if node.kind == "view":
+        return f"{node.label} {_refer(node.operands[0])}{node.attrs['mapping']}"
+    hidden = ("op", "combine", "array", "propagate_nan")
+    attrs = [f"{name}={value!r}" for name, value in node.attrs.items() if name not in hidden]
+    return f"{node.label}({', '.join([*map(_refer, node.operands), *attrs])})"
+
+
+def _vertex(prefix: str, node: Node, shape: str) -> str:
+    name = str(node.attrs.get("name", node.label)).replace("\\", "\\\\").replace('"', '\\"')
+    return f'{prefix}{node.number} [shape={shape}, label="{name}\\n{node.type}"];'
+
+
+def trace(function: Callable[..., Any], *arrays: Any) -> ComputationGraph:
+    """The graph of a NumPy function, for arrays of these shapes, dtypes and orders in memory.
+
+    The function runs once, on tensors. Any other array that it uses is copied into the graph.
+    """
+    graph = ComputationGraph()
+    plain = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    parameters = (
+        inspect.signature(function).parameters.values() if inspect.isfunction(function) else ()
+    )
+    names = [parameter.name for parameter in parameters if parameter.kind in plain]
+    tensors = []
+    for i, given in enumerate(arrays):
+        array = np.asarray(given) if isinstance(given, np.generic) else given
+        library = library_of([array])
+        ref = library.describe(library.accept(array), i)
+        name = names[i] if i < len(names) else f"#{i}"
+        tensors.append(graph.input(name, ref.shape, ref.dtype, order=ref.order))
+    nodes = [tensor.node for tensor in tensors]
+    graph.output(function(*tensors))
+    for tensor, node in zip(tensors, nodes, strict=True):
+        if tensor.node is not node:
+            hint = "change a copy, and return it"
+            graph._nodes.loc = tensor.node.loc
+            graph._nodes.refuse(
+                f"a traced function cannot change its input {node.attrs['name']!r}", hint
+            )
+    return graph

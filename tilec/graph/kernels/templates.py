@@ -1,0 +1,310 @@
+"""The loops of each kind of kernel. A template cuts the domain into tiles, computes its anchors,
+and leaves all else to the `Writer`. It returns the number of blocks.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilec.graph.kernels.scope import Axis, Scope, choose, combine
+from tilec.graph.kernels.writer import Writer
+from tilec.graph.model.index import Index, Variable, offset, unravel
+from tilec.graph.model.maths import identity
+from tilec.graph.model.nodes import Node
+from tilec.graph.schedule.groups import names_in
+from tilec.graph.schedule.layouts import step_along
+from tilec.ir import build, dtypes, ops
+from tilec.ir.core import OPS, Value, build_block
+from tilec.ir.dtypes import DType
+from tilec.ir.types import TileType
+from tilec.ops.kernels.common import LOG2_E
+from tilec.ops.kernels.matmul import BAND
+from tilec.ops.plan import Target
+from tilec.ops.tiling import cover, operand_dtype, product_tiles
+
+# Elements of a tile: for plain work, for a whole row at most, and for a piece of a longer row.
+PLAIN_TILE, LARGEST_ROW, ROW_PIECE = 1024, 8192, 4096
+SHORT_WINDOW = 64  # Up to so many scattered elements are reduced one by one, not as a tile.
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: Target
+    tf32: frozenset[str]  # The labels of the products that may round float32 operands.
+
+    def operand(self, node: Node) -> DType:
+        allowed = node.label in self.tf32 and self.target.sm >= 80
+        return operand_dtype(node.operands[0].dtype, allowed, self.target)
+
+
+def _block_numbers(counts: Sequence[int]) -> list[Value]:
+    """This block's coordinates in a grid with these extents."""
+    number, found = ops.bid(axis=0), list[Value]()
+    for count in counts[:0:-1]:
+        number, found = number // count, [number % count, *found]
+    return [number, *found]
+
+
+def _share_out(*axes: Axis) -> tuple[Scope, int]:
+    """The scope of one block, where there is a block for each tile of these axes."""
+    counts = [axis.count for axis in axes]
+    return Scope().within(*zip(axes, _block_numbers(counts), strict=True)), math.prod(counts)
+
+
+def _loop(
+    axis: Axis,
+    carried: Sequence[Value],
+    body: Callable[..., Sequence[Value]],
+    stop: Value | None = None,
+) -> list[Value]:
+    """`body` takes the number of a tile of `axis`, and the carried values."""
+    if axis.count == 1:
+        return list(body(build.full(0), *carried))
+    return build.loop(build.full(0), stop or build.full(axis.count), carried, body)
+
+
+def _addresses(writer: Writer) -> list[Index]:
+    """Those of the kernel's loads, from the largest arrays first."""
+    loads = sorted(writer.group.loads.items(), key=lambda item: (-item[0].size, item[0].number))
+    ordered = [(node, at) for node, places in loads for at in sorted(places, key=str)]
+    return [offset(at, writer.refs[node].strides) for node, at in ordered]
+
+
+def write_map(writer: Writer, settings: Settings) -> int:
+    shape, stores = writer.group.shape, list(writer.group.stores)
+    order = [axis for axis in writer.refs[stores[0]].order if shape[axis] > 1]
+    variables = {axis: Variable(f"i{axis}", 0) for axis in order}
+    addresses = _addresses(writer) + [
+        offset(writer.group.position, writer.refs[x].strides) for x in stores
+    ]
+    across = [
+        axis
+        for address in addresses
+        if len(address.variables) >= len(order) > 1
+        and step_along(address, variables[order[-1]]) > 1
+        for axis in order[:-1]
+        if step_along(address, variables[axis]) == 1
+    ]
+    # If an array is contiguous along another axis than the result, a tile takes some of both.
+    parts = (
+        [[a for a in order[:-1] if a != across[0]], across[:1], order[-1:]]
+        if across
+        else [[], [], order]
+    )
+    outer, rows, columns = (math.prod(shape[axis] for axis in part) for part in parts)
+    size = PLAIN_TILE * (2 if across or stores[0].dtype.itemsize < 4 else 1)
+    width = cover(columns, most=size // cover(rows, most=32))
+    axes = (
+        Axis("z", outer),
+        Axis("y", rows, cover(rows, most=size // width)),
+        Axis("x", columns, width, 1),
+    )
+    at = [Index()] * len(shape)
+    for part, own in zip(parts, axes, strict=True):
+        for axis, index in zip(part, unravel(own.index, [shape[a] for a in part]), strict=True):
+            at[axis] = index
+    scope, blocks = _share_out(*axes)
+    for node in reversed(stores):
+        writer.store(scope, node, tuple(at))
+    return blocks
+
+
+def _combiner(node: Node) -> Callable[[Value, Value], Value]:
+    name = node.attrs["combine"]
+    return OPS[name] if name in ("add", "mul") else functools.partial(OPS[name], propagate_nan=True)
+
+
+def _row_axes(writer: Writer, rows: int, length: int) -> tuple[Axis, Axis]:
+    r, c = Variable("r", rows), Variable("c", length)
+    address = next((x for x in _addresses(writer) if c in x.variables), Index(0, {c: 1}))
+    stores_rows = any("c" in names_in(at) for at in writer.group.stores.values())
+    if address.terms.get(c) != 1 and length <= SHORT_WINDOW and rows >= 256 and not stores_rows:
+        return Axis("r", rows, cover(rows, most=PLAIN_TILE // 2)), Axis("c", length, 1, 1)
+    is_across = step_along(address, r) == 1 and step_along(address, c) != 1
+    height = cover(rows, most=32) if is_across else 1
+    width = cover(length) if cover(length) * height <= LARGEST_ROW else ROW_PIECE // height
+    height = cover(rows, height, max(PLAIN_TILE // width, height))
+    return Axis("r", rows, height), Axis("c", length, width, 1)
+
+
+def write_rows(writer: Writer, settings: Settings) -> int:
+    """A row that fits a tile is read once. A longer one is read again for each reduction."""
+    group = writer.group
+    count = group.anchors[0].size
+    rows, columns = _row_axes(writer, count, math.prod(group.shape) // count)
+    outer, blocks = _share_out(rows)
+    if columns.count == 1:
+        outer = outer.within((columns, None))
+
+    def piece(number: Value) -> Scope:
+        return outer if columns.count == 1 else outer.within((columns, number))
+
+    def reduce(node: Node) -> Value:
+        nothing, shape = identity(node.attrs["combine"], node.dtype), (rows.size, columns.size)
+
+        def step(number: Value, partial: Value) -> list[Value]:
+            scope = piece(number)
+            x = writer.value(scope, node.operands[0], group.rows[node])
+            x = build.broadcast(choose(scope.mask([columns.guard]), x, nothing), shape)
+            return [x if columns.count == 1 else _combiner(node)(partial, x)]
+
+        (partial,) = _loop(columns, [build.full(nothing, node.dtype, shape)], step)
+        return build.reduce(partial, 1, _combiner(node))
+
+    def store(scope: Scope, whole_rows: bool) -> list[Value]:
+        for node, at in reversed(group.stores.items()):
+            if ("c" in names_in(at)) == whole_rows:
+                writer.store(scope, node, at)
+        return []
+
+    for node in group.anchors:
+        if node in group.computes:
+            outer.known[node, group.homes[node]] = reduce(node)
+    store(outer, False)
+    _loop(columns, [], lambda number: store(piece(number), True))
+    return blocks
+
+
+def _finish(writer: Writer, scope: Scope, result: Value) -> None:
+    """The epilogue of a kernel with one anchor, whose variables are that node's coordinates."""
+    scope.known[writer.group.anchors[0], writer.group.position] = result
+    for node, at in reversed(writer.group.stores.items()):
+        writer.store(scope, node, at)
+
+
+def write_scan(writer: Writer, settings: Settings) -> int:
+    (node,), at = writer.group.anchors, writer.group.position
+    *leading, length = node.shape
+    width = cover(length, most=ROW_PIECE)
+    axes = [Axis(f"i{axis}", n) for axis, n in enumerate(leading)]
+    if axes:
+        axes[-1] = Axis(
+            axes[-1].name, leading[-1], cover(leading[-1], most=max(PLAIN_TILE // width, 1))
+        )
+    outer, blocks = _share_out(*axes or [Axis("z", 1)])
+    columns, height = Axis(f"i{len(leading)}", length, width, 1), axes[-1].size if axes else 1
+    join, nothing = _combiner(node), identity(node.attrs["combine"], node.dtype)
+
+    def step(number: Value, before: Value) -> list[Value]:
+        scope = outer.within((columns, number))
+        x = build.broadcast(writer.value(scope, node.operands[0], at), (height, width))
+        combiner = build_block([TileType(node.dtype)] * 2, lambda a, b: [join(a, b)])
+        running = ops.scan.emit(x, blocks=[combiner], axis=1).result
+        _finish(writer, scope, combine(join, before, running))
+        return [join(before, build.reduce(x, 1, join))]
+
+    _loop(columns, [build.full(nothing, node.dtype, (height, 1))], step)
+    return blocks
+
+
+def write_scatter(writer: Writer, settings: Settings) -> int:
+    (node,) = writer.group.anchors
+    _, values, *choosers = node.operands
+    elements = Axis("x", values.size, cover(values.size, most=PLAIN_TILE), 1)
+    scope, blocks = _share_out(elements)
+    at = unravel(elements.index, values.shape)
+    target = tuple(
+        at[x.attrs["axis"]] if x.kind == "iota" else writer.check_positions(scope, x, at, n)
+        for x, n in zip(choosers, node.shape, strict=True)
+    )
+    tile = build.broadcast(writer.value(scope, values, at), (1, elements.size))
+    operands = writer.indexed(scope, node, target, [elements.guard], tile)
+    if node.attrs["accumulate"]:
+        ops.atomic(*operands, combine="add", order="relaxed", check_bounds=False)
+    else:  # Positions may repeat, and only a strong write may meet another.
+        ops.scatter.emit(*operands, order="relaxed", scope="device", check_bounds=False)
+    return blocks
+
+
+def write_product(writer: Writer, settings: Settings) -> int:
+    (node,), dtype = writer.group.anchors, settings.operand(writer.group.anchors[0])
+    (a, b), (count, m, n) = node.operands, node.shape
+    tm, tn, tk = product_tiles(m, n, a.shape[2], count, dtype, settings.target)[0]
+    batch, rows, columns = Axis("i0", count), Axis("i1", m, tm), Axis("i2", n, tn, 1)
+    # Blocks that run together take a band of rows, so that their operands stay in the L2 cache.
+    band = max(height for height in range(1, BAND + 1) if rows.count % height == 0)
+    z, top, j, i = _block_numbers([count, rows.count // band, columns.count, band])
+    scope = Scope().within((batch, z), (rows, top * band + i), (columns, j))
+    across, down = Axis("k", a.shape[2], tk, 1), Axis("k", a.shape[2], tk, 0)
+
+    def step(number: Value, acc: Value) -> list[Value]:
+        at = batch.index, rows.index, across.index
+        left = writer.operand(scope.within((across, number)), a, at, [rows, across])
+        at = batch.index, down.index, columns.index
+        right = writer.operand(scope.within((down, number)), b, at, [down, columns])
+        return [ops.mma(build.cast(left, dtype), build.cast(right, dtype), acc)]
+
+    _finish(writer, scope, *_loop(across, [build.full(0, node.dtype, (tm, tn))], step))
+    return count * rows.count * columns.count
+
+
+def _scaled(x: Value, factor: float) -> Value:
+    return x * float(x.dtype.numpy.type(factor))  # A constant must be exact in its dtype.
+
+
+def write_attention(writer: Writer, settings: Settings) -> int:
+    """One pass over the keys, with a running maximum and sum for each row of scores."""
+    (node,), dtype = writer.group.anchors, settings.operand(writer.group.anchors[0])
+    (q, k, v, *bias), wide, causal = node.operands, node.dtype, node.attrs["causal"]
+    features = Axis("e", q.shape[3], cover(q.shape[3], 16), 1)
+    values = Axis("i3", v.shape[3], cover(v.shape[3], 16), 1)
+    excess = max(max(features.size, values.size) * dtype.itemsize // 256, 1)
+    most = (128 if dtype.itemsize == 2 and settings.target.sm >= 75 else 64) // excess
+    rows = Axis("i2", q.shape[2], cover(q.shape[2], 16, most))
+    across, down = (Axis("n", k.shape[2], cover(k.shape[2], 16, 64 // excess), d) for d in (1, 0))
+    outer, blocks = _share_out(Axis("i0", q.shape[0]), Axis("i1", q.shape[1]), rows)
+
+    def tile(scope: Scope, x: Node, *axes: Axis) -> Value:
+        at = (*writer.group.position[:2], *(axis.index for axis in axes))
+        return build.cast(writer.operand(scope, x, at, axes), dtype)
+
+    def exp(x: Value) -> Value:
+        # With a bias, scores may be too near the least float to be scaled beforehand.
+        return ops.exp2(_scaled(x, LOG2_E) if bias else x, ftz=wide is dtypes.float32)
+
+    def step(number: Value, peak: Value, total: Value, acc: Value) -> list[Value]:
+        keys = tile(outer.within((down, number), (features, None)), k, down, features)
+        zeros = build.full(0, wide, (rows.size, across.size))
+        scores = ops.mma(query, ops.permute(keys, axes=(1, 0)), zeros)
+        scores = _scaled(scores, node.attrs["scale"] * (1 if bias else LOG2_E))
+        scope = outer.within((across, number))
+        for x in bias:
+            at = (*writer.group.position[:3], across.index)
+            scores = combine(ops.add, scores, writer.value(scope, x, at))
+        if causal:
+            seen = combine(ops.le, scope.index(across.guard[0]), scope.index(rows.guard[0]))
+            scores = choose(seen, scores, -math.inf)
+        scores = choose(scope.mask([across.guard]), scores, -math.inf)
+
+        new_peak = ops.maximum(peak, build.reduce(scores, 1, ops.maximum))
+        level = choose(new_peak > -math.inf, new_peak, 0) if bias else new_peak
+        weights, decay = exp(combine(ops.sub, scores, level)), exp(peak - level)
+        total = total * decay + build.reduce(weights, 1, ops.add)
+        right = tile(outer.within((down, number), (values, None)), v, down, values)
+        acc = ops.mma(build.cast(weights, dtype), right, combine(ops.mul, acc, decay))
+        return [new_peak, total, acc]
+
+    query = tile(outer.within((features, None)), q, rows, features)
+    stop = build.full(across.count)
+    if causal:
+        end = ops.cdiv((outer.blocks[rows] + 1) * rows.size, build.full(across.size))
+        stop = ops.minimum(stop, end)
+    start = [
+        build.full(x, wide, (rows.size, n)) for x, n in ((-math.inf, 1), (0, 1), (0, values.size))
+    ]
+    _, total, acc = _loop(across, start, step, stop)
+    # A row that is wholly masked gives zeros.
+    factor = choose(ops.ne(total, build.full(0, wide, total.shape)), 1 / total, 0)
+    _finish(writer, outer.within((values, None)), combine(ops.mul, acc, factor))
+    return blocks
+
+
+TEMPLATES = {
+    "map": write_map,
+    "reduce": write_rows,
+    "scan": write_scan,
+    "scatter": write_scatter,
+    "product": write_product,
+    "attention": write_attention,
+}

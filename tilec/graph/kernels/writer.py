@@ -1,0 +1,214 @@
+"""Computes any element-wise node, view or load of one kernel at any position, as tile IR.
+
+An access whose address is linear in the tiled variables becomes a `load` or a `store` on a strided
+window that the plan passes as an argument, so that TMA can serve it. Any other becomes a `gather`
+or a `scatter` on the flat buffer.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tilec.frontend.language.random import random_uniform
+from tilec.frontend.language.tile import Tile
+from tilec.graph.kernels.scope import Axis, Scope, choose, combine, index_dtype, together
+from tilec.graph.model.index import Atom, Index, Lookup, Position, bind, of_atom, offset
+from tilec.graph.model.nodes import Guard, Node
+from tilec.graph.schedule.groups import Group, Use
+from tilec.ir import build, dtypes, ops
+from tilec.ir.core import OPS, Builder, Value
+from tilec.ir.types import ArrayType
+from tilec.ops.refs import Ref
+
+Padding = tuple[tuple[Guard, ...], float]  # The value that stands where a guard fails.
+
+
+def span(ref: Ref) -> int:
+    return 1 + sum((n - 1) * stride for n, stride in zip(ref.shape, ref.strides, strict=True))
+
+
+class Writer:
+    def __init__(self, group: Group, refs: Mapping[Node, Ref]) -> None:
+        self.group, self.refs = group, refs
+        self.arguments: dict[Ref, Value] = {}
+
+    def value(self, scope: Scope, node: Node, at: Position) -> Value:
+        """The elements `at` of a node. A template must first put its anchors in `scope.known`."""
+        pending = [(node, at)]
+        while pending:  # Not by recursion, as a chain may be long.
+            if (use := pending[-1]) in scope.known:
+                pending.pop()
+            elif missing := [x for x in self._needs(*use) if x not in scope.known]:
+                pending += missing[::-1]
+            else:
+                builder = Builder.current()
+                builder.loc = use[0].loc or builder.loc
+                scope.known[use] = self._compute(scope, *use)
+        return scope.known[node, at]
+
+    def operand(self, scope: Scope, node: Node, at: Position, axes: Sequence[Axis]) -> Value:
+        """A whole tile for a product, which is zero past the extents of its axes."""
+        shape = [axis.size for axis in sorted(axes, key=lambda axis: axis.dim)]
+        base, inner, paddings = self._behind_views(node, at)
+        if base in self.group.loads and all(fill == 0 for _, fill in paddings):
+            guards = [guard for own, _ in paddings for guard in own]
+            return build.broadcast(self._load(scope, base, inner, guards, 0, axes), shape)
+        inside = scope.mask([axis.guard for axis in axes])
+        return build.broadcast(choose(inside, self.value(scope, node, at), 0), shape)
+
+    def _behind_views(self, node: Node, at: Position) -> tuple[Node, Position, list[Padding]]:
+        paddings = []
+        while node.kind == "view" and node not in self.group.loads:
+            mapping, values = node.attrs["mapping"], bind(at)
+            guards = [(index.substitute(values), limit) for index, limit in mapping.guards]
+            if kept := tuple(guard for guard in guards if not guard[0].is_within(guard[1])):
+                paddings.append((kept, mapping.fill))
+            ((node, at),) = node.reads(at)
+        return node, at, paddings
+
+    def _is_one_load(self, base: Node, paddings: Sequence[Padding]) -> bool:
+        return base in self.group.loads and len({repr(fill) for _, fill in paddings}) <= 1
+
+    def _needs(self, node: Node, at: Position) -> list[Use]:
+        base, inner, paddings = self._behind_views(node, at)
+        if self._is_one_load(base, paddings):
+            return []
+        if base is not node:
+            return [(base, inner)]
+        assert node.kind in ("full", "iota", "apply", "copy", "random", "lookup"), node.kind
+        # A lookup's table is read later, when the positions have been checked.
+        return node.reads(at)[: -1 if node.kind == "lookup" else None]
+
+    def _compute(self, scope: Scope, node: Node, at: Position) -> Value:
+        base, inner, paddings = self._behind_views(node, at)
+        if self._is_one_load(base, paddings):
+            guards = [guard for own, _ in paddings for guard in own]
+            return self._load(scope, base, inner, guards, paddings[0][1] if paddings else 0)
+        if base is not node:
+            found = scope.known[base, inner]
+            for own, fill in reversed(paddings):
+                found = choose(scope.mask(own), found, fill)
+            return found
+        if node.kind == "lookup":
+            *choosers, (table, inner) = node.reads(at)
+            limits = [
+                n for x, n in zip(node.operands[1:], table.shape, strict=True) if x.kind != "iota"
+            ]
+            for (chooser, _), limit in zip(choosers, limits, strict=True):
+                self.check_positions(scope, chooser, at, limit)
+            return self.value(scope, table, inner)
+        operands = [scope.known[use] for use in node.reads(at)]
+        match node.kind:
+            case "full":
+                return build.full(node.attrs["value"], node.dtype)
+            case "iota":
+                return build.cast(scope.index(at[node.attrs["axis"]]), node.dtype)
+            case "copy":
+                return operands[0]
+            case "random":
+                return random_uniform(*map(Tile, operands)).ir
+        attrs = dict(node.attrs)
+        name = attrs.pop("op")
+        return combine(OPS[name], *operands, **({"dtype": node.dtype} if name == "cast" else attrs))
+
+    def check_positions(self, scope: Scope, chooser: Node, at: Position, limit: int) -> Index:
+        """Assert that the elements of `chooser` are below `limit`, and give them as an index."""
+        given, atom = (
+            build.cast(self.value(scope, chooser, at), dtypes.int64),
+            Lookup(chooser, at, limit),
+        )
+        is_legal = (given >= 0) & (given < limit)
+        guards = [*zip(at, chooser.shape, strict=True), *(axis.guard for axis in scope.tiled(at))]
+        message = f"a position is outside an axis of extent {limit}"
+        ops.assert_.emit(choose(scope.mask(guards), is_legal, True), message=message)
+        scope.known[atom] = build.cast(choose(is_legal, given, 0), index_dtype(limit))
+        return of_atom(atom)
+
+    def _argument(self, ref: Ref) -> Value:
+        type = ArrayType(ref.dtype, ref.ndim, index_dtype(*ref.shape, *ref.strides))
+        return self.arguments.setdefault(ref, Value(type))
+
+    def _window(
+        self, scope: Scope, node: Node, at: Position, axes: Sequence[Axis]
+    ) -> tuple[Value, list[Value], list[Axis | None]] | None:
+        """If the access is to a window: an array, the tile's index, and each axis's tiling."""
+        ref = self.refs[node]
+        address = offset(at, ref.strides)
+        tiled: dict[Atom, Axis] = {axis.variable: axis for axis in axes}
+        # An axis of one element moves no address, but its other lanes must still be left out.
+        terms = {x: 0 for x, axis in tiled.items() if axis.extent == 1} | address.terms
+        is_plain = all(index.is_within(n) for index, n in zip(at, node.shape, strict=True))
+        if (
+            not is_plain
+            or not terms
+            or address.high >= span(ref)
+            or not terms.keys() >= tiled.keys()
+        ):
+            return None
+        for atom, stride in address.terms.items():
+            if stride < 0 or atom.low < 0 or (atom not in tiled and scope.tiled([of_atom(atom)])):
+                return None
+        if address.constant < 0:
+            return None
+        shape = tuple(atom.high + 1 for atom in terms)
+        window = replace(ref, shape=shape, strides=tuple(terms.values()), offset=address.constant)
+        index = [scope.blocks[tiled[x]] if x in tiled else scope.index(of_atom(x)) for x in terms]
+        return self._argument(window), index, [tiled.get(atom) for atom in terms]
+
+    def indexed(
+        self, scope: Scope, node: Node, at: Position, guards: Sequence[Guard], value: Value
+    ) -> list[Value]:
+        """The operands of a gather, a scatter or an atomic, with a mask that covers its bounds."""
+        ref = self.refs[node]
+        outside = [
+            (index, n) for index, n in zip(at, node.shape, strict=True) if not index.is_within(n)
+        ]
+        mask = scope.mask([*guards, *outside]) or build.full(True, dtypes.bool_)
+        flat = self._argument(replace(ref, shape=(span(ref),), strides=(1,)))
+        return [flat, *together(mask, value, scope.index(offset(at, ref.strides)))]
+
+    def _load(
+        self,
+        scope: Scope,
+        node: Node,
+        at: Position,
+        guards: Sequence[Guard],
+        fill: float,
+        covered: Sequence[Axis] = (),
+    ) -> Value:
+        axes = list(dict.fromkeys([*scope.tiled(at), *covered]))
+        if guards or not (window := self._window(scope, node, at, axes)):
+            guards = [*guards, *(axis.guard for axis in axes)]
+            operands = self.indexed(scope, node, at, guards, build.full(fill, node.dtype))
+            return ops.gather(*operands, check_bounds=False)
+        array, index, own = window
+        shape = tuple(axis.size if axis else 1 for axis in own)
+        tile = ops.load(array, *index, shape=shape, steps=shape, check_bounds=_is_ragged(axes))
+        dims = [axis.dim for axis in own if axis]
+        if dims == [1, 0]:
+            return ops.permute(build.reshape(tile, _shape(axes)[::-1]), axes=(1, 0))
+        return build.reshape(tile, _shape(axes) if dims else ())
+
+    def store(self, scope: Scope, node: Node, at: Position) -> None:
+        tile = self.value(scope, node, at)
+        wide = [x for x in scope.axes.values() if x.size > 1 and tile.shape[x.dim :][:1] > (1,)]
+        axes = list(dict.fromkeys([*scope.tiled(at), *wide]))
+        if not (window := self._window(scope, node, at, axes)):
+            operands = self.indexed(scope, node, at, [axis.guard for axis in axes], tile)
+            ops.scatter.emit(*operands, check_bounds=False)
+            return
+        array, index, own = window
+        tile = build.broadcast(tile, _shape(axes))
+        if [axis.dim for axis in own if axis] == [1, 0]:
+            tile = ops.permute(tile, axes=(1, 0))
+        shape = tuple(axis.size if axis else 1 for axis in own)
+        tile = build.reshape(tile, shape)
+        ops.store.emit(array, tile, *index, steps=shape, check_bounds=_is_ragged(axes))
+
+
+def _shape(axes: Sequence[Axis]) -> tuple[int, ...]:
+    return tuple(math.prod(axis.size for axis in axes if axis.dim == dim) for dim in (0, 1))
+
+
+def _is_ragged(axes: Sequence[Axis]) -> bool:
+    return any(axis.extent % axis.size for axis in axes)

@@ -1,0 +1,162 @@
+"""A compiled graph: the kernels to launch in order, and the buffers that they work on.
+
+Buffers are numbered: the inputs, the constants, the outputs, then the temporaries. Each call
+allocates its own outputs and temporaries, so a plan may run in several threads at once.
+"""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tilec.ir.core import Kernel
+from tilec.ops.libraries import NUMPY, TORCH, NumPy, library_of
+from tilec.ops.refs import Ref
+from tilec.runtime import CompiledKernel, TileArgumentError, compile, devices, launch
+from tilec.runtime.arrays import View
+
+
+@dataclass(frozen=True)
+class LaunchConfig:
+    """How one kernel is launched. `symbol` is its entry in the module from `generate_ptx`."""
+
+    symbol: str
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class FusedKernel:
+    """One launch of a plan. `bytes_moved` counts each element that it reads or writes once."""
+
+    name: str
+    ops: tuple[str, ...]
+    grid: tuple[int, int, int]
+    bytes_moved: int
+    _kernel: Kernel = field(repr=False)
+    _arguments: tuple[Ref, ...] = field(repr=False)
+    _sm: int = field(repr=False)
+
+    @property
+    def compiled(self) -> CompiledKernel:
+        """Its code for the generator's target and aligned arrays, as from `tilec.compile`."""
+        # Only addresses are read. Those of different buffers must differ, and be aligned.
+        examples = [
+            View(
+                "",
+                (x.buffer + 1 << 44) + x.offset * x.dtype.itemsize,
+                x.shape,
+                x.strides,
+                x.dtype,
+                None,
+            )
+            for x in self._arguments
+        ]
+        return compile(self._kernel, [view.numpy() for view in examples], f"sm_{self._sm}")
+
+
+class Plan:
+    """Call it with arrays of the graph's shapes and dtypes, all from NumPy, torch or JAX.
+
+    `kernels` lists its launches, and `temporary_bytes` is the memory that it needs between them.
+    """
+
+    def __init__(
+        self,
+        kernels: Sequence[FusedKernel],
+        inputs: Mapping[str, Ref],
+        constants: Sequence[np.ndarray[Any, Any]],
+        outputs: Sequence[Ref],
+        temporaries: Sequence[Ref],
+        assemble: Callable[[list[Any]], Any],
+        sm: int,
+    ) -> None:
+        self.kernels = tuple(kernels)
+        self.temporary_bytes = sum(ref.nbytes for ref in temporaries)
+        self._inputs = list(inputs.items())
+        self._constants: dict[Any, list[Any]] = {None: list(constants)}  # By torch's device.
+        self._outputs, self._temporaries, self._assemble, self._sm = (
+            outputs,
+            temporaries,
+            assemble,
+            sm,
+        )
+
+    def __str__(self) -> str:
+        lines = [f"{k.name} on {k.grid[0]} blocks: {', '.join(k.ops)}" for k in self.kernels]
+        return "\n".join([*lines, f"{self.temporary_bytes} bytes of temporaries"])
+
+    def __call__(self, *arrays: Any) -> Any:
+        if len(arrays) != len(self._inputs):
+            names = ", ".join(name for name, _ in self._inputs)
+            raise TileArgumentError(f"the plan takes ({names}), but got {len(arrays)} arrays")
+        given = [np.asarray(x) if isinstance(x, np.generic) else x for x in arrays]
+        library = library_of(given) if given else NUMPY
+        like = given[0] if given else None
+        return self._assemble([library.result(x, like) for x in self._run(library, given, like)])
+
+    def _run(self, library: NumPy, arrays: Sequence[Any], like: Any) -> list[Any]:
+        """The outputs, allocated on the device of the array `like`."""
+        if arrays:
+            library.gpu(arrays)  # This refuses a mixture of devices.
+        inputs = [
+            self._admit(library, x, *own) for x, own in zip(arrays, self._inputs, strict=True)
+        ]
+        outputs = [library.allocate(ref, like) for ref in self._outputs]
+        temporaries = [library.allocate(ref, like) for ref in self._temporaries]
+        buffers = [*inputs, *self._constants_for(library, like), *outputs, *temporaries]
+        with _on_target(self._sm):
+            for kernel in self.kernels:
+                views = [library.view(buffers[ref.buffer], ref) for ref in kernel._arguments]
+                launch(None, kernel.grid, kernel._kernel, views)
+        return outputs
+
+    def _admit(self, library: NumPy, array: Any, name: str, ref: Ref) -> Any:
+        """The array, laid out as the kernels expect. That takes a copy if its strides differ."""
+        array = library.accept(array)
+        given = library.describe(array, ref.buffer)
+        if (given.shape, given.dtype) != (ref.shape, ref.dtype):
+            raise TileArgumentError(
+                f"input '{name}' must have shape {ref.shape} and dtype {ref.dtype}, "
+                f"but has {given.shape} and {given.dtype}",
+                hint="a plan serves one set of shapes; trace and compile again for another",
+            )
+        axes = zip(ref.shape, ref.strides, given.strides, strict=True)
+        if not ref.size or all(n == 1 or wanted == found for n, wanted, found in axes):
+            return array
+        moved = library.allocate(ref, array)
+        moved[...] = array
+        return moved
+
+    def _constants_for(self, library: NumPy, like: Any) -> list[Any]:
+        place = like.device if library is TORCH else None
+        if place not in self._constants:
+            self._constants[place] = [_to_torch(x, like) for x in self._constants[None]]
+        return self._constants[place]
+
+
+def _to_torch(array: np.ndarray[Any, Any], like: Any) -> Any:
+    import torch
+
+    raw = torch.from_numpy(array.reshape(-1).view(np.uint8).copy())  # Torch cannot read bfloat16.
+    return raw.view(getattr(torch, array.dtype.name)).to(like.device)
+
+
+@contextlib.contextmanager
+def _on_target(sm: int) -> Iterator[None]:
+    """The simulator can be any GPU, so it is the one for which the plan was made."""
+    device = devices.current_device()
+    if device.kind != "sim" or (device.sm == sm and devices.chosen_device()):
+        yield
+        return
+    if not devices.chosen_device():
+        devices.announce_simulator()
+    twin = copy.copy(device)
+    twin.sm = sm
+    with twin:
+        yield
+    device.counters = twin.counters

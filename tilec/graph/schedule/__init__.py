@@ -1,0 +1,1 @@
+"""Which nodes share a kernel, how stored nodes lie in memory, and which share a buffer."""

@@ -1,0 +1,1 @@
+"""NumPy's interface, on tensors that stand for arrays."""

@@ -1,0 +1,97 @@
+"""NumPy's ufuncs. NumPy itself says which dtypes each takes and gives."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilec.graph.model import maths, products, views
+from tilec.graph.model.maths import apply
+from tilec.graph.model.nodes import Node, Nodes
+from tilec.graph.tracing.promotion import as_node, numpy_type, read_dtype
+from tilec.ir import dtypes
+
+
+def _on_bools(name: str) -> Callable[..., Node]:
+    return lambda *xs: apply(name, *(maths.cast(x, dtypes.bool_) for x in xs))
+
+
+def _on_floats(function: Callable[[Node], Node]) -> Callable[[Node], Node]:
+    return lambda x: function(x) if x.dtype.is_float else x
+
+
+def _log_add_exp(x: Node, y: Node) -> Node:
+    gap = maths.where(apply("eq", x, y), 0, apply("neg", apply("abs", maths.sub(x, y))))
+    return maths.add(apply("maximum", x, y), apply("log1p", apply("exp", gap)))
+
+
+def _skipping_nan(name: str) -> Callable[[Node, Node], Node]:
+    return lambda x, y: maths.where(
+        apply("ne", x, x), y, maths.where(apply("ne", y, y), x, apply(name, x, y))
+    )
+
+
+_SAME_NAME = "add maximum minimum sqrt exp exp2 expm1 log log2 log1p sin cos tan sinh cosh tanh erf"
+_RENAMED = {
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "div",
+    "remainder": "mod",
+    "negative": "neg",
+    "fabs": "abs",
+    "arctan2": "atan2",
+    "bitwise_and": "and",
+    "bitwise_or": "or",
+    "bitwise_xor": "xor",
+    "invert": "not",
+    "less": "lt",
+    "less_equal": "le",
+    "equal": "eq",
+    "not_equal": "ne",
+} | {name: name for name in _SAME_NAME.split()}
+
+
+UFUNCS: dict[str, Callable[..., Node]] = {
+    **{name: functools.partial(apply, op) for name, op in _RENAMED.items()},
+    **{f"logical_{name}": _on_bools(name) for name in ("and", "or", "xor", "not")},
+    "absolute": lambda x: x if x.dtype is dtypes.bool_ else apply("abs", x),
+    "greater": lambda x, y: apply("lt", y, x),
+    "greater_equal": lambda x, y: apply("le", y, x),
+    "left_shift": functools.partial(maths.shift, "shl"),
+    "right_shift": functools.partial(maths.shift, "shr"),
+    "positive": lambda x: x,
+    "square": lambda x: maths.mul(x, x),
+    "reciprocal": lambda x: maths.div(1, x),
+    "power": maths.power,
+    "floor_divide": maths.floor_divide,
+    "fmod": maths.fmod,
+    "sign": maths.sign,
+    "floor": _on_floats(functools.partial(apply, "floor")),
+    "ceil": _on_floats(functools.partial(apply, "ceil")),
+    "trunc": _on_floats(maths.trunc),
+    "rint": maths.rint,
+    "log10": lambda x: maths.mul(apply("log", maths.widen(x)), 1 / math.log(10)),
+    "arctan": lambda x: apply("atan2", x, 1),
+    "expit": lambda x: maths.sigmoid(maths.widen(x)),  # From SciPy, like erf.
+    "logaddexp": _log_add_exp,
+    "fmax": _skipping_nan("maximum"),
+    "fmin": _skipping_nan("minimum"),
+    "isnan": lambda x: apply("ne", x, x),
+    "isinf": maths.is_infinite,
+    "isfinite": lambda x: apply("and", apply("eq", x, x), apply("not", maths.is_infinite(x))),
+    "matmul": products.matmul,
+}
+
+
+def call_ufunc(owner: Nodes, ufunc: Any, inputs: Sequence[Any]) -> Node:
+    name, types = ufunc.__name__, [numpy_type(x) for x in inputs]
+    try:
+        *takes, gives = ufunc.resolve_dtypes((*types, None))
+    except TypeError:
+        owner.refuse(
+            f"{name} does not take {' and '.join(getattr(t, '__name__', str(t)) for t in types)}"
+        )
+    nodes = [as_node(owner, x, dtype) for x, dtype in zip(inputs, takes, strict=True)]
+    if name != "matmul":
+        nodes = views.broadcast_together(name, nodes)
+    return maths.cast(UFUNCS[name](*nodes), read_dtype(owner, gives))
