@@ -53,6 +53,7 @@ def test_every_shipped_row_is_good():
         f"{HEADER}\n{ROW}".replace(",", " , "),
         '"' + f"{HEADER}\n{ROW}".replace(",", '","').replace("\n", '"\n"') + '"',
         ROW.replace(",", ".0,"),
+        ROW.replace(",", ".0E+00,"),
         ROW.replace(",", ",00;"),
         "\n".join(",".join(["", *line.split(",")[::-1]]) for line in (HEADER, ROW)),
         f"{HEADER},Notes\n{ROW},slow; check",
@@ -72,6 +73,7 @@ def test_a_csv_reads_the_same_however_it_was_saved(run, monkeypatch, text):
     ("column", "text", "message"),
     [
         (1, "4", "NDim must be from 1 to 3, not 4"),
+        (1, "#REF!", "NDim must be a whole number"),
         (3, "1.000", "BatchSize must be a whole number in plain digits, not '1.000'"),
         (4, "", "OutChannels is missing"),
         (6, "30", "KernelH does not fit: .*spans 30"),
@@ -98,7 +100,9 @@ def test_short_and_long_flags_and_the_direction_mask():
         "--in_channels 8 --out_channels 16 --in_h 9 --in_w 7 --fil_h 3 --fil_w 2 --pad_h 1 "
         "--conv_stride_h 2 --dilation_w 2 --conv_stride_d 0 --in_d 5 -t 1"
     )
-    assert read_log("noise", long, "MIOpenDriver pool -n 2") == read_log(COMMAND)
+    assert read_log("noise", long, "MIOpenDriver pool -n 2") == read_log(
+        f"\x1b[32m{COMMAND}\x1b[0m"
+    )
     assert {case.problem for case in read_log(COMMAND)} == {PROBLEM}
     for mask, ways in {1: "forward", 2: "data", 4: "weight", 6: "data weight"}.items():
         assert [case.direction for case in read_log(f"{COMMAND} -F {mask}")] == ways.split()

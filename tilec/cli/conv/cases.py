@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from fractions import Fraction
 
 from tilec.ir import dtypes
 from tilec.ops.convolution.problem import Problem
@@ -50,9 +51,13 @@ class Field:
 
     @property
     def value(self) -> int | None:
-        """A spreadsheet may write 3 as 3.0 or 3,00. But 3.000 could as well be three thousand."""
-        found = re.fullmatch(r"([-+]?[0-9]{1,18})([.,]00?)?", self.text)
-        return int(found[1]) if found else None
+        """A spreadsheet may write 3 as 3.0, 3,00 or 3E+00. But 3.000 could be three thousand."""
+        if not re.fullmatch(
+            r"[-+]?[0-9]{1,18}([.,]00?|([.,][0-9]{1,18})?[eE]\+?[0-9]{1,2})?", self.text
+        ):
+            return None
+        number = Fraction(self.text.replace(",", "."))
+        return int(number) if number.denominator == 1 else None
 
     def integer(self, least: int = 1, most: int = 2**31 - 1) -> int:
         if self.value is None:

@@ -28,12 +28,17 @@ _SHORT = {
 }  # fmt: skip
 
 
+def _plain(line: str) -> str:
+    """With spaces in place of a terminal's colour codes, so that columns stay where they are."""
+    return re.sub(r"\x1b\[[0-9;]*[mK]", lambda code: " " * len(code[0]), line)
+
+
 def is_log(lines: Sequence[str]) -> bool:
-    return any(map(_COMMAND.match, lines))
+    return any(_COMMAND.match(_plain(line)) for line in lines)
 
 
 def read(lines: Sequence[str]) -> Iterator[Case | BadRow]:
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(map(_plain, lines), 1):
         if (found := _COMMAND.match(line)) and found[1].lower().startswith("conv"):
             command = Field("the command", found[1], number, found.start(1) + 1)
             try:

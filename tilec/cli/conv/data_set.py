@@ -17,6 +17,7 @@ _PER_AXIS = ("Kernel", "Input", "Output", "Stride", "Dilation", "LeftPad", "Righ
 _AXES = {1: "H", 2: "HW", 3: "DHW"}
 FLAT, DEEP = ([*_SIZES, *(x + a for x in _PER_AXIS for a in _AXES[n]), "TestName"] for n in (2, 3))
 _NAMES = {name.lower(): name for name in DEEP}
+_COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")  # A spreadsheet's #REF! is a bad cell.
 
 
 def read(lines: Sequence[str]) -> Iterator[Case | BadRow]:
@@ -29,7 +30,7 @@ def read(lines: Sequence[str]) -> Iterator[Case | BadRow]:
             numbers = sum(Field("", cell, number, 0).value is not None for cell in cells)
             if sum(map(bool, names)) >= len(_SIZES):
                 header, in_title = names, False
-            elif cells and not cells[0].startswith("#") and not (in_title and numbers < 3):
+            elif cells and not _COMMENT.match(cells[0]) and not (in_title and numbers < 3):
                 in_title = False
                 yield from _Row(cells, number, header).cases()
         except BadRow as bad:
