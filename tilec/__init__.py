@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from tilec.autodiff import TileGradientError
 from tilec.frontend.kernel import ByTarget, function, kernel
 from tilec.frontend.language.arithmetic import (
     abs,
@@ -128,6 +129,7 @@ from tilec.frontend.signature import (
     ListAnnotation,
     ScalarInt64,
 )
+from tilec.interop.showing import compile_adjoint
 from tilec.ir.dtypes import (
     DType,
     bfloat16,
@@ -204,6 +206,7 @@ __all__ = [
     "TileCompilerTimeoutError",
     "TileDriverError",
     "TileError",
+    "TileGradientError",
     "TileInternalError",
     "TileRecursionError",
     "TileRuntimeError",
@@ -250,6 +253,7 @@ __all__ = [
     "cdiv",
     "ceil",
     "compile",
+    "compile_adjoint",
     "compiler_timeout",
     "cos",
     "cosh",

@@ -198,16 +198,24 @@ def ticket(x, out):
 
 @ct.kernel
 def acquire(x, out):
-    order = ct.MemoryOrder.ACQUIRE
-    ct.store(
-        x, 1, ct.load(x, 0, (), memory_order=order, memory_scope=ct.MemoryScope.DEVICE)
-    )  # here
+    order, scope = ct.MemoryOrder.ACQUIRE, ct.MemoryScope.DEVICE
+    ct.store(x, 1, ct.load(x, 0, (), memory_order=order, memory_scope=scope))  # here
 
 
 @pytest.mark.parametrize("kernel", [maximum, ticket, acquire])
 def test_what_depends_on_the_order_of_blocks_is_refused(kernel):
     with pytest.raises(TileGradientError, match="# here"):
         check(kernel, (1,), normal(8), normal(9))
+
+
+def test_compile_adjoint():
+    args = normal(3, 10), normal(10)
+    compiled = ct.compile_adjoint(in_place, args, wrt=["w"], grid=(3,), arch="sm_80")
+    assert "grad_w" in compiled.ir and compiled.ptx.count("global.add.f64") > 0
+    alone = ct.compile_adjoint(in_place, args, wrt="w", grid=(1,), arch="sm_80")
+    assert "global.add.f64" not in alone.ptx
+    with pytest.raises(ct.TileArgumentError, match=r"'y'.*x, w"):
+        ct.compile_adjoint(in_place, args, wrt=["y"], grid=(3,))
 
 
 def test_a_written_array_may_not_be_passed_twice():

@@ -121,6 +121,13 @@ def test_wrappers_with_different_grids_stay_apart():
         assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * x * (x <= 4 * n))
 
 
+def test_the_gradient_uses_the_grid_that_the_forward_call_had():
+    x, blocks = torch.arange(1.0, 17.0, requires_grad=True), [1]
+    (y,) = torch_kernel(kernels.square, launch_dims=lambda x, tile: blocks[0])(x, 4)
+    blocks[0] = 3
+    assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * x * (x <= 4))
+
+
 def test_derivatives_that_do_not_exist_are_errors():
     x = normal(8)
     with pytest.raises(TileGradientError, match=r"ct\.atomic_max"):

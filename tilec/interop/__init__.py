@@ -4,6 +4,7 @@
     trees      nested arguments as flat leaves
     tasks      one call, reduced to shapes: it allocates, launches, and gives gradients
     steps      one launch of a task
+    showing    the adjoint that a task would run, compiled to be read
 
 Nothing here imports a framework. Each binding supplies a `Library`, which makes arrays.
 """

@@ -4,7 +4,7 @@ import inspect
 import numbers
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -188,6 +188,26 @@ class Options:
                 raise TileArgumentError(f"argument '{name}' is in-out, so it must be an array")
         return named
 
+    def grids(self, args: Sequence[Any]) -> tuple[Shape, Shape]:
+        """The forward grid, and that of a hand-written backward kernel."""
+
+        def grid(option: Any) -> Any:
+            return as_grid(option(*args)) if callable(option) else option
+
+        forward = grid(self.grid)
+        return forward, grid(self.backward_grid or forward)
+
+    def settled(self, results: Sequence[Any], grids: Sequence[int]) -> Self:
+        """With the values that functions gave for one call, as they may not give them again.
+
+        `results` have the shapes of that call's. `grids` has both grids' extents, or none.
+        """
+        names = [p.name for p in self.kernel.parameters if p.name in self.outputs + self.in_outs]
+        shapes = tuple(tuple(results[names.index(name)].shape) for name in self.outputs)
+        if not grids:
+            return replace(self, shapes=shapes)
+        return replace(self, shapes=shapes, grid=tuple(grids[:3]), backward_grid=tuple(grids[3:]))
+
     def results(self, args: Sequence[Any], is_array: Callable[[Any], bool]) -> list[Any]:
         """For each result, something with its shape and dtype. Extents may be symbolic."""
         named = self._with_outputs(args, is_array)
@@ -205,11 +225,8 @@ class Options:
             if name in self.outputs or name in self.in_outs:
                 results.append(leaves[-1].index)
 
-        def grid(option: Any) -> Any:
-            return as_grid(option(*args)) if callable(option) else option
-
-        forward = grid(self.grid)
-        by_hand = (self.backward, grid(self.backward_grid or forward)) if self.backward else None
+        forward, backward = self.grids(args)
+        by_hand = (self.backward, backward) if self.backward else None
         parts = (tuple, *structures), tuple(leaves), len(inputs), tuple(results)
         task = Task(self.kernel, forward, *parts, self.zero_outputs, self.enable_backward, by_hand)
         return task, inputs

@@ -56,6 +56,11 @@ class Step:
 
         launch(stream, self.grid, self.kernel, [real(x) for x in self.args])
 
+    @property
+    def long_axes(self) -> tuple[int, ...]:
+        """The axes along which the grid has several blocks."""
+        return tuple(axis for axis, extent in enumerate(self.grid) if extent > 1)
+
     @functools.cached_property
     def written(self) -> set[int]:
         """The numbers of the arrays that it may write."""
@@ -80,8 +85,8 @@ def step_for(
     kernel: SourceKernel, grid: tuple[int, ...], structure: trees.Structure, leaves: Sequence[Any]
 ) -> Step:
     """Translate a kernel for arguments that have slots in place of arrays."""
-    described = (_described(x) if isinstance(x, Slot) else x for x in leaves)
-    call = read_arguments(kernel, trees.unflatten(structure, described))
+    arguments = (described(x) if isinstance(x, Slot) else x for x in leaves)
+    call = read_arguments(kernel, trees.unflatten(structure, arguments))
     specs = tuple(map(_without_facts, call.specs))
     known: dict[tuple[Spec, ...], Kernel] = vars(kernel).setdefault("_general_forms", {})
     if specs not in known:
@@ -100,7 +105,7 @@ def with_hints(kernel: Kernel, like: Any) -> Kernel:
     return kernel
 
 
-def _described(slot: Slot) -> Any:
+def described(slot: Slot) -> Any:
     """An array to be checked, but never read. Any address of its own will do."""
     address = 256 * (slot.index + 1)
     interface = {"data": (address, False), "shape": slot.shape, "typestr": slot.dtype}

@@ -141,10 +141,9 @@ def _adjoint_step(task: Task, wanted: tuple[int, ...]) -> tuple[Step, dict[int, 
     """The step, and its gradient buffer for each array that has one."""
     forward = _forward_step(task)
     wrt = [i for i, x in enumerate(forward.args) if any(s.index in wanted for s in slots_in(x))]
-    axes = [axis for axis, extent in enumerate(task.grid) if extent > 1]
     known: dict[Any, Adjoint] = vars(forward.kernel).setdefault("_adjoints", {})
-    if (key := (tuple(wrt), tuple(axes))) not in known:
-        known[key] = adjoint(forward.kernel, wrt, axes)
+    if (key := (tuple(wrt), forward.long_axes)) not in known:
+        known[key] = adjoint(forward.kernel, wrt, forward.long_axes)
     args = list(forward.args)
     buffers: dict[int, Slot] = {}
     for position, dtype in known[key].buffers.items():

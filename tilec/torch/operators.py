@@ -111,8 +111,9 @@ class Form:
         return [library.empty(Slot(0, x.shape, numpy_dtype(x.dtype))) for x in results]
 
     def _backward(self, *operands: Any) -> list[Any]:
-        *operands_before, results, cotangents, wanted = operands
-        task, inputs = self.options.task(self._args(operands_before), is_tensor)
+        *operands_before, results, cotangents, grids, wanted = operands
+        options = self.options.settled(cotangents, grids)
+        task, inputs = options.task(self._args(operands_before), is_tensor)
         return task.backward(_Torch(inputs), inputs, results, cotangents, wanted)
 
     def _fake_backward(self, *operands: Any) -> list[Any]:
@@ -121,7 +122,9 @@ class Form:
 
     def complete(self, op: Any) -> None:
         """Give the forward op its fake implementation and its gradient."""
-        schema = self.schema("Tensor[] results", "Tensor[] cotangents", "int[] wanted")
+        schema = self.schema(
+            "Tensor[] results", "Tensor[] cotangents", "int[] grids", "int[] wanted"
+        )
         backward_op = torch.library.custom_op(
             f"{NAMESPACE}::{self.name}_backward", self._backward, mutates_args=(), schema=schema
         )
@@ -129,6 +132,9 @@ class Form:
 
         def save(ctx: Any, inputs: Sequence[Any], output: list[Any]) -> None:
             ctx.numbers = [None if is_tensor(x) else x for x in inputs]
+            # A compiled graph must work out its grids anew for every size.
+            grids = () if torch.compiler.is_compiling() else self.options.grids(self._args(inputs))
+            ctx.grids = [extent for grid in grids for extent in grid]
             results = output if self.options.backward else []
             ctx.save_for_backward(*filter(is_tensor, inputs), *results)
 
@@ -137,7 +143,7 @@ class Form:
             operands = [next(saved) if x is None else x for x in ctx.numbers]
             places = [place for place, x in enumerate(ctx.numbers) if x is None]
             wanted = [i for i, place in enumerate(places) if ctx.needs_input_grad[place]]
-            gradients = backward_op(*operands, list(saved), cotangents, wanted)
+            gradients = backward_op(*operands, list(saved), cotangents, ctx.grids, wanted)
             found = {places[i]: gradient for i, gradient in zip(wanted, gradients, strict=True)}
             return tuple(found.get(place) for place in range(len(operands)))
 

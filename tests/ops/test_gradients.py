@@ -1,0 +1,142 @@
+"""Every operation under torch's autograd and under JAX, against PyTorch in float64."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilec as ct
+from tests.ops.helpers import assert_close, exact, long, noise
+from tilec import ops
+
+CONV = {"stride": 2, "padding": 1, "groups": 2}
+X, W, Y = (2, 4, 7), (6, 2, 3), (2, 6, 4)
+
+# For each case: the operation, PyTorch's own, and the shapes of the inputs.
+CASES = {
+    "matmul": (ops.matmul, torch.matmul, [(2, 5, 7), (7, 3)]),
+    "attention": (
+        functools.partial(ops.attention, causal=True),
+        functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True),
+        [(1, 2, 9, 8), (1, 1, 9, 8), (1, 1, 9, 8)],
+    ),
+    "softmax": (lambda x: ops.softmax(x, 0), lambda x: x.softmax(0), [(5, 3)]),
+    "layer_norm": (
+        lambda x, bias: ops.layer_norm(x, None, bias),
+        lambda x, bias: F.layer_norm(x, (6,), None, bias),
+        [(3, 6), (6,)],
+    ),
+    "rms_norm": (ops.rms_norm, lambda x, w: F.rms_norm(x, (6,), w, 1e-5), [(3, 6), (6,)]),
+    "conv": (lambda x, w: ops.conv(x, w, **CONV), functools.partial(F.conv1d, **CONV), [X, W]),
+    "conv_backward_data": (
+        lambda y, w: ops.conv_backward_data(y, w, X, **CONV),
+        lambda y, w: torch.nn.grad.conv1d_input(X, w, y, **CONV),
+        [Y, W],
+    ),
+    "conv_backward_weight": (
+        lambda x, y: ops.conv_backward_weight(x, y, W, **CONV),
+        lambda x, y: torch.nn.grad.conv1d_weight(x, W, y, **CONV),
+        [X, Y],
+    ),
+}
+
+
+def differentiated(f, inputs):
+    out = f(*inputs)
+    weights = noise(*out.shape, dtype=torch.float32, seed=9).to(out.dtype)
+    return out, *torch.autograd.grad(out, inputs, weights)
+
+
+def inputs_for(shapes):
+    return [noise(*s, dtype=torch.float32, seed=i).requires_grad_() for i, s in enumerate(shapes)]
+
+
+def assert_all_close(found, expected):
+    for a, b in zip(found, expected, strict=True):
+        assert_close(a, b, torch.float32)
+
+
+def test_every_operation_is_covered():
+    assert {*CASES, "gather_nd", "scatter_nd", "tuning"} >= set(ops.__all__)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_under_torch_and_jax(name):
+    f, reference, shapes = CASES[name]
+    inputs = inputs_for(shapes)
+    expected = differentiated(reference, exact(*inputs))
+    assert_all_close(differentiated(f, inputs), expected)
+
+    @jax.jit
+    def with_jax(weights, *arrays):
+        out, pull_back = jax.vjp(f, *arrays)
+        return out, *pull_back(weights)
+
+    weights = noise(*expected[0].shape, dtype=torch.float32, seed=9)
+    found = with_jax(*(x.detach().numpy() for x in (weights, *inputs)))
+    assert_all_close([torch.from_numpy(np.array(x)) for x in found], expected)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=long)])
+@pytest.mark.parametrize("name", CASES)
+def test_under_torch_compile(name, backend):
+    f, reference, shapes = CASES[name]
+    torch.compiler.reset()
+    compiled, inputs = torch.compile(f, fullgraph=True, backend=backend), inputs_for(shapes)
+    with ct.device("interpreter"):
+        found = differentiated(compiled, inputs)
+    assert_all_close(found, differentiated(reference, exact(*inputs)))
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(4,), (4,)],
+        [(4,), (2, 4, 3)],
+        [(2, 3, 4), (4,)],
+        [(3, 4), (2, 4, 5)],
+        [(2, 3, 4), (2, 4, 5)],
+        [(2, 1, 3, 4), (5, 4, 2)],
+        [(1, 1, 3, 4), (1, 4, 2)],
+        [(0, 3, 4), (4, 2)],
+        [(0, 1, 3, 4), (2, 4, 2)],
+        [(3, 0), (0, 2)],
+    ],
+    ids=str,
+)
+def test_matmul_sums_over_what_it_broadcasts(shapes):
+    inputs = inputs_for(shapes)
+    with ct.device("interpreter"):
+        found = differentiated(ops.matmul, inputs)
+    assert_all_close(found, differentiated(torch.matmul, exact(*inputs)))
+
+
+def test_only_what_is_asked_for_is_computed_or_kept(monkeypatch):
+    x, w = inputs_for([X, W])
+    with ct.device("interpreter"):
+        y, launch, launched = ops.conv(x.detach(), w, **CONV).relu_(), ct.launch, []
+        monkeypatch.setattr(ct, "launch", lambda *a: launched.append(a[2].__name__) or launch(*a))
+        y.sum().backward()
+    assert any("weight" in name for name in launched)
+    assert not any("data" in name for name in launched)
+    assert_close(w.grad, torch.autograd.grad(F.conv1d(x, w, **CONV).relu().sum(), w)[0].double())
+
+
+def test_attention_never_holds_the_scores():
+    q = jax.ShapeDtypeStruct((1, 1, 4096, 64), jnp.float16)
+    gradient = jax.grad(lambda *arrays: ops.attention(*arrays).sum(), (0, 1, 2))
+    memory = jax.jit(gradient).lower(q, q, q).compile().memory_analysis()
+    assert 0 < memory.temp_size_in_bytes < 4096 * 4096 // 4
+
+
+def test_vmap_of_a_gradient():
+    x = jnp.arange(24.0).reshape(2, 3, 4) / 7
+
+    def gradients(softmax):
+        return jax.vmap(jax.grad(lambda x: (softmax(x) * x).sum()))(x)
+
+    np.testing.assert_allclose(gradients(ops.softmax), gradients(jax.nn.softmax), atol=1e-6)

@@ -1,0 +1,51 @@
+"""`compile_adjoint`: the kernel that the frameworks derive, compiled so that it can be read."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from tilec.autodiff import adjoint
+from tilec.frontend.kernel import kernel as SourceKernel
+from tilec.interop import trees
+from tilec.interop.options import as_grid, check_kernel
+from tilec.interop.steps import Slot, described, step_for, with_hints
+from tilec.runtime import CompiledKernel, TileArgumentError, compile
+from tilec.runtime.arrays import is_array, view_of
+
+
+def compile_adjoint(
+    kernel: SourceKernel,
+    args: Sequence[Any],
+    *,
+    wrt: str | Sequence[str],
+    grid: Sequence[int],
+    arch: str | None = None,
+) -> CompiledKernel:
+    """Compile the gradient of a launch by the arrays named in `wrt`, as `compile` would a kernel.
+
+    Only the arrays' shapes and dtypes matter. A member of a tuple is named like `pair[0]`.
+    """
+    check_kernel(kernel)
+    numbers = itertools.count()
+
+    def slot(array: Any) -> Slot:
+        view = view_of(array, "args")
+        return Slot(next(numbers), view.shape, view.dtype.numpy)
+
+    def stand_in(arg: Any, dtype: Any = None) -> Any:
+        if isinstance(arg, list):
+            return [stand_in(item, dtype) for item in arg]
+        if not isinstance(arg, Slot):
+            return arg
+        return described(Slot(next(numbers), arg.shape, arg.dtype if dtype is None else dtype))
+
+    leaves: list[Any] = []
+    structure = trees.flatten(args, leaves)
+    leaves = [slot(x) if is_array(x) and not isinstance(x, type) else x for x in leaves]
+    step = step_for(kernel, as_grid(grid), structure, leaves)
+    names, chosen = [p.name for p in step.kernel.params], [wrt] if isinstance(wrt, str) else wrt
+    if unknown := set(chosen) - set(names):
+        raise TileArgumentError(f"wrt has {min(unknown)!r}, but may name {', '.join(names)}")
+    derived = adjoint(step.kernel, list(map(names.index, chosen)), step.long_axes)
+    buffers = [stand_in(step.args[i], dtype.numpy) for i, dtype in derived.buffers.items()]
+    return compile(with_hints(derived.kernel, kernel), [*map(stand_in, step.args), *buffers], arch)
