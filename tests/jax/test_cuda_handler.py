@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from tests.interop.kernels import square
+from tilec import ops
 from tilec.jax import abi, ffi, jax_kernel
 
 
@@ -75,3 +76,11 @@ def test_a_kernel_and_its_adjoint_run_on_xlas_stream(stand_in, dtype):
         assert gradient.host.tolist() == (2 * x).tolist()
     assert [event["stream"] for event in gpu.seen("launch")] == [stream] * 4
     assert b"has not traced" in call_handler("other:0", [], [], stream)[0]
+
+
+def test_an_operation_runs_on_views_of_xlas_buffers(stand_in):
+    gpu, a = stand_in("80"), np.arange(24, dtype=np.float16).reshape(2, 3, 4)
+    text = jax.jit(ops.matmul).trace(a, a[0, 0]).lower(lowering_platforms=("cuda",)).as_text()
+    (key,), out = re.findall(r'launch = "(.*?)"', text), gpu.array(np.zeros((2, 3), np.float16))
+    assert not call_handler(key, [gpu.array(a), gpu.array(a[0, 0])], [out], gpu.stream())
+    assert out.host.tolist() == (a @ a[0, 0]).tolist()
