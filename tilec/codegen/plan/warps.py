@@ -65,6 +65,9 @@ def live_words(survey: Survey, staged: Collection[Op]) -> int:
     def count(value: Value, born: float, loops: list[Op]) -> None:
         if size_of(value) == 1 or value in survey.free:
             return
+        made_in_passing = value.producer and value.producer.kind.elementwise
+        if made_in_passing and [user.kind for user in flow.users[value]] == [ops.reduce]:
+            return
         last = born
         for user in survey.real_users(value):
             inner = [loop for loop in flow.loops_around(user) if loop not in loops]
