@@ -157,3 +157,34 @@ def test_chained_products_overlap_with_no_change_in_value(trips):
         )
     assert (out == expected).all()
     assert "wgmma.wait_group.sync.aligned 1" in compiled.ptx and not compiled.assembly.notes
+
+
+def test_unrolled_products_share_one_ring():
+    def k(a, b, out):
+        acc = ct.zeros((64, 64), F32)
+        for step in ct.static_iter(range(12)):
+            acc = ct.mma(ct.load(a, (0, step), (64, 32)), ct.load(b, (step, 0), (32, 64)), acc)
+        ct.store(out, (0, 0), acc)
+
+    a, b = whole_numbers(64, 384), whole_numbers(384, 64)
+    for sm, level in [(80, 3), (90, 2), (90, 3)]:
+        out = whole_numbers(64, 64, dtype=F32)
+        compiled, _ = run(ct.kernel(k, opt_level=level), a, b, out, sm=sm)
+        assert (out == a.astype(F32) @ b).all() and compiled.shared_bytes < 40 * 1024
+
+
+@pytest.mark.parametrize("depth", [0, 32, 160])
+@pytest.mark.parametrize("tiles", [0, 1, 5])
+def test_the_in_line_ring_runs_on_across_tiles(tiles, depth):
+    def k(a, b, out, n, trips):
+        for i in range(ct.bid(0), n, 2):
+            acc = ct.zeros((64, 64), F32)
+            for step in range(trips - i % 2):
+                acc = ct.mma(ct.load(a, (i, step), (64, 32)), ct.load(b, (step, 0), (32, 64)), acc)
+            ct.store(out, (i, 0), acc)
+
+    a, b, out = whole_numbers(320, 160), whole_numbers(160, 64), whole_numbers(320, 64, dtype=F32)
+    run(k, a, b, out, tiles, depth // 32, sm=80, grid=(2,), seed=tiles)
+    for i in range(tiles):
+        rows, used = slice(64 * i, 64 * i + 64), max(depth - 32 * (i % 2), 0)
+        assert (out[rows] == a[rows, :used].astype(F32) @ b[:used]).all()

@@ -103,7 +103,9 @@ class _Waiter(Rewriter):
             for i, flight in enumerate(self.flights)
             if controls(op) or flight.result in op.operands or ring in flight.frees
         ]
-        self._land(max(blocking, default=0))
+        if op.kind is machine.ring_claim or op.kind is machine.share:
+            blocking.append(len(self.flights) - 1)  # Each one in flight holds shared memory.
+        self._land(max([0, *blocking]))
         for i, flight in enumerate(self.flights):
             if flight.successor in op.results:  # Then it can take the same registers.
                 self._land(i + 1, next((ring for ring in flight.frees if ring.by_role), None))

@@ -123,7 +123,7 @@ def _stage_loads(survey: Survey, is_async: bool) -> tuple[dict[Op, Member], bool
         for op in stuck:
             reason = "this load follows an acquire, or depends on a product or on written memory"
             survey.remark(f"no producer warpgroup: {reason}", op, declined=True)
-        repeats = any(survey.flow.loops_around(op) for op in members)
+        repeats = any(map(survey.flow.loops_around, members)) or len(members) > 4
         # Beside `mma.sync` a producer that only gathers would take more registers than it saves.
         pays = is_async or all(member.by_tma for member in members.values())
         if stuck or not repeats or not pays:

@@ -4,9 +4,9 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from tilec.codegen.machine.ops import Member, Ring
-from tilec.codegen.plan.survey import Survey
+from tilec.codegen.plan.survey import Survey, peak
 from tilec.codegen.plan.transport import can_run_ahead
-from tilec.ir.analysis.flow import is_loop, nested
+from tilec.ir.analysis.flow import is_loop
 from tilec.ir.core import Block, Op
 
 
@@ -74,30 +74,32 @@ def _share_rings(survey: Survey, uses: list[RingUse]) -> None:
         for ring, end in busy_until.items():
             if end < start and (ring.by_tma, ring.by_threads) == (own.by_tma, own.by_threads):
                 use.ring, ring.refilled = ring, True
+                use.streams |= not any(map(is_loop, (use.first, use.last)))
                 ring.alignment = max(ring.alignment, own.alignment)
                 size = max(ring.slot_bytes, own.slot_bytes)
                 ring.slot_bytes = size + -size % ring.alignment
                 break
-        busy_until[use.ring] = max(survey.position[op] for op in nested(use.last))
+        busy_until[use.ring] = survey.end_of(use.last)
 
 
 def set_stages(survey: Survey, uses: list[RingUse], stages: int) -> int:
     """Give each ring slots for so many trips, and return the bytes that the rings then need."""
-    per_trip = Counter(
-        (use.ring, survey.flow.block_of[use.loads[0]]) for use in uses if use.streams
-    )
+    streaming = [use for use in uses if use.streams]
+    in_loops = [use for use in streaming if survey.flow.loops_around(use.loads[0])]
+    per_trip = Counter((use.ring, survey.flow.block_of[use.loads[0]]) for use in in_loops)
     for use in uses:
         use.ring.slots = 1
-    for ring in {ring for ring, _ in per_trip}:  # By the loop that takes the fewest on each trip.
-        ring.slots = stages * min(2, *(n for (other, _), n in per_trip.items() if other is ring))
+    for ring in {use.ring for use in streaming}:  # By the loop that takes the fewest on each trip.
+        counts = [n for (other, _), n in per_trip.items() if other is ring]
+        ring.slots = stages * min([2, *counts] if counts else [1])
 
-    def alive_with(use: RingUse) -> set[Ring]:
-        at, position = survey.position[use.first], survey.position
-        return {
-            other.ring
-            for other in uses
-            if other.ring.by_role
-            or position[other.loads[0]] <= at <= max(position[op] for op in nested(other.last))
-        } | {use.ring}
-
-    return max((sum(r.slots * r.slot_bytes for r in alive_with(use)) for use in uses), default=0)
+    if any(use.ring.by_role for use in uses):
+        return sum(ring.slots * ring.slot_bytes for ring in {use.ring for use in uses})
+    changes: Counter[int] = Counter()
+    for use in uses:  # A ring that runs ahead is busy for the whole of its loop.
+        first, last = (
+            (survey.flow.parent[use.first],) * 2 if use.streams else (use.loads[0], use.last)
+        )
+        changes[survey.position[first]] += use.ring.slots * use.ring.slot_bytes
+        changes[survey.end_of(last) + 1] -= use.ring.slots * use.ring.slot_bytes
+    return peak(changes)

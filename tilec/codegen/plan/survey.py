@@ -1,5 +1,8 @@
 """What the planner knows of a kernel: the analyses, and the remarks made so far."""
 
+from collections.abc import Mapping
+from itertools import accumulate
+
 from tilec.codegen.layout.access import FIRST_INDEX, describe_access
 from tilec.codegen.machine.values import VIEWS, free_values
 from tilec.codegen.program import Options, Remark
@@ -16,6 +19,11 @@ ACQUIRES, RELEASES = ("acquire", "acq_rel"), ("release", "acq_rel")
 def acquires(op: Op) -> bool:
     """Whether memory that is read after this op may have been written by someone else."""
     return op.attrs.get("order") in ACQUIRES or op.attrs.get("action") == "wait"
+
+
+def peak(changes: Mapping[int, int]) -> int:
+    """The greatest running total, given the change at each position."""
+    return max(accumulate(changes[at] for at in sorted(changes)), default=0)
 
 
 class Survey:
@@ -38,6 +46,12 @@ class Survey:
         remark = Remark(text, loc.filename if loc else None, loc.line if loc else None, declined)
         if remark not in self.remarks:
             self.remarks.append(remark)
+
+    def end_of(self, op: Op) -> int:
+        """The position of the last op inside `op`, or its own."""
+        while inner := [block.ops[-1] for block in op.blocks if block.ops]:
+            op = inner[-1]
+        return self.position[op]
 
     def feeding(self, value: Value) -> list[Value]:
         """`value`, and the tiles that reach it through views and elementwise ops alone."""

@@ -5,9 +5,8 @@ from collections.abc import Collection
 
 from tilec.codegen.layout.atoms import ATOMS, PTX_TYPES, WARPGROUP_ROWS, Atom, Product
 from tilec.codegen.machine.values import VIEWS, size_of, through_views
-from tilec.codegen.plan.survey import Survey
+from tilec.codegen.plan.survey import Survey, peak
 from tilec.ir import dtypes, ops
-from tilec.ir.analysis.flow import nested
 from tilec.ir.core import Op, Value
 
 MAX_REGISTERS = 255
@@ -58,11 +57,10 @@ def needs_whole_rows(survey: Survey) -> set[tuple[int, ...]]:
 
 def live_words(survey: Survey, staged: Collection[Op]) -> int:
     """The most 32-bit words that the block's tiles hold in registers at one time."""
-    position, flow = survey.position, survey.flow
-    ends = {op: position[op] + sum(1 for _ in nested(op)) - 1 for op in flow.ops if op.blocks}
-    changes: Counter[float] = Counter()
+    position, end_of, flow = survey.position, survey.end_of, survey.flow
+    changes: Counter[int] = Counter()
 
-    def count(value: Value, born: float, loops: list[Op]) -> None:
+    def count(value: Value, born: int, loops: list[Op]) -> None:
         if size_of(value) == 1 or value in survey.free:
             return
         made_in_passing = value.producer and value.producer.kind.elementwise
@@ -74,7 +72,9 @@ def live_words(survey: Survey, staged: Collection[Op]) -> int:
             # What a loop yields lasts to its end. A branch takes over what it yields from outside.
             results = (through_views(x)[0] for block in user.blocks for x in block.results)
             lasts = value in results and (user.kind is not ops.if_ or born > position[user])
-            last = max(last, ends[inner[-1]] if inner else ends[user] if lasts else position[user])
+            last = max(
+                last, end_of(inner[-1]) if inner else end_of(user) if lasts else position[user]
+            )
         itemsize, maker = value.dtype.itemsize, value.producer
         if maker and maker.kind is ops.cast and len(flow.users[value]) == 1:
             itemsize = min(itemsize, maker.operands[0].dtype.itemsize)  # ptxas widens it late.
@@ -86,14 +86,10 @@ def live_words(survey: Survey, staged: Collection[Op]) -> int:
         loops = flow.loops_around(op)
         if op not in staged and op.kind not in VIEWS:
             for value in op.results:
-                count(value, ends.get(op, position[op]), loops)
+                count(value, end_of(op), loops)
         for value in op.blocks[-1].args if op.blocks else ():
             count(value, position[op], [op, *loops])
-    peak = live = 0
-    for moment in sorted(changes):
-        live += changes[moment]
-        peak = max(peak, live)
-    return peak
+    return peak(changes)
 
 
 def _elements_per_thread(survey: Survey, largest: int, words: int) -> int:

@@ -17,9 +17,11 @@ from tilec.codegen.thread.code import (
     Touch,
 )
 
+Pending = frozenset[Touch]
+
 
 def insert_barriers(root: Scope) -> None:
-    _walk(root, frozenset())
+    _walk(root, frozenset(), {})
 
 
 def conflict(a: Touch, b: Touch) -> bool:
@@ -32,36 +34,37 @@ def conflict(a: Touch, b: Touch) -> bool:
     return ALL_GLOBAL_MEMORY in (x, y) or not x.isdisjoint(y)
 
 
-def _walk(scope: Scope, pending: frozenset[Touch]) -> frozenset[Touch]:
+def _walk(scope: Scope, pending: Pending, walked: dict[Loop, tuple[Pending, Pending]]) -> Pending:
+    """`walked` has what reached each loop's head and its end, so that nests take linear time."""
     items: list[Item] = []
     for item in scope.items:
-        if isinstance(item, Reg):
-            pass
-        elif isinstance(item, Touch):
-            if any(conflict(item, earlier) for earlier in pending):
-                items.append(Barrier(scope.team))
-                pending = frozenset()
+        if _waits(item, pending):
+            items.append(Barrier(scope.team))
+            pending = frozenset()
+        items.append(item)
+        if isinstance(item, Touch):
             pending |= {item}
         elif isinstance(item, Barrier):
             pending = frozenset()
         elif isinstance(item, Branch):
-            pending = _walk(item.scopes[0], pending) | _walk(item.scopes[1], pending)
-        else:
-            if _conflicts_on_entry(item, pending):  # Once before the loop, not on every trip.
-                items.append(Barrier(scope.team))
-                pending = frozenset()
-            head = pending
-            while not (pending := _walk(item.scopes[0], head)) <= head:
-                head |= pending
-        items.append(item)
+            pending = frozenset().union(*(_walk(arm, pending, walked) for arm in item.scopes))
+        elif isinstance(item, Loop):
+            head, end = walked.get(item, (None, frozenset()))
+            while head is None or not pending | end <= head:
+                head = (head or frozenset()) | pending | end
+                end = _walk(item.scopes[0], head, walked)
+            walked[item], pending = (head, end), end
     scope.items = items
     return pending
 
 
-def _conflicts_on_entry(loop: Loop, pending: frozenset[Touch]) -> bool:
-    for item in loop.scopes[0].walk() if pending else ():
-        if isinstance(item, Barrier):
+def _waits(item: Item, pending: Pending) -> bool:
+    """A loop that conflicts with what came before it waits once, not on every trip."""
+    if not pending or isinstance(item, Reg | Branch):
+        return False
+    for inner in item.scopes[0].walk() if isinstance(item, Loop) else [item]:
+        if isinstance(inner, Barrier):
             break
-        if isinstance(item, Touch) and any(conflict(item, earlier) for earlier in pending):
+        if isinstance(inner, Touch) and any(conflict(inner, earlier) for earlier in pending):
             return True
     return False
