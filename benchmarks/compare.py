@@ -12,6 +12,7 @@ import json
 import statistics
 import sys
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 
 from rich.console import Console
 from rich.progress import track
@@ -39,8 +40,11 @@ def collect(cases: list[tuple[str, int]], compilers: Collection[str] = MODULES) 
         for label, settings in stored_settings(name, sm).items()
         if family(label) in compilers
     ]
-    progress = track(wanted, "Compiling", console=Console(stderr=True), transient=True)
-    return [measure_afresh(*row) for row in progress]
+    # Each row counts only its own process's CPU time, so two may run at once.
+    with ThreadPoolExecutor(2) as pool:
+        rows = pool.map(lambda row: measure_afresh(*row), wanted)
+        console = Console(stderr=True)
+        return list(track(rows, "Compiling", len(wanted), console=console, transient=True))
 
 
 def cells(row: Row) -> dict[str, str]:
