@@ -194,3 +194,11 @@ def test_the_persistent_ring_runs_on_across_tiles_on_sm_90():
     # The ring is set up once, whether a block has one tile or six.
     one, six = (simulate(replace(work, grid=(n,)), 90).count("mbarrier.init") / n for n in (6, 1))
     assert one == six > 0
+
+
+def test_the_persistent_ring_runs_on_across_tiles_on_sm_80():
+    code = machine_code("persistent_matmul", 80)
+    tile = max(([code.code[i] for i in sorted(body)] for body in code.loops()), key=len)
+    assert any(x.name == "STG" for x in tile)
+    # No wait in the loop over tiles drains the ring, so copies are in flight during the epilogue.
+    assert min(last_number(x) for x in tile if x.op == "DEPBAR.LE") >= 1
