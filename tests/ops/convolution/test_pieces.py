@@ -47,7 +47,7 @@ def test_the_batch_is_cut_first_and_then_the_image(max_bytes, cuts):
     assert count_cuts(problem, 2, max_bytes, own_input=False) == cuts
 
 
-@pytest.mark.parametrize("filters", [2, 8], ids=["direct", "product"])
+@pytest.mark.parametrize("filters", [pytest.param(2, marks=long), 8], ids=["direct", "product"])
 @pytest.mark.parametrize("device", ["interpreter", pytest.param("sim", marks=long)])
 def test_both_splits_with_pieces_wholly_in_the_padding(filters, device):
     options = {"stride": (2, 1), "padding": [(9, 8), (1, 0)], "groups": 2}

@@ -19,16 +19,19 @@ BY_RANK = {
 
 
 def ranks_and_dtypes():
-    """All on the interpreter. Each dtype on the simulator in one rank, and in the rest if long."""
-    for (i, dtype), rank in itertools.product(enumerate(TOLERANCES), BY_RANK):
-        yield rank, dtype, "interpreter"
-        quick = rank == i % 3 + 1 and dtype is not torch.float64
-        yield pytest.param(rank, dtype, "sim:sm_90", marks=() if quick else long)
-        yield pytest.param(rank, dtype, f"sim:sm_{(80, 89, 75, 50)[(i + rank) % 4]}", marks=long)
+    """The quick run takes each dtype in one rank: tuned on the simulator, and plain off it."""
+    cases = itertools.product(enumerate(TOLERANCES), BY_RANK, (False, True))
+    for (i, dtype), rank, reference in cases:
+        older = f"sim:sm_{(80, 89, 75, 50)[(i + rank) % 4]}"
+        usual = "interpreter" if reference or dtype is torch.float64 else "sim:sm_90"
+        for device in ("interpreter", "sim:sm_90", older):
+            quick = rank == i % 3 + 1 and device == usual
+            yield pytest.param(rank, dtype, device, reference, marks=() if quick else long)
 
 
-@pytest.mark.parametrize(("rank", "dtype", "device"), list(ranks_and_dtypes()), ids=str)
-@pytest.mark.parametrize("reference", [False, True], ids=["tuned", "reference"])
+@pytest.mark.parametrize(
+    ("rank", "dtype", "device", "reference"), list(ranks_and_dtypes()), ids=str
+)
 def test_every_rank_direction_and_dtype(rank, dtype, device, reference):
     x_shape, w_shape, options = BY_RANK[rank]
     with ct.device(device):
@@ -40,7 +43,7 @@ def test_every_rank_direction_and_dtype(rank, dtype, device, reference):
     [
         ((2, 64, 9, 9), (72, 64, 3, 3), {"padding": 1, "last": True}),
         ((2, 20, 7, 7), (20, 1, 3, 3), {"padding": 1, "groups": 20, "last": True}),
-        ((1, 3, 12, 12), (16, 3, 5, 5), {"padding": 2}),
+        pytest.param((1, 3, 12, 12), (16, 3, 5, 5), {"padding": 2}, marks=long),
         pytest.param((2, 6, 9, 9), (12, 1, 3, 3), {"stride": 2, "groups": 6}, marks=long),
         pytest.param((2, 64, 8, 8), (128, 64, 1, 1), {"last": True}, marks=long),
         pytest.param((2, 64, 8, 8), (128, 64, 1, 1), {"stride": 2}, marks=long),
@@ -85,8 +88,8 @@ def random_problem(rng):
 @pytest.mark.parametrize(
     ("seed", "device"),
     [
-        *((seed, "interpreter") for seed in range(12)),
-        *(pytest.param(seed, "interpreter", marks=long) for seed in range(12, 100)),
+        *((seed, "interpreter") for seed in range(5)),
+        *(pytest.param(seed, "interpreter", marks=long) for seed in range(5, 100)),
         *(pytest.param(s, f"sim:sm_{80 + s % 2 * 10}", marks=long) for s in range(100, 112)),
     ],
 )
