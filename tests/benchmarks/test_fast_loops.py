@@ -129,6 +129,17 @@ def test_no_work_hides_in_the_producer(name, sm):
         assert ours["producer_loop"] <= min(filter(None, map(tma_producer, peers)))
 
 
+@pytest.mark.parametrize(
+    ("name", "sm"), mostly_long(STREAMING, [("add", 80), ("transpose", 90), ("layer_norm", 90)])
+)
+def test_a_streaming_kernel_keeps_as_many_bytes_in_flight_as_any_peer(request, name, sm):
+    if (name, sm) == ("silu_and_multiply", 90):
+        reason = "a missed bar: ptxas holds back two of the eight loads; see docs/performance.md"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+    ours, peers = rows(name, sm)
+    assert ours["bytes_in_flight"] >= max(row["bytes_in_flight"] for row in peers) > 0
+
+
 def beside_a_product(loop):
     """The instructions of one trip that issue while a `wgmma` group is running."""
     running, found = 0, []

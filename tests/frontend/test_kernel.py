@@ -141,5 +141,6 @@ def test_source_is_captured_at_decoration(tmp_path):
 
 
 def test_import_loads_no_large_library():
-    code = "import sys, tilec; print({'llvmlite', 'cuda', 'torch', 'jax'} & set(sys.modules))"
+    large = {"llvmlite", "cuda", "torch", "jax", "ml_dtypes"}
+    code = f"import sys, tilec; print({large} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -76,7 +75,7 @@ def _widen_integer(x: Array, mode: str) -> Array:
 
 
 def _narrow(x: Array, target: DType, mode: str) -> Array:
-    info = ml_dtypes.finfo(target.numpy)
+    info = target.finfo
     digits = 10 if target is dtypes.tfloat32 else info.nmant
     largest = (2 - 2.0**-digits) * 2.0**127 if target is dtypes.tfloat32 else float(info.max)
     if float(info.min) >= 0:  # It has no sign, and perhaps no zero.

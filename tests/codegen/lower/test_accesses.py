@@ -100,3 +100,14 @@ def test_a_half_word_atomic_that_could_touch_a_neighbour_is_refused():
 
     with pytest.raises(ct.TileUnsupportedFeatureError, match=r"(?s)needs sm_70.*ct\.atomic_add"):
         run(k, np.zeros(3, np.float16), sm=61)
+
+
+@pytest.mark.parametrize("narrow", [np.int8, np.float16])
+def test_mixed_dtypes_share_a_layout_and_waste_no_sector(narrow):
+    def k(x, out):
+        ct.store(out, 0, ct.load(x, 0, 1024).astype(out.dtype) + ct.load(out, 0, 1024))
+
+    x, out = whole_numbers(1024, dtype=narrow), whole_numbers(1024, dtype=np.float32)
+    compiled, counters = run(k, x, out)
+    assert (out == 2 * x).all()
+    assert compiled.shared_bytes == 0 and counters.sectors == counters.least_sectors

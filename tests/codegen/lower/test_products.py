@@ -38,6 +38,11 @@ def test_atoms(sm, dtype, instruction, order):
     )
     compiled, _ = run_matmul(a, b, (64, 64, 32), sm=sm, dtype=SUMS.get(dtype, np.float32))
     assert instruction in compiled.ptx
+    turned = [text[18] for text in declined(compiled) if text.startswith("no direct read")]
+    widened = "f16" in instruction or "fma" in instruction
+    assert turned == (
+        [] if widened else {"rr": ["B"], "rc": [], "cr": ["A", "B"], "cc": ["A"]}[order]
+    )
     if order == "rr":
         assert not compiled.assembly.notes
 

@@ -133,9 +133,12 @@ def test_bounded_waits_give_the_same_result(monkeypatch):
     assert "trap" in compiled.ptx and not compiled.assembly.notes
 
 
+@pytest.mark.parametrize("in_line", [False, True])
 @pytest.mark.parametrize("trips", [0, 1, 2, 5])
-def test_chained_products_overlap_with_no_change_in_value(trips):
+def test_chained_products_overlap_with_no_change_in_value(trips, in_line):
     def k(q, keys, values, out, n):
+        if in_line:  # No producer may pass this.
+            ct.grid_dependency_control_wait()
         query, acc = ct.load(q, (0, 0), (64, 32)), ct.ones((64, 32), F32)
         for j in range(n):
             scores = ct.mma(query, ct.load(keys, (0, j), (32, 64)), ct.zeros((64, 64), F32))

@@ -48,12 +48,16 @@ class Access:
         return tuple(takewhile(lambda bit: not bit & layout.mask, self.order[: self.vector]))
 
     def suits(self, layout: Layout) -> bool:
-        """Whether each instruction is as wide as in the best layout, and takes whole sectors."""
-        best = self.coalesced(1 << len(layout.columns))
-        held = {*self.vector_bits(layout), *layout.lanes}
-        sector = self.order[: min(self.run, log2(SECTOR_BYTES // self.itemsize))]
-        wide = len(self.vector_bits(layout)) >= len(self.vector_bits(best))
-        return wide and held.issuperset(sector)
+        """Whether `layout` does better than a change to the best one.
+
+        It does if an instruction takes whole sectors at full width. Beside a wider dtype it may
+        be narrower than that, and then it must take whole cache lines.
+        """
+        vector, best = self.vector_bits(layout), self.coalesced(1 << len(layout.columns))
+        unit = SECTOR_BYTES if len(vector) >= len(self.vector_bits(best)) else LINE_BYTES
+        return {*vector, *layout.lanes}.issuperset(
+            self.order[: min(self.run, log2(unit // self.itemsize))]
+        )
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019
     def coalesced(self, threads: int, prefer: int | None = None) -> Layout:

@@ -96,13 +96,13 @@ def _anchors(flow: Flow, threads: int) -> Iterator[tuple[Value, Layout]]:
             if atom is not None and getattr(atom, name):
                 yield value, Product(op).operand_layout(atom, name, accumulator)
 
-    # Then the largest tiles; at each size, accesses come before the default.
+    # Then the largest tiles. At each size the widest dtype goes first, and the default last.
     ranked = []
     for op in flow.ops:
         tiles = [x for x in (*op.results, *op.operands) if size_of(x) > 1]
         if "access" in op.attrs:
             prefer = 0 if op.kind is machine.ring_copy else None
-            ranked += [(x, 0, op.attrs["access"], prefer) for x in tiles]
+            ranked += [(x, -op.attrs["access"].itemsize, op.attrs["access"], prefer) for x in tiles]
             continue
         for x in tiles + [x for block in op.blocks for x in block.args if size_of(x) > 1]:
             assert isinstance(x.type, TileType)

@@ -93,6 +93,11 @@ class _Stager(Rewriter):
 
         must_share = atom is None or (is_async and name == "b")
         if (shared := shared_layout(new)) is not None:
+            if atom and itemsize != 2 and shared(Product(op).along(name, "k")[0]) != itemsize:
+                text = (
+                    f"no direct read of {name.upper()}: tensor cores take {old.dtype} only along K"
+                )
+                self.survey.remark(f"{text}; store it with K contiguous", op, declined=True)
             # An A that `wgmma` cannot read in place passes through registers.
             if readable(shared) or not must_share:
                 return new

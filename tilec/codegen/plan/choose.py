@@ -90,11 +90,10 @@ def make_plan(survey: Survey, limits: Limits) -> Plan:
         uses = group_loads(survey, members, by_role=by_role, early=False)
     ring_bytes = set_stages(survey, uses, stages)
     for use in uses:
-        how = " and ".join(
-            sorted({"TMA" if m.by_tma else "cp.async" for m in use.members.values()})
-        )
-        who = ", from a producer," if by_role else ""
-        survey.remark(f"copied by {how}{who} into {use.ring}", use.loads[0])
+        slots = f"{use.ring.slots} slots" if use.ring.slots > 1 else "one slot"
+        for load, member in use.members.items():
+            how = ("TMA" if member.by_tma else "cp.async") + ", from a producer," * by_role
+            survey.remark(f"copied by {how} into a ring of {slots}", load)
 
     whole_rows = needs_whole_rows(survey)
     products = {

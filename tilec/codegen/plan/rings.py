@@ -49,7 +49,8 @@ def group_loads(
         ]
         ahead = early and not by_role and can_run_ahead(survey, load)
         key = block if ahead else min(readers[load], key=position.__getitem__)
-        if isinstance(key, Op) and key.attrs.get("overlaps"):  # It starts with the one before it.
+        if by_role and isinstance(key, Op) and key.attrs.get("overlaps"):
+            # It starts right after the product before it, so one slot and one wait serve both.
             key = survey.products[survey.products.index(key) - 1]
         groups.setdefault(key, []).append(load)
 

@@ -122,5 +122,5 @@ def choose_warps(survey: Survey, atoms: Collection[Atom | None], words: int) -> 
         # Too few would give each thread more code than can be compiled in reasonable time.
         warps, reason = max(hinted, warps // 2), f"num_worker_warps is {hinted}"
     warps = min(max(warps, least), most)
-    survey.remark(f"{warps} warps: {reason}")
+    survey.remark(f"{warps} warp{'s' * (warps > 1)}: {reason}")
     return warps

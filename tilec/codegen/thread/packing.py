@@ -7,16 +7,17 @@ moved about stay in their words.
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-import ml_dtypes
 import numpy as np
 
 from tilec.codegen.thread.code import BYTES, Reg
+from tilec.ir import dtypes
 
-NUMPY = {name: np.dtype(f"int{name[1:]}") for name in ("i8", "i16", "i32", "i64")} | {
-    "half": np.dtype(np.float16),
-    "bfloat": np.dtype(ml_dtypes.bfloat16),
-    "float": np.dtype(np.float32),
-    "double": np.dtype(np.float64),
+# The dtype whose bits each type of register has.
+DTYPES = {f"i{bits}": dtype for bits, dtype in dtypes.SIGNED.items()} | {
+    "half": dtypes.float16,
+    "bfloat": dtypes.bfloat16,
+    "float": dtypes.float32,
+    "double": dtypes.float64,
 }
 
 
@@ -31,8 +32,8 @@ def bitcast(x: Reg, type: str) -> Reg:
         x = x.args[0]
     if x.type == type:
         return x
-    if x.is_constant and type in NUMPY:
-        value = np.array(x.value, NUMPY[x.type]).view(NUMPY[type]).item()
+    if x.is_constant and type in DTYPES:
+        value = np.array(x.value, DTYPES[x.type].numpy).view(DTYPES[type].numpy).item()
         if value == value:  # A NaN would lose its payload on the way through Python.
             return f.const(type, value)
     return f.pure(type, "bitcast", f"bitcast {x.type} {{}} to {type}", x)
@@ -95,8 +96,8 @@ def pack(elements: Sequence[Reg]) -> list[Reg]:
 def _word(elements: Sequence[Reg], word: str) -> Reg:
     f, type = elements[0].scope.emitter, elements[0].type
     if all(x.is_constant for x in elements):
-        data = np.array([x.value for x in elements], NUMPY[type])
-        return f.const(word, data.view(NUMPY[word]).item())
+        data = np.array([x.value for x in elements], DTYPES[type].numpy)
+        return f.const(word, data.view(DTYPES[word].numpy).item())
     if word == "i16":  # NVPTX has no register for a pair of bytes.
         low, high = (f.resize(x, word, signed=False) for x in elements)
         return low | high << 8

@@ -131,8 +131,9 @@ def find_dtype(value: Any) -> DType | None:
         return value
     if isinstance(value, np.dtype):
         return dtypes.FROM_NUMPY.get(value)
-    if isinstance(value, type):
-        return next((d for n, d in dtypes.FROM_NUMPY.items() if n.type is value), None)
+    if isinstance(value, type):  # NumPy's own classes, and ml_dtypes', are named as the dtypes are.
+        named = (d for d in dtypes.ALL if d.name.rstrip("_") == value.__name__)
+        return next((d for d in named if d.numpy.type is value), None)
     return _BY_TORCH_NAME.get(str(value)) if type(value).__module__ == "torch" else None
 
 

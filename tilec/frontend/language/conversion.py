@@ -2,8 +2,6 @@
 
 import math
 
-import ml_dtypes
-
 from tilec.frontend.language import checks
 from tilec.frontend.language.constants import holds
 from tilec.frontend.language.enums import RoundingMode
@@ -25,7 +23,7 @@ _MODES = {
 
 
 def _is_lossless(source: DType, target: DType) -> bool:
-    info = ml_dtypes.finfo(source.numpy)
+    info = source.finfo
     hardest = (info.smallest_subnormal, 1.0 + float(info.eps), info.min, info.max)
     return source is target or all(holds(target, float(x)) for x in hardest)
 

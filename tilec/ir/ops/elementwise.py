@@ -44,7 +44,7 @@ def _evaluate(function: Callable[..., Any], op: Op, *operands: Any) -> Array:
     dtype, attrs = values[0].dtype, op.attrs
     if attrs.get("ftz"):
         values = [numerics.flush(x) for x in values]
-    half = dtype in (dtypes.float16.numpy, dtypes.bfloat16.numpy)
+    half = dtypes.FROM_NUMPY[dtype] in (dtypes.float16, dtypes.bfloat16)
     options = [attrs["propagate_nan"]] if "propagate_nan" in attrs else []
     with np.errstate(all="ignore"):
         wide = [x.astype(np.float32) for x in values] if half else values

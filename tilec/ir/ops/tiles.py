@@ -16,7 +16,9 @@ from tilec.ir.types import ArrayType, ListType, TileType, Type
 def _infer_constant(op: Op) -> TileType:
     found: TileType = op.attrs["type"]
     python = {"bool": bool, "float": float}.get(found.dtype.kind, int)
-    op.attrs["value"] = python(op.attrs["value"])
+    op.attrs["value"] = value = python(op.attrs["value"])
+    if python is float and value and math.isfinite(value):
+        op.attrs["value"] = float(numerics.convert(value, found.dtype))
     return found
 
 
@@ -146,7 +148,7 @@ def _mma(op: Op, a: Array, b: Array, acc: Array) -> Array:
     return numerics.convert(total.astype(np.int64) if dtype.is_integer else total, dtype)
 
 
-# Attributes: type, and value, a Python number that the dtype holds exactly.
+# Attributes: type, and value, a Python number. A float is rounded to the dtype.
 constant = OpDef("constant", _infer_constant, _constant)
 # Stands for a value, of any `type`, on a path that never reads it.
 undefined = OpDef("undefined", lambda op: op.attrs["type"], _undefined)
