@@ -1,7 +1,7 @@
 """What an operation needs from an array library: to describe, allocate and view its arrays."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from tilec.runtime.arrays import View, is_torch, torch_dtypes
 from tilec.runtime.parameters import host_buffer
 
 
-def _supported(dtype: Any, known: dict[Any, DType]) -> DType:
+def _supported(dtype: Any, known: Mapping[Any, DType]) -> DType:
     if dtype not in known:
         raise TileArgumentError(f"kernels do not support the dtype {dtype}")
     return known[dtype]
