@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 
+from tilec.codegen.layout.access import accessed_tile
 from tilec.codegen.layout.atoms import ATOMS, PTX_TYPES, WARPGROUP_ROWS, Atom, Product
 from tilec.codegen.machine.values import VIEWS, size_of, through_views
 from tilec.codegen.plan.survey import Survey, peak
@@ -96,6 +97,10 @@ def _elements_per_thread(survey: Survey, largest: int, words: int) -> int:
     """Without tensor cores. More elements spread a thread's fixed costs, but take registers."""
     if survey.products:
         return 64 if largest > 8192 else 32
+    for op, access in survey.accesses.items():  # Such an element has an address of its own.
+        scattered = op.kind not in (ops.load, ops.store) and not access.vector
+        if scattered and accessed_tile(op).size == largest:
+            return 8
     # Every warp pays for every reduction, and 64 narrow elements are only eight accesses.
     reduces = any(op.kind is ops.reduce for op in survey.flow.ops)
     narrow = all(access.itemsize <= 2 for access in survey.accesses.values() if access.order)
