@@ -39,6 +39,7 @@ CASES = {
     "reductions": lambda x, w: [
         x.sum(), x.mean((0, 2)), x.var(1), x.amax(-1, True), *x.min(2), x.argmax(), (x > 2).any(1),
         x.logsumexp(0), x.cumsum(2), x.softmax(1), x.log_softmax(-1), x.norm(dim=1), x.max(),
+        *x.topk(3, 2), x.masked_fill(x < 0, -torch.inf).topk(6).values.clamp(min=-1),
     ],
     "shapes": lambda x, w: [
         x.permute(3, 0, 2, 1).reshape(-1, 8) + 1, torch.cat([*x.chunk(2, 1), x], 1), x.roll(2, -1),
@@ -47,7 +48,8 @@ CASES = {
     ],
     "indexing": lambda x, w: [
         x[:, PICKS % 4, :, -PICKS], x.index_select(2, PICKS[0]), F.embedding(PICKS, x[0, 0]),
-        x[0, 0].gather(1, PICKS), x[0, 0].scatter_add(1, PICKS, x[1, 1]), F.one_hot(PICKS, 7),
+        x[0, 0].gather(1, PICKS), x[0, 0].scatter_add(1, PICKS, x[1, 1, :2, :3]),
+        F.one_hot(PICKS, 7),
     ],
     "mutation": overwrite,
     "convolutions": lambda x, w: [
@@ -113,6 +115,15 @@ def test_batch_sizes_may_change_in_training(compile_strictly, dynamic):
     assert len(compile_strictly.plans) == made == 6
 
 
+def test_python_numbers_may_change(compile_strictly):
+    def function(x, scale, count):
+        return x[:count] * scale + count
+
+    compiled, x = compile_strictly(function), torch.randn(9)
+    for numbers in ((0.5, 2), (1.5, 3), (2.5, 7), (0.5, 7)):
+        torch.testing.assert_close(compiled(x, *numbers), function(x, *numbers))
+
+
 def with_gaps(x):
     y = (x + 1).sort().values.T
     return torch.linalg.cholesky(y @ y.T + torch.eye(4)).relu(), x[:2] * 2
@@ -153,6 +164,14 @@ def test_results_keep_torch_s_strides_and_aliases(compile_strictly):
     found, wanted = compile_strictly(function)(x), function(twin)
     torch.testing.assert_close((x, *found), (twin, *wanted), check_stride=True)
     assert found[1].data_ptr() == found[0][1].data_ptr() and found[3].data_ptr() == x.data_ptr()
+
+
+def test_weights_may_start_at_any_byte(compile_strictly):
+    x = torch.frombuffer(
+        bytearray(b"!" + torch.arange(6.0).numpy().tobytes()), dtype=torch.float32, offset=1
+    )
+    assert x.data_ptr() % 4
+    assert compile_strictly(lambda x: x + 1)(x).tolist() == [1, 2, 3, 4, 5, 6]
 
 
 def test_unfused_each_op_has_a_plan(compile_strictly):

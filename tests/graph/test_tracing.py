@@ -26,7 +26,9 @@ def accumulate(x, y):
     total += y
     total[total < 0] = 0
     total[1, ::-3, 2:5] = y[:4, :1]
-    return total
+    kept = count = total.sum()
+    count += 1
+    return total, kept, count
 
 
 FUNCTIONS = {
@@ -80,8 +82,7 @@ def test_a_function_gives_what_numpy_gives(name):
 def test_each_ufunc_on_edge_values(name):
     ufunc = getattr(np, name)
     floats = np.array([-np.inf, -7, -2.5, -1, -0.0, 0.1, 0.5, 1, 1.5, 40, np.inf, np.nan], "f4")
-    finite = floats[np.isfinite(floats)] if name == "floor_divide" else floats
-    for values in (finite, np.array([-7, -2, 1, 3, 40], np.int32), np.array([False, True])):
+    for values in (floats, np.array([-7, -2, 1, 3, 40], np.int32), np.array([False, True])):
         arrays = [values[:, None], values][: ufunc.nin]
         is_defined = values.dtype.kind == "f" or name not in ("power", "reciprocal")
         divides_by_zero = values.dtype == bool and name in ("floor_divide", "remainder", "fmod")
@@ -212,6 +213,7 @@ def change_a_view(x, y):
         (lambda x, y: x.sum(3), "sum has no axis 3"),
         (lambda x, y: x[3], "index 3 is outside axis 0"),
         (lambda x, y: graph.conv(x, x[:, :4]), "conv with 1 groups cannot match"),
+        (lambda x, y: x.astype(np.int8) + 300, "300 out of bounds for int8"),
         (lambda x, y: x * 1j, "dtype complex64"),
         (lambda x, y: y.__iadd__(1), "cannot change its input 'y'"),
         (change_a_view, "add cannot change an array that shares memory"),

@@ -8,6 +8,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,6 @@ from tilec.ir.core import Kernel
 from tilec.ops.libraries import NUMPY, TORCH, NumPy, library_of
 from tilec.ops.refs import Ref
 from tilec.runtime import CompiledKernel, TileArgumentError, compile, devices, launch
-from tilec.runtime.arrays import View
 
 
 @dataclass(frozen=True)
@@ -44,19 +44,19 @@ class FusedKernel:
     @property
     def compiled(self) -> CompiledKernel:
         """Its code for the generator's target and aligned arrays, as from `tilec.compile`."""
-        # Only addresses are read. Those of different buffers must differ, and be aligned.
-        examples = [
-            View(
-                "",
-                (x.buffer + 1 << 44) + x.offset * x.dtype.itemsize,
-                x.shape,
-                x.strides,
-                x.dtype,
-                None,
-            )
-            for x in self._arguments
-        ]
-        return compile(self._kernel, [view.numpy() for view in examples], f"sm_{self._sm}")
+        return compile(self._kernel, list(map(_stand_in, self._arguments)), f"sm_{self._sm}")
+
+
+def _stand_in(ref: Ref) -> SimpleNamespace:
+    """An array that only compiling can use: each buffer has an aligned address, but no memory."""
+    itemsize = ref.dtype.itemsize
+    interface = {
+        "data": ((ref.buffer + 1) * 2**44 + ref.offset * itemsize, False),
+        "shape": ref.shape,
+        "strides": tuple(stride * itemsize for stride in ref.strides),
+        "typestr": ref.dtype.numpy,
+    }
+    return SimpleNamespace(__cuda_array_interface__=interface)
 
 
 class Plan:
@@ -95,17 +95,14 @@ class Plan:
             names = ", ".join(name for name, _ in self._inputs)
             raise TileArgumentError(f"the plan takes ({names}), but got {len(arrays)} arrays")
         given = [np.asarray(x) if isinstance(x, np.generic) else x for x in arrays]
-        library = library_of(given) if given else NUMPY
-        like = given[0] if given else None
-        return self._assemble([library.result(x, like) for x in self._run(library, given, like)])
+        library, like = (library_of(given), given[0]) if given else (NUMPY, None)
+        if given:
+            library.gpu(given)  # This refuses a mixture of devices.
+        inputs = [self._admit(library, x, *own) for x, own in zip(given, self._inputs, strict=True)]
+        return self._assemble([library.result(x, like) for x in self._run(library, inputs, like)])
 
-    def _run(self, library: NumPy, arrays: Sequence[Any], like: Any) -> list[Any]:
-        """The outputs, allocated on the device of the array `like`."""
-        if arrays:
-            library.gpu(arrays)  # This refuses a mixture of devices.
-        inputs = [
-            self._admit(library, x, *own) for x, own in zip(arrays, self._inputs, strict=True)
-        ]
+    def _run(self, library: NumPy, inputs: Sequence[Any], like: Any) -> list[Any]:
+        """The outputs, on the device of the array `like`. The inputs are known to fit."""
         outputs = [library.allocate(ref, like) for ref in self._outputs]
         temporaries = [library.allocate(ref, like) for ref in self._temporaries]
         buffers = [*inputs, *self._constants_for(library, like), *outputs, *temporaries]
@@ -117,7 +114,7 @@ class Plan:
 
     def _admit(self, library: NumPy, array: Any, name: str, ref: Ref) -> Any:
         """The array, laid out as the kernels expect. That takes a copy if its strides differ."""
-        array = library.accept(array)
+        array = library.accept(aligned(array) if library is TORCH else array)
         given = library.describe(array, ref.buffer)
         if (given.shape, given.dtype) != (ref.shape, ref.dtype):
             raise TileArgumentError(
@@ -137,6 +134,11 @@ class Plan:
         if place not in self._constants:
             self._constants[place] = [_to_torch(x, like) for x in self._constants[None]]
         return self._constants[place]
+
+
+def aligned(tensor: Any) -> Any:
+    """Weights that are mapped from a file may start at any byte, which no kernel can read."""
+    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
 
 
 def _to_torch(array: np.ndarray[Any, Any], like: Any) -> Any:

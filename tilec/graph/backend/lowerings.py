@@ -22,7 +22,8 @@ _ALSO_DECOMPOSED = """
     cudnn_batch_norm cudnn_batch_norm_backward _fused_rms_norm _fused_rms_norm_backward
     gelu gelu_backward elu leaky_relu hardtanh _log_softmax embedding_dense_backward
     _adaptive_avg_pool2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
-    upsample_linear1d upsample_bilinear2d upsample_bicubic2d grid_sampler_2d
+    upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d grid_sampler_2d
+    adaptive_max_pool2d narrow_copy permute_copy view_copy unbind_copy dist
     reflection_pad1d reflection_pad2d reflection_pad3d
     replication_pad1d replication_pad2d replication_pad3d
     nll_loss_forward nll_loss2d_forward linalg_vector_norm col2im im2col addmv mv dot

@@ -13,6 +13,8 @@ from tilec.graph.model.maths import add, apply, div, mul, sub, where
 from tilec.graph.model.nodes import Node
 from tilec.ir import dtypes
 
+MOST_TOPK = 8
+
 
 def _arithmetic(names: str, function: Callable[..., Node]) -> None:
     lowers(names)(lambda call, *xs: function(*map(call.wide, xs)))
@@ -194,6 +196,23 @@ def _extreme(combine: str, call: Call, x: Node, dim: Any = None, keepdim: bool =
         return apply(combine, call.wide(x), call.wide(dim))
     value = _dropped(maths.reduce(x, combine, _axes(x, dim)), dim, keepdim)
     return value if dim is None else (value, _arg_extreme(combine, call, x, dim, keepdim))
+
+
+@lowers("topk")
+def _topk(
+    call: Call, x: Node, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> list[Node]:
+    """One reduction for each, which suits the few that a router or a metric wants."""
+    if not largest or not x.ndim or not 0 < k <= MOST_TOPK:
+        raise Declined(f"other than of the 1 to {MOST_TOPK} largest")
+    numbers, found = maths.iota(call.owner, x.shape, dim), []
+    left, taken = numbers, x.shape[dim]
+    for _ in range(k):
+        rest = where(apply("eq", left, taken), maths.identity("maximum", x.dtype), x)
+        peak = maths.reduce(rest, "maximum", [dim])
+        found.append((peak, maths.first_match(rest, peak, left, [dim])))
+        left = where(apply("eq", numbers, found[-1][1]), taken, left)
+    return [maths.concatenate(parts, dim) for parts in zip(*found, strict=True)]
 
 
 def _along(function: Callable[[Node, int], Node]) -> Callable[..., Node]:

@@ -14,7 +14,7 @@ from tilec.graph.generator import FIRST_TF32, CudaKernelGenerator
 from tilec.graph.graph import ComputationGraph
 from tilec.graph.model import maths
 from tilec.graph.model.nodes import Node, Nodes
-from tilec.graph.plan import Plan
+from tilec.graph.plan import Plan, aligned
 from tilec.ir import dtypes
 from tilec.ops.execute import current_target
 from tilec.ops.libraries import TORCH
@@ -67,7 +67,7 @@ class Segment:
     _known: dict[Any, _Specialised] = field(default_factory=dict)
 
     def run(self, *values: Any) -> list[Any]:
-        given = [x.to(self.device) if isinstance(x, torch.Tensor) else x for x in values]
+        given = [aligned(x.to(self.device)) if isinstance(x, torch.Tensor) else x for x in values]
         tensors = [x for x in given if isinstance(x, torch.Tensor)]
         settings = current_target(self.device.index).sm, _tf32(self.device)
         key = (

@@ -6,11 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch._prims_common import is_non_overlapping_and_dense_or_false
-
-from tilec.graph.backend.calls import Call, Declined, hint, lowers, order_in_memory
+from tilec.graph.backend.calls import Call, Declined, lowers, order_in_memory
 from tilec.graph.model import maths, views
-from tilec.graph.model.index import coordinates, offset
+from tilec.graph.model.index import coordinates
 from tilec.graph.model.nodes import Node
 from tilec.ir import dtypes
 
@@ -32,6 +30,7 @@ lowers("diagonal")(lambda call, x, offset=0, dim1=0, dim2=1: views.diagonal(x, d
 lowers("repeat")(lambda call, x, counts: views.tile(x, counts))
 lowers("full")(lambda call, size, value, **_: call.owner.full(value, size, call.dtype))
 lowers("full_like")(lambda call, x, value, **_: call.owner.full(value, x.shape, call.dtype))
+lowers("new_empty_strided")(lambda call, x, size, *_, **more: call.owner.full(0, size, call.dtype))
 lowers("scalar_tensor")(lambda call, value, **_: call.node(value))
 lowers("empty empty_strided empty_permuted")(
     lambda call, size, *_, **options: call.owner.full(0, size, call.dtype)
@@ -87,18 +86,6 @@ def _unfold(call: Call, x: Node, dim: int, size: int, step: int) -> Node:
     return views.view(x, "windows", shape, at)
 
 
-@lowers("as_strided")
-def _as_strided(call: Call, x: Node, size: Ints, stride: Ints, start: int | None = None) -> Node:
-    """It addresses memory, so the operand must be the whole of its own."""
-    example = call.fx_node.args[0].meta["val"]
-    address = offset(coordinates(size), stride) + (start or 0)
-    is_whole = is_non_overlapping_and_dense_or_false(example) and not hint(example.storage_offset())
-    if not is_whole or not address.is_within(x.size):
-        raise Declined("of a part of a tensor")
-    flat = views.reshape(views.transpose(x, order_in_memory(example)), [-1])
-    return views.view(flat, "as_strided", size, [address])
-
-
 @lowers("constant_pad_nd")
 def _pad(call: Call, x: Node, pad: Ints, value: float = 0) -> Node:
     widths = list(zip(pad[::2], pad[1::2], strict=True))[::-1]
@@ -129,6 +116,37 @@ def _slice_scatter(
 @lowers("select_scatter")
 def _select_scatter(call: Call, x: Node, values: Node, dim: int, index: int) -> Node:
     return _slice_scatter(call, x, values, dim, index, index + 1 or None)
+
+
+@lowers("diagonal_scatter")
+def _diagonal_scatter(
+    call: Call, x: Node, values: Node, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Node:
+    first, second = views.axes_of(x, "diagonal", [dim1, dim2])
+    at = coordinates(x.shape)
+    rest = [index for axis, index in enumerate(at) if axis not in (first, second)]
+    spread = views.view(values, "diagonal", x.shape, [*rest, at[first] - max(-offset, 0)])
+    rows, columns = (maths.iota(call.owner, x.shape, axis) for axis in (first, second))
+    return maths.where(maths.apply("eq", maths.add(rows, offset), columns), call.node(spread), x)
+
+
+@lowers("as_strided_scatter")
+def _as_strided_scatter(
+    call: Call, x: Node, values: Node, size: Ints, stride: Ints, start: int | None = None
+) -> Node:
+    """It addresses memory, whose layout is certain only for a tensor that the graph has made."""
+    source = call.fx_node.args[0]
+    if getattr(source.target, "is_view", True):
+        raise Declined("into an input or a view")
+    order = order_in_memory(source.meta["val"])
+    stored, address = views.transpose(x, order), call.owner.full(start or 0, size, dtypes.int64)
+    for axis, step in enumerate(stride):
+        along = maths.cast(maths.iota(call.owner, size, axis), dtypes.int64)
+        address = maths.add(address, maths.mul(along, step))
+    flat = maths.scatter(
+        views.reshape(stored, [-1]), [address], call.node(values), accumulate=False
+    )
+    return views.move(views.reshape(flat, stored.shape), range(x.ndim), order)
 
 
 @lowers("arange")

@@ -26,7 +26,10 @@ def node_in(x: Any) -> Node | None:
 
 def as_node(owner: Nodes, x: Any, dtype: Any = None) -> Node:
     if (node := node_in(x)) is None:
-        array = np.array(x, dtype, order="C")
+        try:
+            array = np.array(x, dtype, order="C")
+        except OverflowError as error:
+            owner.refuse(str(error))
         own = read_dtype(owner, array.dtype)
         if array.size <= 1:
             node = owner.full(array.flat[0] if array.size else 0, array.shape, own)

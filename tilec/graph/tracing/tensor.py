@@ -79,7 +79,8 @@ class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
             )
             owner.refuse(f"the function {form} cannot be traced", _SEE_LIST)
         result = call_ufunc(owner, ufunc, inputs)
-        if out is None:
+        # What has no axes is a scalar in NumPy, and `+=` on one makes another.
+        if out is None or (isinstance(out, Tensor) and not out.ndim):
             return Tensor(result)
         if not isinstance(out, Tensor):
             owner.refuse(f"{name} cannot write into a NumPy array", "write a = a + b for a += b")
