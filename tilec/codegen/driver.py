@@ -41,11 +41,7 @@ def generate(kernel: Kernel, options: Options) -> Program:
     """Compile an optimised kernel to PTX."""
     for tile_bytes, limits in itertools.product(LARGEST_TILES, LIMITS):
         target = Target(options.sm, options.opt_level)
-        survey = Survey(_prepare(kernel, target, tile_bytes), target, options)
-        if rotated := overlap_products(survey):
-            survey = Survey(rotated, target, options)
-        if load_early(survey):
-            survey = Survey(survey.kernel, target, options)
+        survey = _prepare(kernel, target, options, tile_bytes)
         plan = make_plan(survey, limits)
         module = lower(to_machine_ir(survey, plan), plan, target, options)
         shared_bytes = allocate(module.f.root)
@@ -74,11 +70,15 @@ def generate(kernel: Kernel, options: Options) -> Program:
     )
 
 
-def _prepare(kernel: Kernel, target: Target, tile_bytes: int) -> Kernel:
+def _prepare(kernel: Kernel, target: Target, options: Options, tile_bytes: int) -> Survey:
+    """The steps that turn tile IR into tile IR."""
     kernel = split_large_tiles(kernel, tile_bytes)
     if any(op.kind is ops.scratch for op in kernel.body.ops):
         kernel = share_out_grid(kernel)
-    return eliminate_dead_code(simplify(kernel, target))
+    survey = Survey(eliminate_dead_code(simplify(kernel, target)), target, options)
+    if rotated := overlap_products(survey):
+        return Survey(rotated, target, options)
+    return Survey(survey.kernel, target, options) if load_early(survey) else survey
 
 
 def to_machine_ir(survey: Survey, plan: Plan) -> Kernel:

@@ -17,7 +17,7 @@ from tilec.codegen.plan.choose import Plan
 from tilec.codegen.plan.survey import RELEASES, acquires
 from tilec.codegen.program import Options
 from tilec.codegen.target import Target
-from tilec.codegen.thread.code import Buffer, Reg, Team, Touch
+from tilec.codegen.thread.code import Buffer, Reg, Scope, Team, Touch
 from tilec.codegen.thread.integers import Emitter, within
 from tilec.ir import ops
 from tilec.ir.analysis.aliasing import Arrays
@@ -92,6 +92,13 @@ def _run(cx: Context, block: Block, scalars: dict[Value, Reg]) -> None:
         action()
 
 
+def _keep_scratch_apart(producer: Scope, slots: list[Buffer]) -> None:
+    """The producer's own buffers are in use at times that the consumer cannot know."""
+    for item in producer.walk():
+        if isinstance(item, Touch) and isinstance(item.memory, Buffer) and item.memory not in slots:
+            item.memory.from_start = item.memory.to_end = True
+
+
 def _run_roles(module: Module, op: Op, plan: Plan, thread: Reg, scalars: dict[Value, Reg]) -> None:
     f, registers, consumers = module.f, plan.registers, 32 * plan.warps
     producers = plan.threads - consumers
@@ -115,12 +122,9 @@ def _run_roles(module: Module, op: Op, plan: Plan, thread: Reg, scalars: dict[Va
         gathers = any(ring.by_threads for ring in all_rings)
         if gathers or any(size_of(x) > 1 for inner in producer.walk() for x in inner.results):
             _run(cx, producer, scalars)
-            f.asm("cp.async.wait_all;" if gathers else "")
-            for (
-                item
-            ) in f.scope.walk():  # Its scratch is in use at times that the consumer cannot see.
-                if isinstance(item, Touch) and isinstance(item.memory, Buffer):
-                    item.memory.from_start = item.memory.to_end = True
+            if gathers:
+                f.asm("cp.async.wait_all;")
+            _keep_scratch_apart(f.scope, [module.buffers[ring] for ring in all_rings])
         else:  # One thread can do it all, with no predicates.
             cx.as_one_thread(lambda: _run(cx, producer, scalars))
 

@@ -18,10 +18,10 @@ from dataclasses import dataclass
 from tilec.codegen.machine.values import VIEWS, size_of
 from tilec.codegen.plan.survey import Survey, acquires
 from tilec.codegen.plan.transport import can_be_repeated
-from tilec.codegen.plan.warps import ASYNC_MARGIN, fits_warpgroup
+from tilec.codegen.plan.warps import ASYNC_MARGIN, runs_async
 from tilec.ir import build, ops
-from tilec.ir.analysis.flow import Flow, controls, nested
-from tilec.ir.core import Kernel, Op, Value, build_block
+from tilec.ir.analysis.flow import Flow, controls, reads
+from tilec.ir.core import Block, Kernel, Op, Value, build_block
 from tilec.ir.passes.dce import eliminate_dead_code
 from tilec.ir.rewrite import Rewriter
 
@@ -40,7 +40,7 @@ class _Rotation:
 
 def overlap_products(survey: Survey) -> Kernel | None:
     """The rotated kernel, or None if no loop has this form."""
-    if len(survey.products) < 2 or not survey.target.has("warp roles"):
+    if len(survey.products) < 2:
         return None
     # Of sibling loops the shortest is the steady state. The others, such as the masked one, run too
     # few trips to pay for a second copy of their code.
@@ -65,30 +65,20 @@ def _rotation(survey: Survey, loop: Op) -> _Rotation | None:
     held = (first.result, second.result, second.operands[0])
     fits = sum(size_of(x) * x.dtype.itemsize // 4 for x in held) <= MOST_WORDS
     chained = first.result in flow.sources(second.operands[:1])
-    if not (fits and chained and all(map(fits_warpgroup, products))):
+    if not (fits and chained and all(runs_async(survey.target, op) for op in products)):
         return None
     if body.results.count(second.result) != 1 or survey.flow.users[second.result] != [loop]:
         return None
     slot = body.results.index(second.result)
-
-    # The accumulator may pass through elementwise ops, but only into the second product.
-    waiting, tail = {body.args[1 + slot]}, {second}
-    for op in body.ops:
-        if op is not second and not waiting.isdisjoint(
-            flow.inputs[op.results[0]] if op.results else op.operands
-        ):
-            if not op.kind.elementwise:
-                return None
-            waiting.add(op.result)
-            tail.add(op)
-    if not waiting.isdisjoint([*body.results, *second.operands[:2]]):
+    scaling = _scaling(body, body.args[1 + slot], second)
+    if scaling is None:
         return None
-    head = [op for op in body.ops if op not in tail]
+    head = [op for op in body.ops if op is not second and op not in scaling]
 
     # Views, free tiles and the load of B are cheaper to make late than to carry.
-    handed_on: dict[Value, None] = {}
+    tail, handed_on = {second, *scaling}, dict[Value, None]()
     loaded = {x.producer for x in survey.feeding(second.operands[1])}
-    pending = [x for op in body.ops if op in tail for x in op.operands if x not in waiting]
+    pending = [x for op in (*scaling, second) for x in op.operands if x is not body.args[1 + slot]]
     for x in pending:
         maker = x.producer
         if maker in tail or (x not in body.args and maker not in flow.block_of):
@@ -100,6 +90,18 @@ def _rotation(survey: Survey, loop: Op) -> _Rotation | None:
         else:
             handed_on[x] = None
     return _Rotation(slot, first, head, [op for op in body.ops if op in tail], list(handed_on))
+
+
+def _scaling(body: Block, acc: Value, product: Op) -> list[Op] | None:
+    """The elementwise ops that lead from `acc` into `product`, if nothing else depends on it."""
+    reached, found = {acc}, []
+    for op in body.ops:
+        if op is not product and not reached.isdisjoint(reads(op)):
+            if not op.kind.elementwise:
+                return None
+            reached.add(op.result)
+            found.append(op)
+    return found if reached.isdisjoint([*body.results, *product.operands[:2]]) else None
 
 
 class _Rotator(Rewriter):
@@ -119,6 +121,11 @@ class _Rotator(Rewriter):
         (start, stop, step, *carried), slot = operands, rotation.slot
         split, count = rotation.head.index(rotation.first) + 1, len(carried)
 
+        read_in_head = {x for op in rotation.head for x in reads(op)}
+
+        def is_weights(op: Op) -> bool:
+            return op.kind is ops.cast and op.result in set(rotation.handed_on) - read_in_head
+
         def tail(state: Sequence[Value]) -> Value:
             earlier = Rewriter()
             earlier.values = self.values | dict(zip(rotation.handed_on, state[count:], strict=True))
@@ -135,7 +142,7 @@ class _Rotator(Rewriter):
                 assert acc.producer is not None
                 acc.producer.attrs["overlaps"] = True
             # The weights are narrowed last, into the registers that the tail reads until it ends.
-            last = [op for op in rotation.head[split:] if self._is_only_handed_on(op, rotation)]
+            last = [op for op in rotation.head[split:] if is_weights(op)]
             self.ops([op for op in rotation.head[split:] if op not in last] + last)
             following = [acc if i == slot else self[x] for i, x in enumerate(body.results)]
             return [*following, *(self[x] for x in rotation.handed_on)]
@@ -144,13 +151,3 @@ class _Rotator(Rewriter):
         block = build_block([x.type for x in (start, *state)], trip)
         state = ops.for_.emit(start + 1, stop, step, *state, blocks=[block]).results
         return [tail(state) if i == slot else x for i, x in enumerate(state[:count])]
-
-    @staticmethod
-    def _is_only_handed_on(op: Op, rotation: _Rotation) -> bool:
-        unread = not any(
-            x in op.results
-            for other in rotation.head
-            for inner in nested(other)
-            for x in inner.operands
-        )
-        return unread and op.kind is ops.cast and op.result in rotation.handed_on

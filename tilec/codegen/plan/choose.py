@@ -89,11 +89,7 @@ def make_plan(survey: Survey, limits: Limits) -> Plan:
     if stages == 1:  # Nothing runs ahead, so a load must not wait for a later one.
         uses = group_loads(survey, members, by_role=by_role, early=False)
     ring_bytes = set_stages(survey, uses, stages)
-    for use in uses:
-        slots = f"{use.ring.slots} slots" if use.ring.slots > 1 else "one slot"
-        for load, member in use.members.items():
-            how = ("TMA" if member.by_tma else "cp.async") + ", from a producer," * by_role
-            survey.remark(f"copied by {how} into a ring of {slots}", load)
+    _explain_rings(survey, uses)
 
     whole_rows = needs_whole_rows(survey)
     products = {
@@ -103,6 +99,14 @@ def make_plan(survey: Survey, limits: Limits) -> Plan:
     registers = _share_registers(uses, warps, blocks) if by_role else None
     scratch = limits.scratch_bytes or max(USUAL_SCRATCH, ring_bytes)
     return Plan(warps, blocks, registers, products, uses, stores, scratch)
+
+
+def _explain_rings(survey: Survey, uses: list[RingUse]) -> None:
+    for use in uses:
+        slots = f"{use.ring.slots} slots" if use.ring.slots > 1 else "one slot"
+        for load, member in use.members.items():
+            how = ("TMA" if member.by_tma else "cp.async") + ", from a producer," * use.ring.by_role
+            survey.remark(f"copied by {how} into a ring of {slots}", load)
 
 
 def _stage_loads(survey: Survey, is_async: bool) -> tuple[dict[Op, Member], bool]:

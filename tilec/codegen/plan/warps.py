@@ -7,6 +7,7 @@ from tilec.codegen.layout.access import accessed_tile
 from tilec.codegen.layout.atoms import ATOMS, PTX_TYPES, WARPGROUP_ROWS, Atom, Product
 from tilec.codegen.machine.values import VIEWS, size_of, through_views
 from tilec.codegen.plan.survey import Survey, peak
+from tilec.codegen.target import Target
 from tilec.ir import dtypes, ops
 from tilec.ir.core import Op, Value
 
@@ -15,25 +16,34 @@ MAX_REGISTERS = 255
 MARGIN, ASYNC_MARGIN = 64, 40
 
 
-def fits_warpgroup(op: Op) -> bool:
+def _usable(target: Target, op: Op) -> list[Atom]:
+    return [
+        a for a in ATOMS if target.has(a.feature) and PTX_TYPES[op.operands[0].dtype] in a.inputs
+    ]
+
+
+def _fits(atom: Atom, op: Op) -> bool:
     product, (a, b, _) = Product(op), op.operands
     large = product.m >= WARPGROUP_ROWS and product.n >= 8
-    return large and a.dtype is b.dtype and not product.along("c", "z")
+    suits_warpgroup = large and a.dtype is b.dtype and not product.along("c", "z")
+    return product.k >= atom.depth and (suits_warpgroup or not atom.is_async)
+
+
+def runs_async(target: Target, op: Op) -> bool:
+    return any(atom.is_async and _fits(atom, op) for atom in _usable(target, op))
 
 
 def choose_atom(survey: Survey, op: Op) -> Atom | None:
     """The best tensor-core instruction for a product, or None for FMA."""
-    product, dtype = Product(op), op.operands[0].dtype
-    usable = [a for a in ATOMS if survey.target.has(a.feature) and PTX_TYPES[dtype] in a.inputs]
+    product, dtype, usable = Product(op), op.operands[0].dtype, _usable(survey.target, op)
     for atom in usable:
-        if atom.is_async and not fits_warpgroup(op):
-            survey.remark(
-                "no wgmma: it needs M >= 64, N >= 8, one dtype and no batch", op, declined=True
-            )
-        elif product.k >= atom.depth:
+        if _fits(atom, op):
             name = "wgmma" if atom.is_async else "mma.sync"
             survey.remark(f"product by {name} {atom.shape}", op)
             return atom
+        if atom.is_async and product.k >= atom.depth:
+            text = "no wgmma: it needs M >= 64, N >= 8, one dtype and no batch"
+            survey.remark(text, op, declined=True)
     if usable:
         reason = f"K is {product.k}, and they need {min(atom.depth for atom in usable)}"
     elif dtype is dtypes.float32:
