@@ -5,7 +5,9 @@ import re
 
 import pytest
 
+from tests.sim import kernels
 from tests.sim.reference import stored_cases
+from tilec.runtime import ptxas
 from tilec.sim import SimError
 
 BUILDERS = dict.fromkeys(stored_cases.CASES, stored_cases.build)
@@ -43,6 +45,45 @@ def test_result_does_not_depend_on_schedule_or_checks(name, options):
     case = build(name)
     case.run(**options)
     assert case.error() <= case.tolerance
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "block"),
+    [
+        (r"fence\.proxy\.tensormap[^;]*;", "", 0),
+        (r"(?<=generic\.acquire\.)sys", "gpu", 0),
+        (r"(?=fence\.proxy\.tensormap)", ".reg .pred %q; setp.ne.u32 %q, %ctaid.x, 2; @%q ", 2),
+    ],
+    ids=["no fence", "too narrow a scope", "only in other blocks"],
+)
+def test_a_map_in_global_memory_must_be_acquired(pattern, replacement, block):
+    case = build("nvcc_map_in_memory")
+    case.ptx = re.sub(pattern, replacement, case.ptx)
+    with pytest.raises(SimError, match=f"block {block} uses a tensor map .* not acquired"):
+        case.run()
+
+
+def copy_kernel(last_operand):
+    return f"""
+    mov.pred %p0, 0; mov.pred %p1, 1;
+    cp.async.ca.shared.global [%mine], [%at0], 4, {last_operand};
+    cp.async.wait_all; ld.shared.u32 %r0, [%mine]; st.global.u32 [%at1], %r0;"""
+
+
+def test_ptxas_and_the_simulator_read_ignore_src_alike():
+    """No compiler at hand emits this operand, but ptxas shows which source size each value means."""
+
+    def machine_code(operand):
+        ptx = kernels.kernel(copy_kernel(operand), 2)
+        return ptxas.assemble(ptx, "sm_90a", flags=()).cubin
+
+    def copied(operand):
+        out = kernels.words() + 1
+        kernels.run(copy_kernel(operand), kernels.words() + 7, out)
+        return set(out.tolist())
+
+    assert machine_code("%p1") == machine_code(0) != machine_code(4) == machine_code("%p0")
+    assert copied("%p1") == copied(0) == {0} and copied("%p0") == copied(4) == {7}
 
 
 SYNCHRONISATION = re.compile(

@@ -85,6 +85,7 @@ def run_ptx(
         wgmma_registers=program.wgmma_registers,
         registers=registers,
         parameters=parameters,
+        constants=[parameters, *(x for _, x in variables.arrays if not x.flags.writeable)],
         host=HostMemory([("the parameters", parameters), *arrays, *variables.arrays]),
         meter=Meter(),
         check=check,

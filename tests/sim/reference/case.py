@@ -1,6 +1,6 @@
 """A reference case: another compiler's PTX, its launch, and the results that NumPy expects."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import ml_dtypes
 import numpy as np
@@ -21,6 +21,7 @@ class Case:
     args: list
     expected: dict  # position in args -> what that array must hold afterwards
     tolerance: float  # bound on max |got - want| / max |want|
+    options: dict = field(default_factory=dict)  # for run_ptx
 
     def run(self, **options):
         return run_ptx(
@@ -29,7 +30,7 @@ class Case:
             block=self.block,
             args=self.args,
             shared_bytes=self.shared_bytes,
-            **options,
+            **self.options | options,
         )
 
     def error(self) -> float:

@@ -65,7 +65,47 @@ def old_target_case(name, rng):
     return Case(name, stored_ptx(name), (1,), (128,), 8192, args, {2: wide(a) @ wide(b).T}, 1e-6)
 
 
+def byte_product_case(name, rng):
+    entry = name.removeprefix("cute_")
+    instruction, *types = entry.split("_")[:3]
+    rows, threads = (64, 128) if instruction == "wgmma" else (16, 32)
+    a, b = (
+        rng.integers(0, 256, (n, 32), np.uint8).view({"u8": np.uint8, "s8": np.int8}[kind])
+        for n, kind in zip((rows, 8), types, strict=True)
+    )
+    args, expected = [a, b, blank((rows, 8), I32)], {2: wide(a) @ wide(b).T}
+    ptx = stored_ptx("library_fragments")
+    return Case(name, ptx, (1,), (threads,), 0, args, expected, 0, {"entry": entry})
+
+
+def single_matrix_case(name, rng):
+    x, options = random(rng, (8, 8), F16), {"entry": name.removeprefix("cute_")}
+    args, ptx = [x, blank(x.shape, F16)], stored_ptx("library_fragments")
+    return Case(name, ptx, (1,), (32,), 0, args, {1: wide(x)}, 0, options)
+
+
+def map_in_memory_case(name, rng):
+    arrays = [random(rng, (6, 16), F32) for _ in range(3)]
+    room = np.zeros(4 * 128, np.uint8)
+    table = room[-room.ctypes.data % 128 :][: 3 * 128]
+    table[:] = list(b"".join(bytes(TensorMap(x, (4, 8))) for x in arrays))
+    args, expected = [table, blank((3, 4, 8), F32)], {1: wide(np.stack(arrays)[:, 1:5, 4:12])}
+    ptx = stored_ptx("map_in_memory")
+    return Case(name, ptx, (3,), (32,), 0, args, expected, 0, {"memory": arrays})
+
+
 CASES = {
+    **{
+        f"cute_{form.format(types)}": byte_product_case
+        for form in ("mma_{}", "wgmma_{}", "wgmma_{}_held")
+        for types in ("u8_u8", "u8_s8", "s8_u8")
+    },
+    **{
+        f"cute_{way}matrix_x1{order}": single_matrix_case
+        for way in ("ld", "st")
+        for order in ("", "_trans")
+    },
+    "nvcc_map_in_memory": map_in_memory_case,
     "mma_sm70_kmajor": old_target_case,
     "mma_sm70_mmajor": old_target_case,
     "mma_sm75": old_target_case,

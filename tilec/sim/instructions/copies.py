@@ -210,6 +210,16 @@ def _tensor_copy(ins: Instruction) -> Step:
     return step
 
 
+def _check_acquired(batch: Batch, lanes: Lanes, maps: Array) -> None:
+    """TMA caches maps. The cache is right only for parameters and constants, or after a fence."""
+    for block, address in sorted(batch.by_block(lanes, maps) - batch.acquired_maps):
+        if not any(0 <= address - x.ctypes.data < x.size for x in batch.launch.constants):
+            raise SimError(
+                f"block {batch.first_block + block} uses a tensor map in global memory that it "
+                "has not acquired: `fence.proxy.tensormap::generic.acquire.sys` is missing"
+            )
+
+
 def _boxes(
     batch: Batch, lanes: Lanes, descriptor: Address, slots: list[int], tile: Address, loading: bool
 ) -> Iterator[_Boxes]:
@@ -219,6 +229,8 @@ def _boxes(
     check_alignment(maps, 64, "tensor map")
     if not loading and corners.min() < 0:
         raise SimError("a TMA store takes no negative coordinates")
+    if batch.launch.check:
+        _check_acquired(batch, lanes, maps)
     for address in np.unique(maps):
         tensor = decode_map(batch.launch.host.read_bytes(int(address), MAP_BYTES))
         if len(tensor.box) != len(slots):

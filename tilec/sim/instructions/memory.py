@@ -11,7 +11,8 @@ from tilec.sim.instructions.decoding import Instruction, nothing, rule
 from tilec.sim.instructions.names import Symbol
 from tilec.sim.lanes import Array
 from tilec.sim.machine.batch import Batch, Step
-from tilec.sim.ptx.types import BITS, INTEGERS, UNSIGNED
+from tilec.sim.ptx.types import BITS, INTEGERS, UNSIGNED, integer
+from tilec.sim.tensor_map import MAP_BYTES
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
 _TYPES = (*INTEGERS, "f32", "f64")
@@ -130,11 +131,8 @@ def store(ins: Instruction) -> Step:
 @rule("fence", "membar")
 def fence(ins: Instruction) -> Step:
     proxy = ins.flag("proxy")
-    if proxy and ins.flag("tensormap::generic"):  # maps are read afresh for each copy
-        ins.need("acquire")
-        ins.need(*SCOPES)
-        ins.address(ins.operands(2)[0], "generic")
-        return nothing
+    if proxy and ins.flag("tensormap::generic"):
+        return _acquire_map(ins)
     ins.operands(0)
     if proxy:
         ins.need("async")
@@ -151,6 +149,20 @@ def fence(ins: Instruction) -> Step:
             batch.clocks.fence(batch.lanes.warps, order != "release", order != "acquire")
 
     return step
+
+
+def _acquire_map(ins: Instruction) -> Step:
+    ins.need("acquire")
+    scope, (address, size) = ins.need(*SCOPES), ins.operands(2)
+    where = ins.address(address, "generic")
+    if integer(size) != MAP_BYTES:
+        raise SimError(f"a tensor map has {MAP_BYTES} bytes, not {size}")
+
+    def step(batch: Batch) -> None:
+        batch.acquired_maps |= batch.by_block(batch.lanes, where.of(batch))
+
+    # Maps are never built on the device, and only `.sys` reaches the host that wrote them.
+    return step if scope == "sys" else nothing
 
 
 @rule("prefetch", "prefetchu")

@@ -34,6 +34,7 @@ class Launch:
     wgmma_registers: int  # how many registers the wgmma check follows
     registers: list[Array]  # constants, addresses of variables, and a filler for the others
     parameters: Array
+    constants: list[Array]  # the bytes of the parameters, and of each `.const` variable
     host: HostMemory
     meter: Meter
     check: bool
@@ -74,9 +75,15 @@ class Batch:
         self.barriers: dict[int, Barrier] = {}
         self.mbarriers: dict[int, Mbarrier] = {}
         self.pool = RegisterPool(blocks, warps, launch.max_registers or 0)
+        self.acquired_maps: set[tuple[int, int]] = set()  # a block, and a tensor map's address
 
     def thread_in_block(self) -> Array:
         return np.tile(np.arange(self.warps_per_block * WARP), self.blocks)
+
+    def by_block(self, lanes: Lanes, values: Array) -> set[tuple[int, int]]:
+        """Pair each thread's value with its block."""
+        blocks = lanes.warp // self.warps_per_block
+        return set(zip(blocks.tolist(), values.tolist(), strict=True))
 
     def waitables(self) -> list[Waitable]:
         return [*self.barriers.values(), *self.mbarriers.values(), self.pool]
