@@ -2,13 +2,14 @@
 
 import re
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import tilec
-from tests.graph.helpers import assert_same, check, layer_norm, noise, softmax
+from tests.graph.helpers import assert_same, check, layer_norm, noise, plan_for, softmax
 from tilec import sim
-from tilec.graph import CudaKernelGenerator, trace
+from tilec.graph import CudaKernelGenerator, attention, conv, trace
 from tilec.runtime import ptxas
 
 TENSOR_CORES = r"mma\.sync|wgmma"
@@ -124,3 +125,27 @@ def test_arrays_past_32_bits_of_index_compile():
     graph.output(x[:, ::-1] + x)
     (config,) = CudaKernelGenerator((8, 0)).estimate_launch_config(graph)
     assert config.grid[0] * 2048 == 3 * 2**30
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("capability", [(5, 0), (7, 0), (7, 5), (8, 0), (8, 9), (9, 0), (12, 0)])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
+def test_ragged_products_attention_and_convolution(capability, dtype):
+    def function(q, k, bias, image, filters):
+        return (
+            attention(q, k, k[..., :10], causal=True),
+            attention(q[:, :, :1], k, k, bias=bias),
+            np.tanh(q[0] @ k[0, 0].T + bias),
+            q[0, 0, 0] @ k.mT,
+            conv(image, filters, padding=1, stride=2),
+            conv(image, filters, padding=1, channels_last=True),
+        )
+
+    arrays = [noise(*s, dtype=dtype) for s in [(1, 2, 150, 24), (1, 1, 70, 24), (70,)]]
+    for shape in (2, 7, 9, 16), (20, 3, 3, 16):
+        arrays.append(noise(*shape, dtype=dtype).transpose(0, 3, 1, 2))
+    plan = plan_for(function, *arrays, capability=capability)
+    with tilec.device("interpreter"):
+        wanted = plan(*arrays)
+    with tilec.device("sim"):
+        assert_same(plan(*arrays), wanted, 1e-2 if arrays[0].itemsize == 2 else 1e-5)

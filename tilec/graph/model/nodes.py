@@ -141,7 +141,7 @@ class Nodes:
         return self._known[key]
 
     def refuse(self, message: str, hint: str | None = None) -> NoReturn:
-        raise TileTypeError(message, self.loc or users_line(), hint=hint)
+        raise TileTypeError(message, self.loc or users_line(), hint=hint) from None
 
 
 def users_line() -> Loc | None:

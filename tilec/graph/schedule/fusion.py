@@ -17,7 +17,8 @@ from tilec.graph.schedule.layouts import Layouts
 GIVEN = ("input", "constant")
 # Computing a node again beats storing it, up to this cost. An op counts 1.
 REPEATABLE_COST, LOAD_COST, RANDOM_COST = 16, 6, 100
-MOST_NODES, MOST_ARRAYS = 1024, 48  # For one kernel.
+# For one kernel. LLVM's time grows faster than a kernel's length, and parameters are limited.
+MOST_NODES, MOST_ARRAYS = 400, 48
 
 
 def fuse(nodes: Sequence[Node], outputs: Sequence[Node], layouts: Layouts) -> list[Group]:
