@@ -137,7 +137,8 @@ def run_hazard(body, seed):
     padded = np.zeros(192, np.uint8)
     descriptor = padded[-padded.ctypes.data % 64 :][:128]
     descriptor[:] = list(bytes(TensorMap(data, (128,))))
-    run(body, data, descriptor, threads=128, blocks=1, seed=seed)
+    acquire = "fence.proxy.tensormap::generic.acquire.sys [%arg1], 128;"
+    run(acquire + body, data, descriptor, threads=128, blocks=1, seed=seed)
 
 
 @pytest.mark.parametrize("name", HAZARDS)

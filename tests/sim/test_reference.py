@@ -71,7 +71,7 @@ def copy_kernel(last_operand):
 
 
 def test_ptxas_and_the_simulator_read_ignore_src_alike():
-    """No compiler at hand emits this operand, but ptxas shows which source size each value means."""
+    """Triton and CuTe do not emit it, but ptxas shows which source size each value means."""
 
     def machine_code(operand):
         ptx = kernels.kernel(copy_kernel(operand), 2)
