@@ -240,3 +240,24 @@ def test_the_forms_of_attention_that_torch_picks_on_a_gpu(form):
         lambda *xs: F.scaled_dot_product_attention(*xs, is_causal=True), *inputs
     )
     torch.testing.assert_close(tuple(found), (out, *pull_back(grad)))
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_torch_s_transformer_modules_in_inference(compile_strictly, norm_first):
+    """Here they call ops that are whole layers."""
+    activation = "gelu" if norm_first else "relu"
+    layer = nn.TransformerEncoderLayer(
+        16, 2, 24, 0, activation, batch_first=True, norm_first=norm_first
+    ).eval()
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter, std=0.4)
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    mask = torch.ones(5, 5, dtype=torch.bool).triu(1) if norm_first else None
+
+    def function(x):
+        attend = functools.partial(layer.self_attn, x, x, x)
+        return layer(x), layer(x, mask, padding), attend(padding), attend(need_weights=False)[0]
+
+    with torch.no_grad():
+        x = torch.randn(2, 5, 16)
+        torch.testing.assert_close(compile_strictly(function)(x), function(x))

@@ -8,6 +8,7 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 
 from tilec.graph.backend import layers, pointwise, shapes
 from tilec.graph.backend.calls import LOWERINGS, Call, Declined, dtype_for, name_of
+from tilec.graph.backend.fast_paths import FAST_PATHS
 from tilec.graph.model import maths
 from tilec.graph.model.nodes import Node
 
@@ -33,7 +34,7 @@ _ALSO_DECOMPOSED = """
 @functools.cache
 def decompositions() -> dict[Any, Any]:
     more = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED.split()])
-    table = {**core_aten_decompositions(), **more}
+    table = {**core_aten_decompositions(), **more, **FAST_PATHS}
     return {op: rule for op, rule in table.items() if name_of(op) not in LOWERINGS}
 
 

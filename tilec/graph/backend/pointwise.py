@@ -93,7 +93,7 @@ def _round(call: Call, x: Node, decimals: int = 0) -> Node:
     return _on_floats(maths.rint)(call.wide(x))
 
 
-@lowers("div")
+@lowers("div true_divide")
 def _div(call: Call, x: Any, y: Any, rounding_mode: str | None = None) -> Node:
     x, y = call.wide(x), call.wide(y)
     if rounding_mode is None:
