@@ -3,6 +3,9 @@
 The meaning of control flow and of the grid is the interpreter's, so those ops have no `evaluate`.
 """
 
+import ctypes
+import math
+import re
 import sys
 from collections.abc import Sequence
 
@@ -16,6 +19,12 @@ from tilec.ir.ops.rules import is_index, require
 from tilec.ir.types import TileType, Type
 
 BOOL, INT = TileType(dtypes.bool_), TileType(dtypes.int32)
+
+_CONVERSION = re.compile(r"%[-+ #0]*[0-9]{0,3}(\.[0-9]{0,3})?[diuoxXaAeEfFgG]")
+# C's own formatting, as on a GPU. Python's `%` differs in `%a`, `%#o`, `%08f` of infinity and more.
+_snprintf = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_char_p)(
+    ("PyOS_snprintf", ctypes.pythonapi)
+)
 
 
 def _types(values: Sequence[Value]) -> list[Type]:
@@ -53,6 +62,7 @@ def _infer_assert(op: Op) -> list[Type]:
 def _infer_print(op: Op) -> list[Type]:
     counts = {len(op.operands), len(op.attrs["formats"]), len(op.attrs["texts"]) - 1}
     require(len(counts) == 1, op, "a format for each value, and text around them")
+    require(all(map(_CONVERSION.fullmatch, op.attrs["formats"])), op, "C conversions of numbers")
     return []
 
 
@@ -65,10 +75,18 @@ def _assert(op: Op, condition: Array) -> None:
 def _formatted(x: Array, conversion: str) -> str:
     if x.ndim:
         return "[" + ", ".join(_formatted(row, conversion) for row in x) + "]"
-    value = x.item()
-    if conversion[-1] in "uoxX":  # C reads the bits of an int, or of a long long, as unsigned.
-        value = int(value) % (1 << 8 * max(x.itemsize, 4))
-    return conversion % (value,)
+    value: ctypes.c_double | ctypes.c_longlong
+    if conversion[-1] in "aAeEfFgG":
+        number = float(x.item())
+        value = ctypes.c_double(math.nan if math.isnan(number) else number)  # Its sign is chance.
+    else:
+        whole = int(x.item())
+        if conversion[-1] in "uoxX":  # C reads the bits of an int, or of a long long, as unsigned.
+            whole %= 1 << 8 * max(x.itemsize, 4)
+        value, conversion = ctypes.c_longlong(whole), f"{conversion[:-1]}ll{conversion[-1]}"
+    text = ctypes.create_string_buffer(2048)  # A width or a precision is below 1000.
+    _snprintf(text, len(text), conversion.encode(), value)
+    return text.value.decode()
 
 
 def _print(op: Op, *tiles: Array) -> None:

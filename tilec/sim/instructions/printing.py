@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import math
 import re
 import struct
 import sys
@@ -15,8 +17,19 @@ from tilec.sim.lanes import Lanes
 from tilec.sim.machine.batch import Batch, Step
 from tilec.sim.ptx.syntax import split
 
-_CONVERSION = re.compile(r"%([-+ #0]*)(\d*)(\.\d*)?(hh|h|ll|l|z)?([diuoxXcpsfFeEgG%])")
+_CONVERSION = re.compile(r"%([-+ #0]*)(\d*)(\.\d*)?(hh|h|ll|l|z)?([diuoxXcpsaAfFeEgG%])")
 _INTEGER_BYTES = {"hh": 1, "h": 2, None: 4, "l": 8, "ll": 8, "z": 8}
+_snprintf = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_char_p)(
+    ("PyOS_snprintf", ctypes.pythonapi)
+)
+
+
+def _as_in_c(conversion: str, value: ctypes.c_double | ctypes.c_longlong) -> str:
+    """The driver leaves formatting to the host's C library, from which Python's `%` differs."""
+    text = ctypes.create_string_buffer(4096)
+    if not 0 <= _snprintf(text, len(text), conversion.encode(), value) < len(text):
+        raise SimError(f"`{conversion}` gives more than {len(text) - 1} characters")
+    return text.value.decode()
 
 
 def call_parts(texts: list[str]) -> tuple[list[str], str, list[str]]:
@@ -69,20 +82,21 @@ class _Reader:
             flags, width, precision, length, kind = match.groups()
             if kind == "%":
                 return "%"
-            size = 8 if kind in "psfFeEgG" else max(_INTEGER_BYTES[length], 4)
+            size = 8 if kind in "psaAfFeEgG" else max(_INTEGER_BYTES[length], 4)
             arguments += -arguments % size + size
             raw = self.read(arguments - size, size)
-            value: object = int.from_bytes(raw, "little")
-            if kind in "fFeEgG":
-                (value,) = struct.unpack("d", raw)
-            elif kind == "s":
-                value = self.string(int.from_bytes(raw, "little", signed=True))
-            elif kind == "p":
-                flags, kind = flags + "#", "x"
-            else:
-                kept = 1 if kind == "c" else _INTEGER_BYTES[length]
-                value = int.from_bytes(raw[:kept], "little", signed=kind in "di")
-            return f"%{flags}{width}{precision or ''}{kind}" % value
+            style = f"%{flags}{'#' * (kind == 'p')}{width}{precision or ''}"
+            if kind in "aAfFeEgG":
+                (real,) = struct.unpack("d", raw)  # The sign of a NaN is not modelled.
+                real = math.nan if math.isnan(real) else real
+                return _as_in_c(style + kind, ctypes.c_double(real))
+            if kind == "s":
+                return f"{style}s" % self.string(int.from_bytes(raw, "little", signed=True))
+            if kind == "c":
+                return f"{style}c" % raw[0]
+            kept = 8 if kind == "p" else _INTEGER_BYTES[length]
+            whole = int.from_bytes(raw[:kept], "little", signed=kind in "di")
+            return _as_in_c(f"{style}ll{kind.replace('p', 'x')}", ctypes.c_longlong(whole))
 
         return _CONVERSION.sub(convert, self.string(template))
 
