@@ -2,7 +2,8 @@
 
 Each block of the grid is a generator that pauses only at the back edge of a `while`, so a block
 that spins on another lets it run. A block whose loop state repeats while memory stands still is
-parked until memory changes. When only parked blocks are left, the kernel is deadlocked.
+parked until memory changes. The kernel is deadlocked when only parked blocks are left, or when all
+blocks and all memory are again as they once were.
 """
 
 import itertools
@@ -16,30 +17,35 @@ import numpy as np
 from tilec.ir import ops
 from tilec.ir.core import Block, Effect, Kernel, Op, Value
 from tilec.ir.errors import TileRuntimeError
-from tilec.ir.numerics import Array, convert
+from tilec.ir.numerics import Array, bits, convert
 from tilec.ir.ops.memory import touched
 from tilec.ir.types import TileType
 
-TRIPS_PER_TURN = 64
+TRIPS_PER_TURN = 16
+BYTES_PER_ROUND = 1 << 19
 
-# Yields the loop in which the block is stuck, or None if it merely gives others a turn.
-Run = Generator[Op | None, None, list[Any]]
+# Yields whether the block is stuck until memory changes, or merely gives others a turn.
+Run = Generator[bool, None, list[Any]]
 
 
 @dataclass
 class _Launch:
     grid: tuple[int, ...]
+    arrays: list[Array]  # Those that the kernel could write.
+    round: int = 0
     changes: int = 0  # Counts the writes that may have changed memory.
     current: Op | None = None
 
 
 def run(kernel: Kernel, grid: Sequence[int], args: Sequence[Any]) -> None:
     """Run every block. `args` goes with `kernel.params`; arrays are updated in place."""
-    launch = _Launch((*grid, 1, 1, 1)[:3])
+    items = (x for arg in args for x in (arg if isinstance(arg, list | tuple) else [arg]))
+    arrays = [x for x in items if isinstance(x, np.ndarray) and x.flags.writeable]
+    launch = _Launch((*grid, 1, 1, 1)[:3], arrays)
     values = [_argument(x, arg) for x, arg in zip(kernel.body.args, args, strict=True)]
     positions = itertools.product(*map(range, reversed(launch.grid)))
     try:
-        _schedule(launch, (_Frame(launch, p[::-1]).block(kernel.body, values) for p in positions))
+        _schedule(launch, (_Frame(launch, p[::-1], kernel.body, values) for p in positions))
     except KeyboardInterrupt as interrupt:
         if launch.current and launch.current.loc:
             interrupt.add_note(f"The kernel was running\n{launch.current.loc.excerpt()}")
@@ -52,39 +58,73 @@ def _argument(param: Value, arg: Any) -> Any:
     return convert(arg, param.dtype) if param.dtype.is_float else np.array(arg, param.dtype.numpy)
 
 
-def _schedule(launch: _Launch, unstarted: Iterator[Run]) -> None:
-    """Give each started block a turn, and start one more, until all have ended."""
-    live: dict[Run, tuple[Op, int] | None] = {}  # Where and when a block was parked.
+def _schedule(launch: _Launch, unstarted: Iterator["_Frame"]) -> None:
+    """Give each started block a turn, and start more when these may be waiting for them."""
+    live: list[_Frame] = []
+    seen: dict[int, int] = {}  # States of the live blocks and memory, and the round of each.
+    wanted, quiet = 1, 0  # How many blocks to start; rounds since one ended.
+    # Reading all of memory should cost no more than the rounds in between.
+    rounds_per_look = 1 + sum(x.nbytes for x in launch.arrays) // BYTES_PER_ROUND
     while True:
-        live.update(dict.fromkeys(itertools.islice(unstarted, 1)))
+        live += itertools.islice(unstarted, wanted)
         if not live:
             return
-        stuck: list[Op] = []
-        everyone = list(live.items())
-        for block, parked in everyone:
-            if parked and parked[1] == launch.changes:
-                stuck.append(parked[0])
-                continue
-            try:
-                loop = next(block)
-                live[block] = (loop, launch.changes) if loop else None
-            except StopIteration:
-                del live[block]
-        if len(stuck) == len(everyone):
+        awake = [frame for frame in live if frame.parked_at != launch.changes]
+        ended = {frame for frame in awake if not frame.take_turn()}
+        launch.round += 1
+        live = [frame for frame in live if frame not in ended]
+        quiet = 0 if ended else quiet + 1
+        since = launch.round if awake else launch.round + 1
+        if awake and quiet and quiet % rounds_per_look == 0:
+            state = hash((*(frame.state() for frame in live), *map(_checksum, launch.arrays)))
+            since = seen.setdefault(state, launch.round)
+        if since == launch.round:  # Nothing repeats, but a block may count while it waits.
+            wanted = max(quiet - len(live), 1) if quiet.bit_count() <= 1 else 0
+        elif newcomer := next(unstarted, None):
+            live.append(newcomer)
+            wanted = len(live)
+        else:
             raise TileRuntimeError(
-                f"deadlock: this loop never ends, as its state repeats and no block can change "
-                f"memory ({len(stuck)} still running)",
-                stuck[0].loc,
+                f"deadlock: this loop never ends, as its state repeats and no other block can "
+                f"end it ({len(live)} still running)",
+                live[0].loop_entered_before(since).loc,
             )
+        if ended:
+            seen.clear()
+
+
+def _checksum(x: Array) -> int:
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    pieces = np.nditer(bits(x), flags, buffersize=1 << 16)
+    return hash(tuple(hash(np.asarray(piece).tobytes()) for piece in pieces))
 
 
 class _Frame:
     """The values of one block of the grid."""
 
-    def __init__(self, launch: _Launch, position: tuple[int, ...]) -> None:
+    def __init__(
+        self, launch: _Launch, position: tuple[int, ...], body: Block, args: list[Any]
+    ) -> None:
         self.launch, self.position = launch, position
         self.values: dict[Value, Any] = {}
-        self.open_whiles = 0
+        self.open_whiles: list[tuple[Op, int]] = []  # Each with the round in which it began.
+        self.parked_at: int | None = None  # The launch's `changes`, if the block is stuck.
+        self._run = self.block(body, args)
+
+    def take_turn(self) -> bool:
+        """Run to the next pause. False if the block has ended."""
+        stuck = next(self._run, None)
+        self.parked_at = self.launch.changes if stuck else None
+        return stuck is not None
+
+    def state(self) -> int:
+        values = self.values.items()
+        scratch = (a for x, a in values if x.producer and x.producer.kind is ops.scratch)
+        place = (self.position, *(id(op) for op, _ in self.open_whiles))
+        return hash((place, *(_state(*item) for item in values), *map(_checksum, scratch)))
+
+    def loop_entered_before(self, round: int) -> Op:
+        return [op for op, began in self.open_whiles if began < round][-1]
 
     def block(self, block: Block, args: Sequence[Any]) -> Run:
         values = self.values
@@ -114,7 +154,7 @@ class _Frame:
 
     def _while(self, op: Op, carried: list[Any]) -> Run:
         test, body = op.blocks
-        self.open_whiles += 1
+        self.open_whiles.append((op, self.launch.round))
         # The state is compared with one saved at doubling intervals, which finds any cycle.
         saved, saved_changes, age, interval = None, -1, 0, 1
         for trip in itertools.count(1):
@@ -127,12 +167,12 @@ class _Frame:
             if saved_changes != self.launch.changes:
                 saved, saved_changes, age, interval = state, self.launch.changes, 0, 1
             elif state == saved:
-                yield op
+                yield True
             elif age >= interval:
                 saved, age, interval = state, 0, 2 * interval
             if trip % TRIPS_PER_TURN == 0:
-                yield None
-        self.open_whiles -= 1
+                yield False
+        self.open_whiles.pop()
         return carried
 
     def _step(self, op: Op, operands: list[Any]) -> Sequence[Any]:
@@ -163,5 +203,5 @@ class _Frame:
 def _state(x: Value, value: Any) -> Any:
     """Something that is equal for equal values. An array is known by where it lies."""
     if isinstance(x.type, TileType):
-        return value.tobytes()
+        return np.asarray(value).tobytes()
     return (value.ctypes.data, value.shape) if isinstance(value, np.ndarray) else id(value)

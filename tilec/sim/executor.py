@@ -7,9 +7,9 @@ it steps aside, and another batch of the grid starts when none of the running on
 from __future__ import annotations
 
 import enum
+import itertools
 import math
-import zlib
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -18,17 +18,18 @@ from tilec.sim.errors import SimError, Site
 from tilec.sim.instructions.decoding import Instruction, Together
 from tilec.sim.lanes import WARP, Array, Lanes
 from tilec.sim.machine.batch import SPECIAL_REGISTERS, Batch, Launch
+from tilec.sim.machine.threads import TRIPS_PER_TURN
 from tilec.sim.program import BasicBlock, Program, restore_inactive
 
 BATCH_THREADS = 8192  # enough to hide NumPy's overhead, and few enough to stay in the CPU's cache
 BATCH_MEMORY = 4 << 20  # shared and local bytes
-_TRIPS_PER_PAUSE = 1024
+_SHUFFLED_PAUSES = 8  # under a random schedule no state would repeat, so it ends after these
 _TIMEOUTS = 8  # how often a `try_wait` fails with nothing else to run, before that is a deadlock
 
 
 class _Pause(enum.Enum):
     WORKING = enum.auto()
-    WAITING = enum.auto()  # since its last pause it polled, and global memory did not change
+    WAITING = enum.auto()  # since its last pause it polled, and global memory holds nothing new
     REPEATING = enum.auto()  # its whole state, and global memory, are as at an earlier pause
 
 
@@ -42,22 +43,24 @@ def run_grid(program: Program, launch: Launch) -> list[int]:
         _Runner(program, Batch(launch, first, min(per_batch, total - first)), executed)
         for first in range(0, total, per_batch)
     )
-    running: deque[tuple[_Runner, Iterator[_Pause]]] = deque()
-    pauses: list[_Pause] = []
+    running: list[_Runner] = []
+    seen: set[int] = set()  # states of all the running batches together
+    pauses: list[_Pause | None] = []
     while True:
-        if _Pause.WORKING not in pauses:
-            if runner := next(runners, None):
-                running.appendleft((runner, runner.run()))
-            elif not running:
+        if all(pause in (_Pause.WAITING, _Pause.REPEATING) for pause in pauses):
+            # Batches that only repeat themselves double, so a large grid gets to its end soon.
+            repeating = pauses.count(_Pause.REPEATING)
+            newcomers = list(itertools.islice(runners, 1 + repeating))
+            running[:0] = newcomers
+            if not running:
                 return executed
-            elif set(pauses) == {_Pause.REPEATING}:
-                raise running[0][0].endless_loop()
-        pauses = []
-        for _ in range(len(running)):
-            runner, progress = running.popleft()
-            if pause := next(progress, None):
-                running.append((runner, progress))
-            pauses.append(pause or _Pause.WORKING)
+            if not newcomers and repeating == len(running):
+                state = hash(tuple(runner.state for runner in running))
+                if state in seen or len(running) == 1:
+                    raise running[0].endless_loop()
+                seen.add(state)
+        pauses = [next(runner.progress, None) for runner in running]
+        running = [runner for runner, pause in zip(running, pauses, strict=True) if pause]
 
 
 class _Runner:
@@ -66,13 +69,20 @@ class _Runner:
         for name, register in program.file.specials.items():
             value = SPECIAL_REGISTERS[name](batch)
             batch.registers[register.slot] = np.atleast_1d(value).astype(np.uint32)
-        self._version = batch.launch.host.version
+        self.progress = self._run()
+        self.state = 0  # of the batch and global memory, at the last pause that took it
         self._states: set[int] = set()
+        self._digests: set[int] = set()  # of global memory, at the pauses so far
+        self._pauses = 0
+        # The last instruction of the text that ran between the last two pauses. Unlike a loop's
+        # first, it cannot have inherited its source line from before the loop.
+        self._loop_end: Site | None = None
+        self._visited: set[int] = set()
         self._timeouts: Counter[int] = Counter()  # by the phases that had ended
 
-    def run(self) -> Iterator[_Pause]:
+    def _run(self) -> Iterator[_Pause]:
         batch, threads = self.batch, self.batch.threads
-        pause_at = _TRIPS_PER_PAUSE
+        pause_at = TRIPS_PER_TURN
         try:
             while threads.live:
                 while group := threads.next():
@@ -81,20 +91,22 @@ class _Runner:
                     self._time_out()
                 threads.start_round()
                 if threads.trips >= pause_at and threads.live:
-                    pause_at = threads.trips + _TRIPS_PER_PAUSE
+                    pause_at = threads.trips + TRIPS_PER_TURN
                     yield self._pause()
             if batch.global_.races:
                 batch.global_.races.check()
         except SimError as error:
             raise error.at(batch.site) from None
         except KeyboardInterrupt as interrupt:
-            interrupt.add_note(f"The simulator was executing {batch.site}.")
+            loop = f", in the loop that ends with {self._loop_end}" if self._loop_end else ""
+            interrupt.add_note(f"The simulator was executing {batch.site}{loop}.")
             raise
 
     def _run_block(self, number: int, lanes: Lanes) -> None:
         batch, block, threads = self.batch, self.blocks[number], self.batch.threads
         if block.meeting and not (lanes := self._converge(number, block.meeting, lanes)):
             return
+        self._visited.add(number)
         self.executed[number] += len(lanes.warps)
         batch.lanes, batch.following = lanes, number + 1
         partial = lanes.count < threads.live.count
@@ -191,14 +203,19 @@ class _Runner:
         batch, host = self.batch, self.batch.launch.host
         host.watched = True
         polled, batch.threads.polls = batch.threads.polls > 0, 0
-        if host.version != self._version:
-            self._version = host.version
-            self._states.clear()
+        sites = (site for number in self._visited for site in self.blocks[number].sites[-1:])
+        self._loop_end = max(sites, key=lambda site: site.line, default=None)
+        self._visited.clear()
+        self._pauses += 1
+        if self._pauses == _SHUFFLED_PAUSES:
+            batch.threads.stop_shuffling()
+        if host.digest not in self._digests:
+            self._digests.add(host.digest)
             return _Pause.WORKING
-        state = hash((*batch.threads.ready, *map(zlib.crc32, self._state())))
-        if state in self._states:
+        self.state = hash((host.digest, *batch.threads.ready, *map(hash, self._state())))
+        if self.state in self._states:
             return _Pause.REPEATING
-        self._states.add(state)
+        self._states.add(self.state)
         return _Pause.WAITING if polled else _Pause.WORKING
 
     def _state(self) -> Iterator[bytes]:
@@ -210,12 +227,10 @@ class _Runner:
         return (array.tobytes() for array in arrays)
 
     def endless_loop(self) -> SimError:
-        loops = [
-            site for number in self.batch.threads.ready for site in self.blocks[number].sites[:1]
-        ]
+        loop = self._loop_end or self.batch.site
         waiting = f"; others wait at {_list(self._waiting())}" if self._waiting() else ""
-        message = f"deadlock: the loop at {_list(loops)} repeats with no change of state{waiting}"
-        return SimError(message).at(loops[0] if loops else self.batch.site)
+        message = f"deadlock: the loop that ends with {loop} repeats an earlier state{waiting}"
+        return SimError(message).at(loop)
 
 
 def _list(sites: list[Site]) -> str:

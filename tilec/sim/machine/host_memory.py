@@ -87,8 +87,8 @@ class HostMemory:
             end = max(end, extent.end)
         self.regions = [Region(group) for group in groups]
         self._starts = [region.start for region in self.regions]
-        self.version = 0  # grows with every store that may have changed a byte
-        self.watched = False  # whether stores are compared with the old bytes, to see progress
+        self.watched = False  # whether the digest is kept, which only long loops need
+        self.digest = 0  # a weighted sum of the bytes, so it is equal whenever memory is
 
     def locate(
         self, address: Array, size: int | Array, writing: bool
@@ -113,11 +113,19 @@ class HostMemory:
             self._check(self.regions[number], address[rows], sizes, writing)
             yield self.regions[number], rows
 
-    def write(self, region: Region, offset: Array, data: Array, compare: bool = False) -> None:
-        if (compare or self.watched) and np.array_equal(region.read(offset, data.shape[1]), data):
+    def write(self, region: Region, offset: Array, data: Array) -> None:
+        if not self.watched:
+            write_pieces(region.bytes, offset, data)
             return
-        self.version += 1
+        size = data.shape[1]
+        before = region.read(offset, size)
+        if np.array_equal(before, data):
+            return
         write_pieces(region.bytes, offset, data)
+        offset, first = np.unique(offset, return_index=True)
+        change = region.read(offset, size).astype(np.uint64) - before[first]
+        weights = _scrambled(region.base + offset[:, None] + np.arange(size))
+        self.digest = (self.digest + int((change * weights).sum())) % 2**64
 
     def read_bytes(self, address: int, size: int) -> bytes:
         ((region, _),) = self.locate(np.array([address], np.int64), size, False)
@@ -143,6 +151,14 @@ class HostMemory:
                 f"which spans {near.end - near.start} bytes{' with gaps' if near.axes else ''}"
             )
         return SimError(message)
+
+
+def _scrambled(address: Array) -> Array:
+    x = address.astype(np.uint64)
+    for _ in range(2):
+        x *= np.uint64(0x9E3779B97F4A7C15)
+        x ^= x >> np.uint64(29)
+    return x
 
 
 def read_pieces(memory: Array, offset: Array, size: int) -> Array:

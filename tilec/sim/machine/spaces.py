@@ -84,7 +84,7 @@ class GlobalSpace(Space):
         seen = np.empty((len(address), size), np.uint8)
         for region, rows, offset in self._locate(site, lanes, address, size, True):
             seen[rows], left = how(lanes.index[rows], offset, region.read(offset, size))
-            self.host.write(region, offset, left, compare=True)
+            self.host.write(region, offset, left)
             if self.races:
                 self.races.record(site, region.base, lanes.warp[rows], offset, size, True)
         return seen

@@ -11,8 +11,8 @@ import numpy as np
 
 from tilec.sim.lanes import WARP, Array, Lanes
 
-TRIPS_PER_TURN = 1024  # after this many backward branches, a loop is deferred even without a poll
-TRIPS_PER_POLL = 32
+TRIPS_PER_TURN = 64  # after this many backward branches, a loop is deferred even without a poll
+TRIPS_PER_POLL = 4
 
 
 class Threads:
@@ -59,6 +59,9 @@ class Threads:
             return None
         block = min(self.ready)
         return block, self.ready.pop(block)
+
+    def stop_shuffling(self) -> None:
+        self._shuffle = None
 
     def start_round(self) -> None:
         self.ready, self.deferred = self.deferred, {}
