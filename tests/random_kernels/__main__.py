@@ -21,6 +21,7 @@ def main():
     parser.add_argument("--device", nargs="+", default=["interpreter"])
     parser.add_argument("--opt-level", nargs="+", type=int, default=[None])
     parser.add_argument("--family", choices=FAMILIES, help="by default each in turn")
+    parser.add_argument("--assemble", action="store_true", help="also fail on a note from ptxas")
     parser.add_argument("--show", action="store_true", help="print kernels and tracebacks")
     parser.add_argument("--shrink", action="store_true", help="cut down and print what fails")
     options = parser.parse_args()
@@ -29,11 +30,11 @@ def main():
     for seed in options.seeds:
         family = options.family or family_of(seed)
         program = generate(family, seed)
-        found = failures(program, targets)
+        found = failures(program, targets, options.assemble)
         failed += bool(found)
         if found and options.shrink:
             program = shrink(program, found[0])
-            found = failures(program, targets) or found
+            found = failures(program, targets, options.assemble) or found
         if options.show or (found and options.shrink):
             print(program)
         for failure in found:

@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from tests.random_kernels.arrays import numpy_dtype
 from tests.random_kernels.writer import (
     FLOATS,
@@ -18,7 +16,8 @@ from tests.random_kernels.writer import (
 
 LARGEST = 16384
 FUNCTIONS = ["exp", "exp2", "log", "log2", "sin", "cos", "tanh", "sinh", "cosh", "rsqrt"]
-FUNCTIONS += ["pow", "atan2"]
+FUNCTIONS += ["pow", "atan2", "erf", "sigmoid", "expm1", "log1p"]
+POSITIVE_ONLY = ["log", "log2", "log1p", "rsqrt", "pow"]
 TOLERANCE = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1e-6, "float64": 1e-14}
 
 
@@ -146,7 +145,48 @@ def extract(w):
     shape = tuple(max(n >> w.choose(0, 0, 1, 2, 9), 1) for n in x.shape)
     counts = [n // m for n, m in zip(x.shape, shape, strict=True)]
     index = [w.choose(w.rng.randrange(n), w.below(n)) for n in counts]
-    w.let(f"ct.extract({x}, {group(index)}, {shape})", x.dtype, shape, x.bound)
+    if w.chance(0.7):
+        w.let(f"ct.extract({x}, {group(index)}, {shape})", x.dtype, shape, x.bound)
+    else:
+        y = w.tile(x.dtype, shape)
+        w.let(f"ct.insert({x}, {group(index)}, {y})", x.dtype, x.shape, max(x.bound, y.bound))
+
+
+def subscript(w):
+    x, texts, shape = w.pick(min_rank=1), [], []
+    for n in x.shape:
+        if w.chance(0.15):
+            texts.append(str(w.rng.randrange(-n, n)))
+            continue
+        length = max(n >> w.choose(0, 1, 1, 2), 1)
+        step = min(w.choose(1, 1, 2, 4), n // length)
+        reach = (length - 1) * step + 1
+        start = w.choose(0, n - reach, w.rng.randint(0, n - reach))
+        start -= start // step % max(length // 64, 1) * step  # A slice has 64 pieces at most.
+        texts.append(f"{start}:{start + reach}:{step}")
+        shape.append(length)
+    w.let(f"{x}[{', '.join(texts)}]", x.dtype, shape, x.bound)
+
+
+def sort(w):
+    x = w.pick(NUMBERS, 1)
+    if x.size > 2048:  # The network is long, and slow to compile.
+        x = w.load(x.dtype, w.factors(256, 2), 100)
+    axis = w.rng.randrange(len(x.shape))
+    w.let(f"ct.sort({x}, {axis}, descending={w.chance(0.4)})", x.dtype, x.shape, x.bound)
+
+
+def random_numbers(w):
+    shape = w.factors(min(w.typical_size, 512), w.choose(1, 2))
+    x = w.tile(w.choose("int32", "uint32", "int64", "uint64"), shape)
+    seed = w.scalar(w.rng.getrandbits(w.choose(31, 63)))
+    w.annotations[seed] = "ct.ScalarInt64"
+    word = f"ct.philox(({x}, b, 7, {x}), ({seed}, 5), rounds={w.choose(1, 7, 10)})"
+    if w.chance(0.3):
+        w.let(f"ct.random_uniform({seed}, {x}) * {2.0**24}", "float32", shape, 2**24)
+    else:
+        text = w.choose(f"ct.random_bits({seed}, {x})", f"{word}[{w.rng.randrange(4)}]")
+        w.let(text, "uint32", shape, math.inf)
 
 
 def summable(w, x, count, product=False):
@@ -204,7 +244,7 @@ def custom_combiner(w):
 
 def _real(w, dtype, shape, low, high):
     """The source of a load of floats that are not integers."""
-    values = w.numbers.uniform(low, high, (w.blocks * shape[0], *shape[1:])).astype(np.float32)
+    values = w.numbers.uniform(low, high, (w.blocks * shape[0], *shape[1:]))
     index = ["b"] + ["0"] * (len(shape) - 1)
     return f"ct.load({w.array(dtype, values)}, {group(index)}, {shape})"
 
@@ -213,7 +253,7 @@ def maths(w):
     """Inexact work, which goes straight to memory."""
     dtype, shape = w.choose(*FLOATS), w.shape(w.choose(1, 2))
     name = w.choose(*FUNCTIONS)
-    x = _real(w, dtype, shape, 0.1 if name in ("log", "log2", "rsqrt", "pow") else -4, 4)
+    x = _real(w, dtype, shape, 0.1 if name in POSITIVE_ONLY else -4, 4)
     rest = f", {_real(w, dtype, shape, -2, 2)}" if name in ("pow", "atan2") else ""
     w.store(w.let(f"ct.{name}({x}{rest})", dtype, shape, math.inf), TOLERANCE[dtype])
     w.tiles.pop()
@@ -237,6 +277,26 @@ def rounded(w):
     w.tiles.pop()
 
 
+def directed(w):
+    """One op that rounds up, down or towards zero."""
+    dtype, shape = w.choose(*FLOATS), w.factors(min(w.typical_size, 256), w.choose(1, 2))
+    name = w.choose("add", "sub", "mul", "truediv", "sqrt", "astype")
+    modes = ["RZ", "RM", "RP"]
+    if name == "astype":
+        source, dtype = w.choose(
+            ("float64", "float32"), ("float32", "float16"), ("float32", "bfloat16")
+        )
+        operands = f"{_real(w, source, shape, -9, 9)}, ct.{dtype}"
+        modes = modes if dtype == "float32" else ["RZ"]
+    elif name == "sqrt":
+        operands = _real(w, dtype, shape, 0.01, 9)
+    else:
+        operands = f"{_real(w, dtype, shape, -9, 9)}, {_real(w, dtype, shape, 0.01, 5)}"
+    text = f"ct.{name}({operands}, rounding_mode=ct.RoundingMode.{w.choose(*modes)})"
+    w.store(w.let(text, dtype, shape, math.inf))
+    w.tiles.pop()
+
+
 def rare_dtypes(w):
     shape = w.shape(1)
     if w.chance(0.5):
@@ -250,6 +310,6 @@ def rare_dtypes(w):
 
 
 ELEMENTWISE = [binary] * 4 + [integer_op, integer_op, unary, compare, select, cast, cast]
-ELEMENTWISE += [outer_product, indices, maths, rounded]
-SHAPES = [reshape, reshape, permute, permute, broadcast, cat, extract]
-REDUCTIONS = [reduce] * 4 + [normalise, scan, scan, custom_combiner]
+ELEMENTWISE += [outer_product, indices, maths, rounded, directed, random_numbers]
+SHAPES = [reshape, reshape, permute, permute, broadcast, cat, extract, extract, subscript]
+REDUCTIONS = [reduce] * 4 + [normalise, scan, scan, custom_combiner, sort]

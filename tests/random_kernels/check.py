@@ -4,16 +4,22 @@ import dataclasses
 import hashlib
 import linecache
 import re
+import zlib
+from typing import Annotated
 
 import tilec
-from tests.random_kernels import model
+from tests.random_kernels import helpers, model
 from tests.random_kernels.arrays import Buffer
+
+# Before sm_70 these need a 32-bit compare-and-swap, which would reach outside the array.
+RIGHTLY_REFUSED = re.compile(r"atomic on b?float16 rows of odd length or address needs sm_70")
 
 
 def define(program, **scope):
     filename = f"<random kernel {hashlib.sha1(program.source.encode()).hexdigest()[:8]}>"
     lines = program.source.splitlines(True)
     linecache.cache[filename] = (len(program.source), None, lines, filename)
+    scope |= {name: getattr(helpers, name) for name in helpers.__all__} | {"Annotated": Annotated}
     exec(compile(program.source, filename, "exec"), scope)
     return scope["kernel"]
 
@@ -43,13 +49,22 @@ def difference(memory, expected):
     return next(filter(None, (buffer.mismatch(got, want) for (buffer, got), want in pairs)), None)
 
 
-def launch(program, device, opt_level):
+class PtxasNote(Exception):
+    """`ptxas` undid an optimisation, or found a hazard."""
+
+
+def launch(program, device, opt_level, assemble):
     kernel = define(program, ct=tilec)
     if opt_level is not None:
         kernel = kernel.replace_hints(opt_level=opt_level)
     args, memory = materialise(program)
-    with tilec.device(device):
+    # A quarter of the launches run their warps in step.
+    seed = zlib.crc32(repr((program.seed, device, opt_level)).encode())
+    with tilec.device(device, seed=seed if seed % 4 else 0):
         tilec.launch(None, program.grid, kernel, args)
+    arch = device.partition(":")[2]
+    if assemble and arch and (notes := tilec.compile(kernel, args, arch=arch).assembly.notes):
+        raise PtxasNote(notes[0])
     return memory
 
 
@@ -65,31 +80,34 @@ class Failure:
         return f"{self.device}{level}: {self.message}"
 
 
-def failures(program, targets):
+def failures(program, targets, assemble=False):
     """What goes wrong on each of `targets`, a list of (device, opt_level or None)."""
     expected, found = expected_memory(program), []
     for device, opt_level in targets:
         try:
-            if message := difference(launch(program, device, opt_level), expected):
+            if message := difference(launch(program, device, opt_level, assemble), expected):
                 found.append(Failure(device, opt_level, None, message))
         except Exception as error:
             first_line = str(error).partition("\n")[0]
+            if device == "sim:sm_50" and RIGHTLY_REFUSED.search(first_line):
+                continue
             found.append(Failure(device, opt_level, error, f"{type(error).__name__}: {first_line}"))
     return found
 
 
-def check(program, targets):
+def check(program, targets, assemble=False):
     """Fail, showing the kernel, unless every target agrees with the model."""
-    for failure in failures(program, targets):
+    for failure in failures(program, targets, assemble):
         raise AssertionError(f"{failure}\n{program}") from failure.error
 
 
 def shrink(program, failure):
     """Delete statements, last first, for as long as the program fails in the same way."""
+    assemble = isinstance(failure.error, PtxasNote | tilec.TileCompilerExecutionError)
 
     def still_fails(candidate):
         try:
-            found = failures(candidate, [(failure.device, failure.opt_level)])
+            found = failures(candidate, [(failure.device, failure.opt_level)], assemble)
         except (NameError, SyntaxError):  # The model finds that the statement was needed.
             return False
         return bool(found) and type(found[0].error) is type(failure.error)

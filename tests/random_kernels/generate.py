@@ -6,9 +6,12 @@ import random
 from tests.random_kernels import control, products
 from tests.random_kernels.arithmetic import ELEMENTWISE, REDUCTIONS, SHAPES, rare_dtypes
 from tests.random_kernels.memory import MEMORY
+from tests.random_kernels.structure import STRUCTURE
+from tests.random_kernels.views import VIEWS
 from tests.random_kernels.writer import Writer
 
-EVERYTHING = [*ELEMENTWISE, *SHAPES, *REDUCTIONS, *MEMORY, products.product, rare_dtypes]
+EVERYTHING = [*ELEMENTWISE, *SHAPES, *REDUCTIONS, *MEMORY, *VIEWS, *STRUCTURE]
+EVERYTHING += [products.product, rare_dtypes]
 
 
 def _statements(w, count, choices, nesting):
@@ -25,7 +28,8 @@ def _family(choices, most, nesting=0):
 
 
 def _products(w):
-    w.choose(*[products.matmul] * 6, *[products.attention] * 3, products.product)(w)
+    others = products.product, products.scaled_product
+    w.choose(*[products.matmul] * 6, *[products.attention] * 3, *others)(w)
 
 
 def _large(w):
@@ -38,8 +42,8 @@ FAMILIES = {
     "elementwise": _family([*ELEMENTWISE * 2, rare_dtypes], 6),
     "shapes": _family(SHAPES * 4 + ELEMENTWISE, 6),
     "reductions": _family(REDUCTIONS * 4 + SHAPES + ELEMENTWISE, 5),
-    "memory": _family(MEMORY * 3 + SHAPES, 5, nesting=0.1),
-    "control": _family(EVERYTHING, 3, nesting=0.8),
+    "memory": _family((MEMORY + VIEWS) * 3 + SHAPES, 5, nesting=0.1),
+    "control": _family(EVERYTHING + STRUCTURE * 2, 3, nesting=0.8),
     "mixed": _family(EVERYTHING, 9, nesting=0.15),
     "mma": _products,
     "large": _large,

@@ -6,9 +6,16 @@ import numpy as np
 
 from tests.random_kernels.arithmetic import mask
 from tests.random_kernels.arrays import LAYOUTS, place
-from tests.random_kernels.writer import FLOATS, INTEGERS, LIMIT, NUMBERS, SMALL, STORABLE, group
-
-WORDS = ["int32", "int64", "uint32", "uint64"]
+from tests.random_kernels.writer import (
+    FLOATS,
+    INTEGERS,
+    LIMIT,
+    NUMBERS,
+    SMALL,
+    STORABLE,
+    WORDS,
+    group,
+)
 
 
 def plain_store(w):
@@ -36,6 +43,9 @@ def view_load(w):
             for i in range(3)
             for layout in [w.choose(*LAYOUTS) if w.chance(w.untidiness) else "dense"]
         ]
+        if w.chance(w.annotated):
+            element = "ct.IndexedWithInt64"
+            w.annotations[name] = f"Annotated[list, ct.ListAnnotation(element={element})]"
         view = f"{name}[{w.below(3)}]"
     w.let(f"ct.load({view}, {(0,) * len(shape)}, {shape})", dtype, shape, SMALL)
 
@@ -106,7 +116,7 @@ def scatter(w):
 
 def _atomic_kind(w, names):
     name = w.choose(*names)
-    floats = {"add": FLOATS, "xchg": FLOATS[2:]}.get(name, [])
+    floats = {"add": FLOATS, **dict.fromkeys(["xchg", "min", "max"], FLOATS[2:])}.get(name, [])
     return name, w.choose(*WORDS, *floats), ", memory_order=ct.MemoryOrder.RELAXED" * w.chance(0.4)
 
 
@@ -119,6 +129,8 @@ def shared_atomic(w):
     if dtype in FLOATS and SMALL * (updates + 1) > LIMIT[dtype]:
         dtype = "float32"
     x = w.tile(dtype, shape, SMALL if dtype in FLOATS else math.inf)
+    if dtype in FLOATS and name != "add" and w.chance(0.5):
+        x = w.load(dtype, shape, padding=w.choose("NAN", "NEG_INF", "POS_INF"))
     texts, extents = (_distinct_indices if distinct else _data_indices)(w, shape)
     array = w.array(dtype, w.values(dtype, extents))
     w.line(f"ct.atomic_{name}({array}, {group(texts)}, {x}{options})")
@@ -126,7 +138,7 @@ def shared_atomic(w):
 
 def private_atomic(w):
     """Each element has one updater, so the old values are known."""
-    name, dtype, options = _atomic_kind(w, ["add", "add", "max", "xor", "xchg", "cas"])
+    name, dtype, options = _atomic_kind(w, ["add", "add", "min", "max", "xor", "xchg", "cas"])
     dtype = "float32" if dtype in FLOATS and SMALL * (w.repeats + 1) > LIMIT[dtype] else dtype
     shape = tuple(min(n, 64) for n in w.shape(w.choose(0, 0, 1, 2)))
     values = ", ".join(str(w.tile(dtype, shape, SMALL)) for _ in range(1 + (name == "cas")))

@@ -5,7 +5,10 @@ It shares no code with tilec, and covers what the generator writes.
 
 import functools
 import itertools
+import math
+import operator
 import types
+from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
@@ -21,13 +24,18 @@ PaddingMode = types.SimpleNamespace(
     ZERO=0, NEG_ZERO=-0.0, NAN=np.nan, POS_INF=np.inf, NEG_INF=-np.inf
 )
 MemoryOrder = types.SimpleNamespace(RELAXED=None, ACQ_REL=None)
+RoundingMode = types.SimpleNamespace(RZ=0, RM=-np.inf, RP=np.inf)  # Where each rounds to.
+
+# Annotations change no value.
+ArrayAnnotation = ListAnnotation = types.SimpleNamespace
+IndexedWithInt64 = ScalarInt64 = None
 
 _launch = types.SimpleNamespace(grid=None, block=None)
 
 
 def launch(grid, function, args):
     _launch.grid = (*grid, 1, 1)[:3]
-    args = [int32(x) if isinstance(x, int) else x for x in args]
+    args = [(int32 if x < 2**31 else int64)(x) if isinstance(x, int) else x for x in args]
     with np.errstate(all="ignore"):
         for block in itertools.product(*map(range, _launch.grid)):
             _launch.block = block
@@ -37,6 +45,11 @@ def launch(grid, function, args):
 def typed_range(*bounds):
     """`range` inside a kernel, whose index is an int32."""
     return map(int32, range(*bounds))
+
+
+def static_iter(items):
+    """An unrolled loop's index is a loose constant."""
+    return (int(x) if isinstance(x, np.integer) else x for x in items)
 
 
 def kernel(**hints):
@@ -54,9 +67,35 @@ def num_blocks(axis):
 class Array:
     def __init__(self, data):
         self.data, self.shape = data, tuple(map(int32, data.shape))
+        self.strides = tuple(int32(n // data.itemsize) for n in data.strides)
 
     def slice(self, axis, start, stop):
         return Array(self.data[(slice(None),) * axis + (slice(start, stop),)])
+
+    def tiled_view(self, shape, traversal_steps, padding_mode=0):
+        def cell(index):
+            axes = zip(index, traversal_steps, shape, strict=True)
+            return np.ix_(*(int(i) * step + np.arange(n) for i, step, n in axes))
+
+        def update(write):
+            return lambda index, tile: write(self, cell(index), tile)
+
+        return types.SimpleNamespace(
+            load=lambda index, **hints: gather(self, cell(index), padding_value=padding_mode),
+            store=update(scatter),
+            **{f"atomic_store_{name}": update(atomic) for name, atomic in _ATOMICS.items()},
+        )
+
+    def get_raw_memory(self):
+        span = 1 + int(np.dot(np.subtract(self.shape, 1), self.strides))
+        words = self.data.view(f"u{self.data.itemsize}")
+        flat = np.lib.stride_tricks.as_strided(words, (span,), (words.itemsize,))
+        accesses = {"load": gather, "store": scatter}
+        accesses |= {f"atomic_{name}": atomic for name, atomic in _ATOMICS.items()}
+        memory = Array(flat.view(self.data.dtype))
+        return types.SimpleNamespace(
+            **{f"{name}_offset": functools.partial(f, memory) for name, f in accesses.items()}
+        )
 
 
 def _locate(data, indices, mask=None):
@@ -95,8 +134,20 @@ def store(array, index, tile, order="C", **hints):
     scatter(*_window(array, index, np.shape(tile), order), tile)
 
 
-def _atomic(combine, array, indices, *values, **hints):
-    active, place = _locate(array.data, indices)
+def Slice(start, length):
+    return start + np.arange(length)
+
+
+def load_advanced_indexing(array, indices, padding_mode):
+    return gather(array, np.ix_(*indices), padding_value=padding_mode)
+
+
+def store_advanced_indexing(array, indices, tile):
+    scatter(array, np.ix_(*indices), tile)
+
+
+def _atomic(combine, array, indices, *values, mask=None, **hints):
+    active, place = _locate(array.data, indices, mask)
     old = gather(array, indices)  # The generator reads this only where no index repeats.
     values = [np.broadcast_to(value, active.shape)[active] for value in values]
     if isinstance(combine, np.ufunc):
@@ -109,11 +160,13 @@ def _atomic(combine, array, indices, *values, **hints):
 atomic_add, atomic_min, atomic_max, atomic_and, atomic_or, atomic_xor, atomic_xchg, atomic_cas = (
     functools.partial(_atomic, combine)
     for combine in (
-        *(np.add, np.minimum, np.maximum, np.bitwise_and, np.bitwise_or, np.bitwise_xor),
+        *(np.add, np.fmin, np.fmax, np.bitwise_and, np.bitwise_or, np.bitwise_xor),
         lambda old, new: new,
         lambda old, expected, new: np.where(old == expected, new, old),
     )
 )
+_ATOMICS = {"add": atomic_add, "min": atomic_min, "max": atomic_max, "xchg": atomic_xchg}
+_ATOMICS |= {"and": atomic_and, "or": atomic_or, "xor": atomic_xor}
 
 full, zeros, reshape, permute, transpose = np.full, np.zeros, np.reshape, np.transpose, np.transpose
 broadcast_to, where, minimum, maximum, arange = (
@@ -123,7 +176,7 @@ broadcast_to, where, minimum, maximum, arange = (
     np.fmax,
     np.arange,
 )
-cat, floor, ceil, sqrt = np.concatenate, np.floor, np.ceil, np.sqrt
+cat, floor, ceil = np.concatenate, np.floor, np.ceil
 
 
 def _in_double(function):
@@ -137,11 +190,51 @@ exp, exp2, log, log2, sin, cos, tanh, sinh, cosh, atan2 = map(
 rsqrt, pow = _in_double(lambda x: x**-0.5), _in_double(np.power)
 
 
-def astype(x, dtype):
+log1p, expm1, erf = map(_in_double, (np.log1p, np.expm1, np.vectorize(math.erf)))
+sigmoid = _in_double(lambda x: 1 / (1 + np.exp(-x)))
+
+
+def _exact(x):
+    return np.frompyfunc(Fraction, 1, 1)(np.asarray(x, float64))
+
+
+def _directed(nearest, excess, goal):
+    """Step towards `goal` wherever `nearest` lies on the far side of the exact result.
+
+    `excess` has the sign of `nearest` less the exact result.
+    """
+    too_far = np.where(nearest.astype(float64) > goal, excess > 0, excess < 0)
+    return np.where(too_far, np.nextafter(nearest, nearest.dtype.type(goal)), nearest)
+
+
+def _rounded(function, x, y, rounding_mode):
+    nearest = function(x, y)
+    return _directed(nearest, _exact(nearest) - function(_exact(x), _exact(y)), rounding_mode)
+
+
+add, sub, mul, truediv = (
+    functools.partial(_rounded, f)
+    for f in (operator.add, operator.sub, operator.mul, operator.truediv)
+)
+
+
+def sqrt(x, rounding_mode=None):
+    nearest = np.sqrt(x)
+    if rounding_mode is None:
+        return nearest
+    return _directed(nearest, _exact(nearest) ** 2 - _exact(x), rounding_mode)
+
+
+def astype(x, dtype, rounding_mode=None):
     x = np.asarray(x)
+    if rounding_mode is not None:
+        nearest = x.astype(dtype)
+        return _directed(nearest, _exact(nearest) - _exact(x), rounding_mode)
     if dtype is tfloat32:
         bits = x.astype(float32).view(uint32)
-        return np.asarray((bits + uint32(0xFFF) + (bits >> 13 & 1)) & uint32(0xFFFFE000)).view(float32)
+        return np.asarray((bits + uint32(0xFFF) + (bits >> 13 & 1)) & uint32(0xFFFFE000)).view(
+            float32
+        )
     return (x if x.dtype.kind in "biu" else x.astype(float64)).astype(dtype)
 
 
@@ -157,6 +250,17 @@ def cdiv(x, y):
 
 def extract(x, index, shape):
     return x[tuple(slice(i * n, (i + 1) * n) for i, n in zip(index, shape, strict=True))]
+
+
+def insert(x, index, part):
+    result = x.copy()
+    extract(result, index, part.shape)[...] = part
+    return result
+
+
+def sort(x, axis, descending):
+    rising = np.sort(x if x.dtype.kind in "iu" else x.astype(float64), axis).astype(x.dtype)
+    return np.flip(rising, axis) if descending else rising
 
 
 def _fold(function, x, axis=None, **options):
@@ -200,3 +304,29 @@ def mma(a, b, acc):
     total = a.astype(float64) @ b.astype(float64) + acc.astype(float64)
     assert np.abs(total).max() < 2**31
     return total.astype(acc.dtype)
+
+
+def mma_scaled(a, a_scale, b, b_scale, acc):
+    block = a.shape[1] // a_scale.shape[1]
+    a = a.astype(float64) * a_scale.astype(float64).repeat(block, 1)
+    return mma(a, b.astype(float64) * b_scale.astype(float64).repeat(block, 0), acc)
+
+
+def philox(counter, key, rounds=10):
+    low = uint64(2**32 - 1)
+    words = np.broadcast_arrays(*(np.asarray(x).astype(uint64) & low for x in (*counter, *key)))
+    c0, c1, c2, c3, k0, k1 = words
+    for _ in range(rounds):
+        p, q = c0 * 0xD2511F53, c2 * 0xCD9E8D57
+        c0, c1, c2, c3 = q >> 32 ^ c1 ^ k0, q & low, p >> 32 ^ c3 ^ k1, p & low
+        k0, k1 = (k0 + 0x9E3779B9) & low, (k1 + 0xBB67AE85) & low
+    return tuple(x.astype(uint32) for x in (c0, c1, c2, c3))
+
+
+def random_bits(seed, offset):
+    seed, offset = uint64(seed), offset.astype(uint64)
+    return philox((offset, offset >> 32, 0, 0), (seed, seed >> 32))[0]
+
+
+def random_uniform(seed, offset):
+    return (random_bits(seed, offset) >> 8).astype(float32) / 2**24

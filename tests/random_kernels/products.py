@@ -11,6 +11,9 @@ from tests.random_kernels.writer import LIMIT, NUMBERS, SMALL, Counter, group
 INPUTS = ["float16"] * 7 + ["bfloat16"] * 3 + ["tfloat32", "tfloat32", "float32", "float64"]
 INPUTS += ["int8", "int8", "uint8", "float8_e4m3fn", "float8_e5m2"]
 ACCUMULATOR = {"float64": "float64", "int8": "int32", "uint8": "int32"}
+SCALED = [(f"float8_{kind}", "float8_e8m0fnu", 32) for kind in ("e4m3fn", "e5m2")]
+SCALED += [("float4_e2m1fn", "float8_e8m0fnu", block) for block in (16, 32)]
+SCALED += [("float4_e2m1fn", "float8_e4m3fn", 16)]
 TRIPS = [0, 1, 2, 2, 3, 3, 4, 5, 6, 7, 9]
 FIRST = Counter("0", 1)
 
@@ -112,10 +115,17 @@ def output_tiles(w):
 @contextlib.contextmanager
 def depth_steps(w):
     """Gives the index along K. The body runs 9 times at most."""
-    kind = w.rng.randrange(12)
+    kind = w.rng.randrange(14)
     with contextlib.ExitStack() as stack:
         if kind == 0:
             step = w.counter(2)
+        elif kind >= 12:  # Unrolled, by itself or inside a loop.
+            outer = stack.enter_context(loop(w, w.rng.randint(1, 3))) if kind == 13 else FIRST
+            part = Counter(w.name("k"), w.choose(2, 3) if kind == 13 else w.choose(2, 3, 5))
+            header = f"for {part.text} in ct.static_iter(range({part.count})):"
+            stack.enter_context(w.indented(header, trips=part.count))
+            text = f"({outer.text} * {part.count} + {part.text})"
+            step = Counter(text, outer.count * part.count)
         elif kind == 1:
             outer, inner = (stack.enter_context(loop(w, w.rng.randint(1, 3))) for _ in range(2))
             step = Counter(f"({outer.text} + {inner.text})", outer.count + inner.count)
@@ -233,6 +243,23 @@ def attention(w):
                 w.line(f"{acc} = ct.mma({w.cast(weights, dtype)}, {values}, {scaled})")
         w.line(f"{acc} = {acc} + {total} - {peak}")
         epilogue(w, acc, (row, column))
+
+
+def scaled_product(w):
+    dtype, scale, block = w.choose(*SCALED)
+    m, n, k = w.choose(1, 16, 32, 64), w.choose(2, 8, 32, 64), block * w.choose(1, 2, 4)
+
+    def scales(*shape):
+        powers = 2.0 ** w.numbers.integers(0, 3, (shape[0] * step.count, shape[1]))
+        return f"ct.load({w.array(scale, powers)}, ({step.text}, 0), {shape})"
+
+    acc = _accumulator(w, "float32", (m, n), (w.counters[0], FIRST), 2**21)
+    with depth_steps(w) as step:
+        a = _tiled_read(w, dtype, (m, k), (w.counters[0], step), SMALL)
+        b = _tiled_read(w, dtype, (k, n), (step, FIRST), SMALL)
+        p, q = scales(m, k // block), scales(k // block, n)
+        w.line(f"{acc} = ct.mma_scaled({a}, {p}, {b}, {q}, {acc})")
+    epilogue(w, acc, (w.counters[0], FIRST))
 
 
 def product(w):

@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 from tests.random_kernels import check
 from tests.random_kernels.generate import FAMILIES, generate
 
-# Each opt_level once, with the oldest target among them.
-MAIN_TARGETS = [("sim:sm_50", 0), ("sim:sm_80", 1), ("sim:sm_80", 2), ("sim:sm_90", 3)]
-OTHER_TARGETS = [("sim:sm_75", 3), ("sim:sm_80", 0), *(("sim:sm_90", n) for n in range(3))]
+# Each target and each opt_level once.
+MAIN_TARGETS = [("sim:sm_50", 0), ("sim:sm_75", 1), ("sim:sm_80", 2), ("sim:sm_90", 3)]
+OTHER_TARGETS = [("sim:sm_50", 3), ("sim:sm_75", 3), *(("sim:sm_80", n) for n in (0, 1, 3))]
+OTHER_TARGETS += [("sim:sm_90", n) for n in range(3)]
 
 
-def campaign(family, targets, count):
+def campaign(family, targets, count, assemble=False):
     # A smaller seed is no simpler a kernel, so `--shrink` does the shrinking.
     @settings(
         max_examples=count, derandomize=True, database=None, deadline=None, phases=[Phase.generate]
@@ -21,7 +22,7 @@ def campaign(family, targets, count):
     def run(drawn):
         seed = drawn + zlib.crc32(repr(targets).encode())  # Each target gets its own kernels.
         note(f"python -m tests.random_kernels --family {family} --seeds {seed} --shrink")
-        check.check(generate(family, seed), targets)
+        check.check(generate(family, seed), targets, assemble)
 
     run()
 
@@ -38,11 +39,18 @@ def test_simulator(family, target):
     campaign(family, [target], {"mma": 12, "large": 1}.get(family, 4))
 
 
+@pytest.mark.parametrize("target", MAIN_TARGETS, ids=str)
+@pytest.mark.parametrize("family", ["mixed", "mma"])
+def test_ptxas(family, target):
+    """The first kernel of `test_simulator` again."""
+    campaign(family, [target], 1, assemble=True)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("target", MAIN_TARGETS + OTHER_TARGETS, ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_simulator_at_length(family, target):
-    campaign(family, [target], {"mma": 200, "large": 10}.get(family, 60))
+    campaign(family, [target], {"mma": 200, "large": 10}.get(family, 60), assemble=True)
 
 
 def test_a_seed_always_gives_the_same_kernel():

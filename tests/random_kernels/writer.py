@@ -19,6 +19,7 @@ from tests.random_kernels.arrays import LAYOUTS, place
 SIGNED = ["int8", "int16", "int32", "int64"]
 UNSIGNED = ["uint8", "uint16", "uint32", "uint64"]
 INTEGERS = SIGNED + UNSIGNED
+WORDS = ["int32", "int64", "uint32", "uint64"]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 NUMBERS = INTEGERS + FLOATS + ["float16", "float32", "float32", "int32"]
 RESTRICTED = ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"]
@@ -59,6 +60,8 @@ class Program:
     source: str
     grid: tuple
     arguments: dict  # By name: a buffer, a list of them, or an integer.
+    annotations: dict  # By name, the source of a parameter's annotation if it has one.
+    seed: int  # For the order of warps on the simulator.
 
     def __str__(self):
         notes = [f"grid: {self.grid}"]
@@ -71,8 +74,10 @@ class Program:
         decorator, _, body = self.source.split("\n", 2)
         words = set(re.findall(r"\w+", body))
         arguments = {name: value for name, value in self.arguments.items() if name in words}
-        source = f"{decorator}\ndef kernel({', '.join(arguments)}):\n{body}"
-        return Program(source, self.grid, arguments)
+        notes = self.annotations
+        parameters = (f"{name}: {notes[name]}" if name in notes else name for name in arguments)
+        source = f"{decorator}\ndef kernel({', '.join(parameters)}):\n{body}"
+        return Program(source, self.grid, arguments, notes, self.seed)
 
 
 def group(items):
@@ -85,11 +90,9 @@ class Writer:
     def __init__(self, rng):
         self.rng, self.numbers = rng, np.random.default_rng(rng.getrandbits(32))
         self.lines, self.depth, self.arguments, self.serial = [], 1, {}, itertools.count()
-        self.tiles, self.workspaces = [], []
-        self.in_loop, self.repeats = (
-            False,
-            1,
-        )  # How often the current line runs in a block, at most.
+        self.tiles, self.workspaces, self.annotations = [], [], {}
+        self.repeats = 1  # How often the current line runs in a block, at most.
+        self.annotated = rng.choice([0, 0, 0.3, 1])  # The share of arrays with an annotation.
         self.untidiness = rng.choice([0, 0, 0.2, 0.5, 1])
         self.typical_size = rng.choice([4, 32, 128, 512, 1024, 1024, 4096, 16384])
         self.grid = rng.choice([(1,), (2,), (2,), (3,), (2, 2), (1, 2, 1), (1, 1, 2)])
@@ -125,18 +128,18 @@ class Writer:
     def indented(self, header, counter=None, trips=None):
         """A branch, or with `trips` a loop. The tiles made inside end with it."""
         self.line(header)
-        saved = self.tiles, self.counters, self.in_loop, self.repeats
+        saved = self.tiles, self.counters, self.repeats
         start, outer = len(self.lines), len(self.tiles)
         self.tiles, self.counters = [*self.tiles], self.counters + [counter] * bool(counter)
         if trips is not None:
-            self.in_loop, self.repeats = True, self.repeats * max(trips, 1)
+            self.repeats *= max(trips, 1)
         self.depth += 1
         yield
         self.store_unused(outer)
         if len(self.lines) == start:
             self.line("pass")
         self.depth -= 1
-        self.tiles, self.counters, self.in_loop, self.repeats = saved
+        self.tiles, self.counters, self.repeats = saved
 
     def finish(self):
         self.store_unused(0)
@@ -144,7 +147,9 @@ class Writer:
         hints = [f"{name}={self.choose(*v)}" for name, v in choices.items() if self.chance(0.12)]
         head = [f"@ct.kernel({', '.join(hints)})", "def kernel():"]
         source = "\n".join([*head, *self.lines, ""])
-        return Program(source, self.grid, self.arguments).without_unused_arguments()
+        seed = self.rng.getrandbits(32)
+        program = Program(source, self.grid, self.arguments, self.annotations, seed)
+        return program.without_unused_arguments()
 
     # Arguments
 
@@ -167,7 +172,17 @@ class Writer:
         layout = self.choose(*LAYOUTS) if self.chance(self.untidiness) else "dense"
         buffer = place(self.name("x"), dtype, values, layout, self.rng)
         buffer.tolerance, self.arguments[buffer.name] = tolerance, buffer
+        if self.chance(self.annotated):
+            self.annotations[buffer.name] = f"Annotated[ct.Array, {self.annotation(values.ndim)}]"
         return buffer.name
+
+    def annotation(self, rank):
+        options = ["index_dtype=ct.int64"] * self.chance(0.5)
+        for what in ("shape", "stride"):
+            if self.chance(0.4):
+                axes = self.rng.sample(range(rank), self.rng.randint(min(rank, 1), rank))
+                options.append(f"static_{what}_dims={group(axes)}")
+        return f"ct.ArrayAnnotation({', '.join(options)})"
 
     def extents(self, whole):
         """Extents near `whole`: ragged, or else multiples of 16 where that costs little."""
