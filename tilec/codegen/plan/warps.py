@@ -130,12 +130,13 @@ def choose_warps(survey: Survey, atoms: Collection[Atom | None], words: int) -> 
             warps = max(min(warps, rows // 16), 1)
     else:
         warps = min(max(largest // (32 * _elements_per_thread(survey, largest, words)), 1), 16)
-    while warps < 8 and words > 32 * warps * (MAX_REGISTERS - MARGIN):
-        warps *= 2
-    reason = f"the live tiles take {-(-words // (32 * warps))} registers per thread"
     if hinted := survey.options.num_worker_warps:
         # Too few would give each thread more code than can be compiled in reasonable time.
-        warps, reason = max(hinted, warps // 2), f"num_worker_warps is {hinted}"
+        warps = max(hinted, warps // 2)
+    while warps < 8 and words > 32 * warps * (MAX_REGISTERS - MARGIN):
+        warps *= 2
     warps = min(max(warps, least), most)
+    reason = f"the live tiles take {-(-words // (32 * warps))} registers per thread"
+    reason = f"num_worker_warps is {hinted}, and {reason}" if hinted else reason
     survey.remark(f"{warps} warp{'s' * (warps > 1)}: {reason}")
     return warps
