@@ -166,6 +166,10 @@ def test_atomics_apply_every_update(dtype):
         return sample(dtype, shape, seed) if dtype in WORDS else sample(f32, shape, seed).round()
 
     start, updates = draw((len(names), 3), 1).astype(dtype), draw(24, 2).astype(dtype)
+    if dtype.itemsize == 2 and ct.current_device().name == "sim:sm_50":
+        with pytest.raises(ct.TileUnsupportedFeatureError, match="needs sm_70"):
+            run(kernel, awkward(start), awkward(start), updates)
+        return
     run(kernel, by_index := awkward(start), by_tile := awkward(start), updates, grid=(3,))
     for row, name in zip(start, names, strict=True):
         for update in updates.reshape(-1, 4):
