@@ -1,5 +1,6 @@
 """Kernels as PyTorch ops, against the same functions in plain PyTorch."""
 
+import gc
 import subprocess
 import sys
 
@@ -164,6 +165,10 @@ def train_one_rank(rank, meeting_place):
         model(x[2 * rank : 2 * rank + 2]).mean().backward()
     (torch.sin(x * w) * 1.5).mean().backward()
     assert_close(model.module.w.grad, w.grad)
+    # A model that outlives the group joins gloo's threads while it holds the GIL, and may hang.
+    del model
+    gc.collect()
+    torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 
 
