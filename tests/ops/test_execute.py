@@ -1,5 +1,7 @@
 import itertools
 import math
+import shutil
+from pathlib import Path
 from unittest import mock
 
 import ml_dtypes
@@ -68,6 +70,13 @@ def test_tuning_stores_its_choice_for_later_processes(monkeypatch):
     monkeypatch.setattr(tuner, "_found", {})
     plan_for.cache_clear()
     assert repr(plan_for(call).launches[0].args[3:]) == unlikeliest
+
+
+def test_a_stored_choice_of_format_1_is_still_taken(monkeypatch, tmp_path):
+    shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "cache")
+    monkeypatch.setenv("TILEC_CACHE_DIR", str(tmp_path / "cache"))
+    call = call_for(plan_matmul, (noise(144, 64), noise(64, 112)), tf32=False)
+    assert tuner.stored_choice(call) in call.plan().choices
 
 
 def test_tuning_measures_each_candidate_once():

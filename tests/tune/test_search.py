@@ -1,7 +1,9 @@
 import math
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -105,3 +107,11 @@ def test_the_summary_shows_both_ends():
     ]
     lines = TuningResult(best=times[0], successes=times, failures=[]).summary(top_k=2, bottom_k=1)
     assert [line.split()[-1] for line in lines.splitlines()[2:]] == ["[b]0", "[b]1", "...", "[b]19"]
+
+
+def test_a_stored_timing_of_format_1_is_found_by_another_compiler(stand_in, monkeypatch, tmp_path):
+    shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "cache")
+    monkeypatch.setattr("tilec.runtime.cache.compiler_digest", lambda: "a later release")
+    gpu = stand_in("80")
+    result = search(gpu.array(np.zeros((8, 512), np.float32)), [(512, "C")], quiet=True)
+    assert result.best.mean_us > 0 and not result.best.estimated and not gpu.seen("launch")

@@ -7,7 +7,9 @@ from contextvars import ContextVar
 from tilec.ops.plan import Call, Launch, Plan
 from tilec.runtime import cache
 from tilec.tune import exhaustive_search
-from tilec.version import __version__
+
+# Of a stored choice and of its key. A change to either needs a migration.
+FORMAT = 1
 
 _on = ContextVar("tuning", default=False)
 _found: dict[Call, str] = {}  # This process's results, which hold even with the cache off.
@@ -32,7 +34,7 @@ def is_on() -> bool:
 
 
 def _key(call: Call) -> str:
-    return cache.digest(str(call), __version__)
+    return cache.digest(FORMAT, str(call))
 
 
 def stored_choice(call: Call) -> str | None:

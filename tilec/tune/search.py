@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import track
 
 from tilec.frontend.kernel import kernel as SourceKernel
+from tilec.ir.text import to_text
 from tilec.runtime import cache, devices
 from tilec.runtime.arguments import AnyKernel, Dispatcher
 from tilec.runtime.cuda import driver, streams
@@ -19,7 +20,9 @@ from tilec.runtime.parameters import views_in
 from tilec.runtime.timing import time_runs
 from tilec.tune.estimate import estimate_us
 from tilec.tune.results import Measurement, TuningResult
-from tilec.version import __version__
+
+# Of a stored result and of its key. A change to either, or to the IR's text, needs a migration.
+FORMAT = 1
 
 T = TypeVar("T")
 
@@ -92,15 +95,18 @@ def _measure(request: Request, flush_l2: bool, limit: float) -> dict[str, Any]:
 
 def _key(request: Request, flush_l2: bool) -> str:
     """Estimates and timings have different keys, so one never stands in for the other."""
-    machine: object = ("estimate", __version__)
-    sm = request.device.sm
+    variant, sm = request.variant, request.device.sm
     if request.device.kind == "cuda":
         gpu = driver.context_for(request.call.views, request.stream).gpu
-        machine = (gpu.name, gpu.multiprocessors, driver.version(), flush_l2)
+        # A timing outlives the release that made it, so its key says nothing of the compiler.
+        machine: object = (gpu.name, gpu.multiprocessors, driver.version(), flush_l2)
         sm = devices.target_for(gpu)
+    else:
+        machine = ("estimate", variant.digest(variant.options(sm)))
     sizes = [
         [(view.shape, view.strides) for view in views_in(leaf)] or repr(leaf)
         for leaf in request.call.leaves
     ]
-    variant = request.variant
-    return cache.digest(variant.digest(variant.options(sm)), machine, request.grid, sizes)
+    options = variant.options(sm)
+    hints = (options.opt_level, options.occupancy, options.num_worker_warps)
+    return cache.digest(FORMAT, to_text(variant.ir), hints, machine, request.grid, sizes)
