@@ -75,7 +75,8 @@ def test_tuning_stores_its_choice_for_later_processes(monkeypatch):
 def test_a_stored_choice_of_format_1_is_still_taken(monkeypatch, tmp_path):
     shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "cache")
     monkeypatch.setenv("TILEC_CACHE_DIR", str(tmp_path / "cache"))
-    call = call_for(plan_matmul, (noise(144, 64), noise(64, 112)), tf32=False)
+    with ct.device("sim:sm_90"):
+        call = call_for(plan_matmul, (noise(144, 64), noise(64, 112)), tf32=False)
     assert tuner.stored_choice(call) in call.plan().choices
 
 
