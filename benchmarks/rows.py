@@ -85,8 +85,9 @@ def hint_loads(latency: int | None = None, allow_tma: bool = True) -> None:
 
     hinted = types.ModuleType(ct.__name__)
     vars(hinted).update(vars(ct), load=load, gather=gather)
-    for module in ("tests.workloads", "benchmarks.workloads"):
-        vars(importlib.import_module(module))["ct"] = hinted
+    for name, module in sys.modules.items():
+        if name.startswith(("tests.workloads", "benchmarks.workloads.")):
+            vars(module)["ct"] = hinted
 
 
 def hinted_for_cutile(kernel: Any, settings: Settings) -> Any:

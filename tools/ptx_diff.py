@@ -17,7 +17,7 @@ from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-CORPUS = ("samples", "benchmarks/workloads.py", "tests/random_kernels", "tools/corpus.py")
+CORPUS = ("samples", "benchmarks/workloads", "tests/random_kernels", "tools/corpus.py")
 NUMBERED = re.compile(r"%[a-z]+\d+\b|\$L__\w+")
 
 
