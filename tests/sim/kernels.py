@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tilec.sim import run_ptx
+from tilec.sim import TensorMap, run_ptx
 
 PROLOGUE = """.version 8.4
 .target sm_90a
@@ -40,6 +40,14 @@ def run(body, *args, threads=64, blocks=1, shared=16384, directives="", module="
 
 def words(count=64):
     return np.zeros(count, np.uint32)
+
+
+def map_in_memory(*args, **options):
+    """An array that holds a `TensorMap`. A kernel must acquire it."""
+    padded = np.zeros(192, np.uint8)
+    descriptor = padded[-padded.ctypes.data % 64 :][:128]
+    descriptor[:] = list(bytes(TensorMap(*args, **options)))
+    return descriptor
 
 
 def evaluate(opcode, result, *operands):

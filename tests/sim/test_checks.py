@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.sim.kernels import kernel, run, words
-from tilec.sim import SimError, TensorMap, run_ptx
+from tests.sim.kernels import kernel, map_in_memory, run, words
+from tilec.sim import SimError, run_ptx
 
 STORE = "st.shared.u32 [%mine], %t;"
 LOAD_OTHER_WARP = "xor.b32 %r0, %mine, 128; ld.shared.u32 %r1, [%r0];"
@@ -159,11 +159,8 @@ HAZARDS = {
 
 def run_hazard(body, seed):
     data = words(256)
-    padded = np.zeros(192, np.uint8)
-    descriptor = padded[-padded.ctypes.data % 64 :][:128]
-    descriptor[:] = list(bytes(TensorMap(data, (128,))))
     acquire = "fence.proxy.tensormap::generic.acquire.sys [%arg1], 128;"
-    run(acquire + body, data, descriptor, threads=128, blocks=1, seed=seed)
+    run(acquire + body, data, map_in_memory(data, (128,)), threads=128, blocks=1, seed=seed)
 
 
 @pytest.mark.parametrize("name", HAZARDS)
@@ -252,3 +249,19 @@ def test_register_pool():
     run(body, threads=384, directives=".maxnreg 168")
     with pytest.raises(SimError, match="overdrawn"):
         run(body, threads=384, directives=".maxnreg 160")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_two_warpgroups_take_turns_at_named_barriers(seed):
+    """Each waits at its own barrier, and then arrives at the other's."""
+    body = """shr.u32 %r4, %t, 7; add.u32 %r5, %r4, 1; sub.u32 %r6, 2, %r4; mov.u32 %r7, 0;
+        and.b32 %r8, %mine, 511; setp.eq.u32 %p1, %r4, 1;
+        @%p1 st.shared.u32 [%r8], 0; @%p1 bar.arrive 1, 256;
+        TURN: bar.sync %r5, 256; EARLY
+        ld.shared.u32 %r0, [%r8]; mad.lo.u32 %r0, %r0, 3, %r5; st.shared.u32 [%r8], %r0; LATE
+        add.u32 %r7, %r7, 1; setp.lt.u32 %p0, %r7, 2; @%p0 bra TURN; st.global.u32 [%at0], %r0;"""
+    out, hand_over = words((2, 128)), "bar.arrive %r6, 256;"
+    run(body.replace("EARLY", "").replace("LATE", hand_over), out, threads=256, seed=seed)
+    assert out.tolist() == [[int(turns, 3)] * 128 for turns in ("121", "1212")]
+    with pytest.raises(SimError, match="race in shared"):
+        run(body.replace("EARLY", hand_over).replace("LATE", ""), out, threads=256, seed=seed)

@@ -278,11 +278,12 @@ class StandIn:
             """The driver's maps may be in parameters or in memory, so they are read on use."""
             return decode_map(bytes(sim.TensorMap(*read_map(raw))))
 
-        with mock.patch("tilec.sim.instructions.copies.decode_map", decode):
+        with mock.patch("tilec.sim.instructions.tma.decode_map", decode):
             sim.run_ptx(
                 self._modules[event["module"]],
                 grid=tuple(event["grid"]),
                 block=tuple(event["block"]),
+                cluster=tuple(event["cluster"]),
                 args=list(map(bytes.fromhex, event["params"])),
                 shared_bytes=event["shared"],
                 entry=event["kernel"],

@@ -20,10 +20,11 @@ _PATIENCE = 8  # turns, for batches that change memory and so might yet free one
 
 def run_grid(program: Program, launch: Launch) -> list[int]:
     """Execute every block, and return how many warps went through each basic block."""
-    threads = launch.warps_per_block * WARP
-    memory = launch.shared_bytes + threads * launch.local_bytes
-    per_batch = max(min(BATCH_THREADS // threads, BATCH_MEMORY // max(memory, 1)), 1)
-    total, executed = math.prod(launch.grid), [0] * len(program.blocks)
+    ranks = math.prod(launch.cluster)
+    threads = ranks * launch.warps_per_block * WARP
+    memory = ranks * launch.shared_bytes + threads * launch.local_bytes
+    per_batch = max(min(BATCH_THREADS // threads, BATCH_MEMORY // max(memory, 1)), 1)  # clusters
+    total, executed = math.prod(launch.clusters), [0] * len(program.blocks)
     unstarted = (
         Runner(program, Batch(launch, first, min(per_batch, total - first)), executed)
         for first in range(0, total, per_batch)
@@ -48,7 +49,7 @@ def _schedule(
     while True:
         stuck = all(runner.progress.parked or runner.progress.repeats for runner in running)
         wanted = max(len(running), 1) if stuck else _wanted_by_pollers(running, quiet, still)
-        room = _most_resident(launch) - sum(len(x.progress.live_blocks) for x in running)
+        room = _most_resident(launch) - sum(len(x.progress.live_clusters) for x in running)
         newcomers = list(itertools.islice(unstarted, max(min(wanted, -(-room // per_batch)), 0)))
         running[:0] = newcomers
         if not running:
@@ -70,6 +71,6 @@ def _wanted_by_pollers(running: list[Runner], quiet: int, still: bool) -> int:
 
 
 def _most_resident(launch: Launch) -> int:
-    """More blocks than any GPU runs at once: 256 multiprocessors, each with the largest limits."""
+    """More clusters than any GPU runs at once: 256 multiprocessors with the largest limits."""
     by_memory = 228 * 1024 // max(launch.shared_bytes, 1)
-    return 256 * min(32, 64 // launch.warps_per_block, by_memory)
+    return 256 * min(32, 64 // launch.warps_per_block, by_memory) // math.prod(launch.cluster)

@@ -22,6 +22,7 @@ from tilec.sim.variables import Variables, aligned_zeros
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK, MAX_THREADS = (1024, 1024, 64), 1024
+MAX_CLUSTER = 16  # blocks; more than 8 are not portable
 MAX_SHARED_BYTES = 227 * 1024  # the most that any GPU gives a block
 
 
@@ -35,6 +36,7 @@ def run_ptx(
     check: bool = True,
     seed: int = 0,
     entry: str | None = None,
+    cluster: Sequence[int] | None = None,
     memory: Iterable[Array] = (),
 ) -> Counters:
     """Run a kernel on the CPU, and return what it cost. Any fault raises `SimError`.
@@ -50,12 +52,14 @@ def run_ptx(
         check: Whether to look for races and missing waits. Bounds are always checked.
         seed: 0 runs the warps in step. Any other value shuffles their order.
         entry: The kernel's name, if the module has several.
+        cluster: The shape of a cluster, in blocks, for a kernel with no `.reqnctapercluster`.
         memory: Further arrays that the kernel may reach, through addresses in raw bytes or in
             other arrays.
     """
     program = load_program(ptx, entry)
     grid3, block3 = _shape("grid", grid, MAX_GRID), _shape("block", block, MAX_BLOCK)
     _check_block(program, block3)
+    cluster3 = _cluster_shape(program, cluster, grid3)
     parameters, arrays = _pack_parameters(program, args)
     arrays += [(f"memory[{i}]", array) for i, array in enumerate(memory)]
 
@@ -73,12 +77,14 @@ def run_ptx(
         sm=program.module.sm,
         grid=grid3,
         block=block3,
+        cluster=cluster3,
         dynamic_shared_bytes=shared_bytes,
         shared_bytes=total_shared,
         local_bytes=program.local_bytes,
         max_registers=next(iter(program.kernel.directives.get("maxnreg", ())), None),
         wgmma_registers=program.wgmma_registers,
         registers=registers,
+        shared_addresses=[n for (x, _), n in program.file.addresses.items() if x.space == "shared"],
         parameters=parameters,
         constants=[parameters, *(x for _, x in variables.arrays if not x.flags.writeable)],
         host=HostMemory([("the parameters", parameters), *arrays, *variables.arrays]),
@@ -107,6 +113,24 @@ def _check_block(program: Program, block: Dim3) -> None:
     limit = min(math.prod(directives.get("maxntid", [MAX_THREADS])), MAX_THREADS)
     if math.prod(block) > limit:
         raise SimError(f"the block is {block}, but .maxntid or the hardware allows {limit} threads")
+
+
+def _cluster_shape(program: Program, given: Sequence[int] | None, grid: Dim3) -> Dim3:
+    directives, limits = program.kernel.directives, (MAX_CLUSTER,) * 3
+    required = directives.get("reqnctapercluster")
+    if "explicitcluster" in directives and not (given or required):
+        raise SimError("the kernel has .explicitcluster, but nothing gives the cluster's shape")
+    shape = _shape("cluster", given or required or (1,), limits)
+    if required and _shape("cluster", required, limits) != shape:
+        raise SimError(f"the cluster is {shape}, but the kernel has .reqnctapercluster {required}")
+    most = min(
+        [MAX_CLUSTER if program.module.sm >= 90 else 1, *directives.get("maxclusterrank", ())]
+    )
+    if math.prod(shape) > most:
+        raise SimError(f"the cluster is {shape}, but .maxclusterrank or the target allows {most}")
+    if any(n % size for n, size in zip(grid, shape, strict=True)):
+        raise SimError(f"the grid {grid} counts blocks, and is no multiple of the cluster {shape}")
+    return shape
 
 
 def _pack_parameters(

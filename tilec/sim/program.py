@@ -14,7 +14,7 @@ import numpy as np
 
 from tilec.sim.errors import SimError, Site
 from tilec.sim.instructions.control import RETURN_LABEL, exit_threads
-from tilec.sim.instructions.decoding import RULES, Instruction, Together
+from tilec.sim.instructions.decoding import Instruction, Together, find_rule
 from tilec.sim.instructions.names import UNDEFINED, RegisterFile, Scope, Symbol, Target
 from tilec.sim.instructions.printing import call_parts
 from tilec.sim.lanes import WARP, Array
@@ -170,9 +170,7 @@ class _Decoder:
         if ins.name == "call" and call_parts(ins.texts)[1] in self.module.functions:
             self._inline(ins, callers)
             return
-        if ins.name not in RULES:
-            raise ins.unknown()
-        step = RULES[ins.name](ins)
+        step = find_rule(ins)(ins)
         ins.finish()
         if ins.members is not None:  # its mask is read before the run starts
             self._end_run()

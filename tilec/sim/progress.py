@@ -9,6 +9,8 @@ in an earlier state is
 
 Blocks that both read and change memory have no such proof. For them, `repeats` counts the pauses
 in a row at which the whole batch, with the sum of its own changes to memory, was as once before.
+
+The blocks of a cluster can free each other, so they count as one here.
 """
 
 import numpy as np
@@ -22,21 +24,22 @@ _MOST_STATES = 1 << 18  # with more, all are forgotten, so that a long run does 
 class Progress:
     def __init__(self, batch: Batch):
         self.batch, self.host = batch, batch.launch.host
+        self._count = batch.blocks.clusters
         self.endless: int | None = None  # such a block
         self.repeats = 0
         self._reads = self._digest = 0  # the batch's own share of the host's two counts
         self._before = 0, 0
-        self._parked_at = np.full(batch.blocks, -1)  # the host's `changes`, by block
+        self._parked_at = np.full(self._count, -1)  # the host's `changes`, by block
         self._block_states: dict[int, tuple[int, int]] = {}  # to the reads and changes by then
         self._batch_states: set[int] = set()
 
     @property
-    def live_blocks(self) -> Array:
-        return self.batch.threads.live.ballots.reshape(self.batch.blocks, -1).any(1).nonzero()[0]
+    def live_clusters(self) -> Array:
+        return self.batch.threads.live.ballots.reshape(self._count, -1).any(1).nonzero()[0]
 
     @property
     def parked(self) -> bool:
-        return bool((self._parked_at[self.live_blocks] == self.host.changes).all())
+        return bool((self._parked_at[self.live_clusters] == self.host.changes).all())
 
     def start_turn(self) -> None:
         self._before = self.host.reads, self.host.digest
@@ -51,7 +54,7 @@ class Progress:
             self._batch_states.clear()
 
         places = self._places()
-        states, looping = self._states(places), (places.reshape(self.batch.blocks, -1) >= 0).any(1)
+        states, looping = self._states(places), (places.reshape(self._count, -1) >= 0).any(1)
         for block, state in states.items():
             reads, changes = self._block_states.get(state, (None, None))
             self._block_states[state] = self._reads, host.changes
@@ -67,13 +70,13 @@ class Progress:
         batch = self.batch
         uniform = hash(tuple(x.tobytes() if len(x) == 1 else b"" for x in batch.registers))
         arrays = [x for x in batch.registers if len(x) > 1]
-        arrays += [places, batch.shared.bytes, batch.local.bytes]
+        arrays += [places, batch.shared.bytes, batch.local.bytes, batch.cluster_barrier.arrived]
         for barrier in batch.mbarriers.values():
             arrays += [barrier.phase & 1, barrier.pending, barrier.bytes]
         rows = np.hstack(
-            [np.ascontiguousarray(x).view(np.uint8).reshape(batch.blocks, -1) for x in arrays]
+            [np.ascontiguousarray(x).view(np.uint8).reshape(self._count, -1) for x in arrays]
         )
-        return {int(b): hash((int(b), uniform, rows[b].tobytes())) for b in self.live_blocks}
+        return {int(b): hash((int(b), uniform, rows[b].tobytes())) for b in self.live_clusters}
 
     def _places(self) -> Array:
         """For each thread, the basic block that it runs next, or a negative code if it cannot."""

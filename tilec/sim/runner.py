@@ -44,7 +44,7 @@ class Runner:
             if threads.live:
                 self._pause()
             elif batch.clocks and batch.global_.races:
-                batch.clocks.check_loads_awaited()
+                batch.clocks.check_nothing_owed()
                 batch.global_.races.check()
         except SimError as error:
             raise error.at(batch.site) from None
@@ -93,7 +93,7 @@ class Runner:
         if number in threads.converging:
             lanes |= threads.converging.pop(number)
         if meeting.together == Together.WARPGROUP:
-            if batch.warps_per_block % 4:
+            if batch.blocks.warps % 4:
                 raise SimError("wgmma needs a block of whole warpgroups")
             missing = (~lanes.ballots).reshape(-1, 4).any(1).repeat(4 * WARP)
         elif lanes.whole_warps and meeting.members is None:
@@ -172,7 +172,7 @@ class Runner:
         sites = (
             site
             for number, lanes in self._last_trail
-            if lanes.ballots.reshape(self.batch.blocks, -1)[blocks].any()
+            if lanes.ballots.reshape(self.batch.blocks.clusters, -1)[blocks].any()
             for site in self.blocks[number].sites[-1:]
         )
         return max(sites, key=lambda site: site.line, default=None)

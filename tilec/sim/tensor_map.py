@@ -4,15 +4,19 @@ The hardware's 128 bytes are opaque, so the simulator has its own encoding, whic
 facts and obeys the limits of `cuTensorMapEncodeTiled`.
 """
 
+import math
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from tilec.sim.errors import SimError
 from tilec.sim.lanes import Array
 
 MAP_BYTES = 128
 MAX_RANK = 5
+UNIT = 16  # TMA moves whole 16-byte units
 _MAGIC = b"tensrmap"
 _LAYOUT = struct.Struct("<8sQ3H2x5Q5Q5H14x")
 
@@ -26,6 +30,29 @@ class Tensor(NamedTuple):
     extents: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
+
+    @property
+    def box_bytes(self) -> int:
+        return math.prod(self.box) * self.itemsize
+
+    def units(self, corners: Array) -> tuple[Array, Array]:
+        """By box and unit: the address, and how many of its bytes are inside the array."""
+        if (corners[0] * self.itemsize % UNIT).any():
+            raise SimError("a TMA box must start at a multiple of 16 bytes in its row")
+        if self.box[0] * self.itemsize < self.swizzle:
+            raise SimError(
+                "a box narrower than its swizzle is not supported: no case fixes its layout"
+            )
+        column = corners[0, :, None] * self.itemsize
+        column = column + np.arange(0, self.box[0] * self.itemsize, UNIT)
+        used = np.clip(self.extents[0] * self.itemsize - column, 0, UNIT) * (column >= 0)
+        address = self.address + column
+        for axis in range(1, len(self.box)):
+            index = (corners[axis, :, None] + np.arange(self.box[axis]))[:, :, None]
+            inside = (index >= 0) & (index < self.extents[axis])
+            address = (index * self.strides[axis] + address[:, None]).reshape(len(index), -1)
+            used = (inside * used[:, None]).reshape(len(index), -1)
+        return address, used
 
 
 class TensorMap:

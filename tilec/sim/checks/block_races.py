@@ -6,7 +6,8 @@ is replayed to see whether the later one had heard of the earlier access, by thi
 
     access, release fence, strong write of a flag -> strong read of the flag, acquire fence, access
 
-A block counts as one agent here: what one of its threads has done or heard, all have.
+A block counts as one agent here: what one of its threads has done or heard, all have. If the
+kernel has clusters, then a whole cluster is what this file calls a block.
 """
 
 import enum
@@ -20,7 +21,7 @@ from tilec.sim.checks.access_log import ENTRY_COST, LOG_LIMIT, Cells, Pieces, Re
 from tilec.sim.errors import SimError, Site
 from tilec.sim.lanes import Array
 
-WIDE_SCOPES = ("gpu", "sys")  # with no clusters, any other reaches only the block itself
+WIDE_SCOPES = ("gpu", "sys")
 
 
 class _Entry(NamedTuple):
@@ -48,9 +49,9 @@ class _Event(NamedTuple):
 
 
 class BlockRaces(RegionLogs):
-    def __init__(self, grid: Sequence[int], threads_per_block: int):
+    def __init__(self, grid: Sequence[int], threads_per_block: int, noun: str):
         super().__init__()
-        self.grid, self.threads_per_block = grid, threads_per_block
+        self.grid, self.threads_per_block, self.noun = grid, threads_per_block, noun
         self._time = 0
         self._events: list[_Event] = []
         self._event_size = 0
@@ -108,9 +109,9 @@ class BlockRaces(RegionLogs):
             tuple(map(int, np.unravel_index(block, self.grid, order="F"))) for block in blocks
         )
         return SimError(
-            f"race between blocks: {other.site} in block {later} "
+            f"race between blocks: {other.site} in {self.noun} {later} "
             f"{'writes' if other.writes else 'reads'} address {address:#x}, unordered with the "
-            f"{'write' if one.writes else 'read'} by {one.site} in block {earlier}; "
+            f"{'write' if one.writes else 'read'} by {one.site} in {self.noun} {earlier}; "
             "both must be atomic, or have a release and an acquire between them, at device scope"
         ).at(other.site)
 

@@ -1,10 +1,11 @@
 """Vector clocks: which earlier accesses each warp is ordered after.
 
 Asynchronous work is done at issue, so a missing wait leaves the numbers right, and only these
-clocks reveal it. An *agent* is whatever accesses memory within a block: a warp, one of a warp's
-asynchronous queues, or the TMA loads that signal one mbarrier. An access gets a *stamp*, the
-batch's time plus the lane. It is ordered before a warp if its stamp is at most that warp's clock
-for its agent. A warp's clock for itself is the last time that its lanes synchronised.
+clocks reveal it. An *agent* is whatever accesses memory within a cluster, which is one block unless
+the kernel says otherwise: a warp, one of a warp's asynchronous queues, or the TMA loads that signal
+one mbarrier. An access gets a *stamp*, the batch's time plus the lane.
+It is ordered before a warp if its stamp is at most that warp's clock for its agent. A warp's clock
+for itself is the last time that its lanes synchronised.
 
 Every clock has two planes. `ORDERED` is as above. `FENCED` counts only what has also passed a
 `fence.proxy.async` on its way, which TMA and wgmma need before they see an ordinary write.
@@ -13,9 +14,11 @@ Every clock has two planes. `ORDERED` is as above. `FENCED` counts only what has
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 
+from tilec.sim.blocks import Blocks
 from tilec.sim.errors import SimError, Site
 from tilec.sim.lanes import WARP, Array, Lanes
 
@@ -23,16 +26,30 @@ ORDERED, FENCED = 0, 1
 THREADS, CP_ASYNC, WGMMA = "threads", "cp.async", "wgmma"
 BULK_READ, BULK_WRITE = "TMA store's read", "TMA store's write"
 MAX_GROUPS = 64  # the most that a `wait_group` may leave pending
+AT_FENCE = "at fence"  # the table of what each warp had to release at its last fence
 _FLAG_BUCKETS = 17
 
 
+class Signal(NamedTuple):
+    """How an arrival passes on what its warp knows."""
+
+    release: bool = True  # or it is relaxed, and passes on only what a fence has released
+    wide: bool = False  # its scope is the cluster, or more
+    shift: int | None = 0  # of the block that it goes to; None for every block of the cluster
+
+
+RELEASE = Signal()
+
+
 class Clocks:
-    def __init__(self, blocks: int, warps_per_block: int):
-        self.blocks, self.warps_per_block = blocks, warps_per_block
-        self.warp_count = blocks * warps_per_block
+    def __init__(self, blocks: Blocks):
+        self.blocks, self.team = blocks, blocks.cluster_warps
+        self.warp_count = blocks.total * blocks.warps
         self.sites = [Site(0, "launch")]  # the instruction behind each time
         self.now = WARP - 1  # the last stamp handed out
-        self.width = warps_per_block
+        self._latest = 0  # the stamp of lane 0 in the last access
+        self.width = self.team
+        self.owners = np.arange(self.team)  # each agent's warp in its cluster; -1 if it has none
         self.columns: dict[Hashable, int] = {THREADS: 0}
         self._tables: dict[Hashable, Array] = {}
         self.known = self.table(THREADS, self.warp_count)
@@ -42,9 +59,14 @@ class Clocks:
 
     def tick(self, site: Site) -> int:
         """Start an access, and return the stamp of its lane 0."""
+        self.mark(site)
+        self._latest = self.now - (WARP - 1)
+        return self._latest
+
+    def mark(self, site: Site) -> None:
+        """Give a time of its own to something that is no access."""
         self.sites.append(site)
         self.now += WARP
-        return self.now - (WARP - 1)
 
     def site_of(self, stamp: int) -> Site:
         return self.sites[stamp // WARP]
@@ -55,24 +77,30 @@ class Clocks:
             self._tables[name] = np.zeros((rows, 2, self.width), np.int64)
         return self._tables[name]
 
-    def column(self, kind: Hashable, count: int | None = None) -> int:
-        """The first of a kind's agents, of which there is one per warp unless `count` says."""
+    def column(self, kind: Hashable) -> int:
+        """The first of a kind's agents. A name has one per warp, and an mbarrier one per block."""
         if kind not in self.columns:
             self.columns[kind] = self.width
-            self.width += count or self.warps_per_block
+            by_warp = isinstance(kind, str)
+            owners = np.arange(self.team) if by_warp else np.full(self.blocks.per_cluster, -1)
+            self.owners = np.concatenate([self.owners, owners])
+            self.width = len(self.owners)
             for name, old in self._tables.items():
                 self._tables[name] = np.zeros((len(old), 2, self.width), np.int64)
                 self._tables[name][:, :, : old.shape[2]] = old
             self.known, self._snapshot = self._tables[THREADS], None
         return self.columns[kind]
 
-    def agents(self, kind: str, warps: Array) -> Array:
-        return self.column(kind) + warps % self.warps_per_block
+    def agents(self, kind: Hashable, warps: Array, shift: int = 0) -> Array:
+        """Who acts for each warp. `shift` says which block's mbarrier is meant."""
+        if isinstance(kind, str):
+            return self.column(kind) + warps % self.team
+        return self.column(kind) + self.blocks.of(warps, shift) % self.blocks.per_cluster
 
     def describe(self, agent: int) -> tuple[Hashable, str]:
         """An agent's kind, and its name in a message."""
         kind, first = [entry for entry in self.columns.items() if entry[1] <= agent][-1]
-        return kind, f"warp {agent - first}" if isinstance(kind, str) else "the TMA unit"
+        return kind, self.blocks.name(agent - first) if isinstance(kind, str) else "the TMA unit"
 
     def snapshot(self) -> Array:
         """The warps' `ORDERED` clocks as they are now, for a check that is made later."""
@@ -88,7 +116,7 @@ class Clocks:
         """The lanes of each warp meet, as at `bar.warp.sync`."""
         if self._last_sync != (lanes, self.now):
             self._last_sync, self._snapshot = (lanes, self.now), None
-            self.known[lanes.warps, ORDERED, lanes.warps % self.warps_per_block] = self.now
+            self.known[lanes.warps, ORDERED, lanes.warps % self.team] = self.now
             if CP_ASYNC in self.columns:
                 agents = self.agents(CP_ASYNC, lanes.warps)
                 self.known[lanes.warps, ORDERED, agents] = self.completed(CP_ASYNC, lanes.warps)
@@ -97,37 +125,64 @@ class Clocks:
         """What each warp passes on when it signals: all it knows, and all it has done."""
         rows, queue = np.arange(len(warps)), self.agents(also, warps) if also else None
         clocks = self.known[warps]
-        clocks[rows, ORDERED, warps % self.warps_per_block] = self.now
+        clocks[rows, ORDERED, warps % self.team] = self.now
         if CP_ASYNC in self.columns:
             clocks[rows, ORDERED, self.agents(CP_ASYNC, warps)] = self.completed(CP_ASYNC, warps)
         if queue is not None:
             clocks[rows, ORDERED, queue] = self.now
         return clocks
 
-    def release_to(
-        self, name: Hashable, warps: Array, also: str | None = None, by: Lanes | None = None
-    ) -> None:
-        """Merge the warps' releases into a table with one row per block.
+    def signal(
+        self, warps: Array, how: Signal, also: str | None = None, by: Lanes | None = None
+    ) -> Array:
+        """What each warp's arrival carries.
 
         If only the lanes `by` signal, the latest access of those above them is left out.
         """
+        if not how.release:
+            return self.table(AT_FENCE, self.warp_count)[warps]
         released = self.release(warps, also)
         if by and not by.whole_warps:
-            own = warps % self.warps_per_block
+            own = warps % self.team
             top_lane = np.frexp(by.ballots[warps])[1] - 1
-            reached = np.maximum(self.now - (WARP - 1) + top_lane, self.known[warps, ORDERED, own])
+            reached = np.maximum(self._latest + top_lane, self.known[warps, ORDERED, own])
             released[np.arange(len(warps)), ORDERED, own] = reached
+        return released
+
+    def release_to(
+        self,
+        name: Hashable,
+        warps: Array,
+        how: Signal = RELEASE,
+        also: str | None = None,
+        by: Lanes | None = None,
+    ) -> None:
+        """Merge the warps' signals into a table with one row per block."""
+        blocks, released = self.blocks, self.signal(warps, how, also, by)
         clocks = np.zeros_like(self.known)
         clocks[warps] = released
-        table = self.table(name, self.blocks)
-        np.maximum(table, clocks.reshape(self.blocks, -1, 2, self.width).max(1), out=table)
+        table = self.table(name, blocks.total).reshape(blocks.clusters, -1, 2, self.width)
+        merged = clocks.reshape(*table.shape[:2], -1, 2, self.width).max(2)
+        if how.shift is None:
+            merged = merged.max(1, keepdims=True)
+        elif how.shift:
+            merged = np.roll(merged, how.shift, 1)
+        np.maximum(table, merged, out=table)
 
     def acquire(self, warps: Array, clocks: Array) -> None:
         self.known[warps] = np.maximum(self.known[warps], clocks)
         self._snapshot = None
 
     def acquire_from(self, name: Hashable, warps: Array) -> None:
-        self.acquire(warps, self.table(name, self.blocks)[warps // self.warps_per_block])
+        self.acquire(warps, self.table(name, self.blocks.total)[warps // self.blocks.warps])
+
+    def acquire_wide(self, warps: Array) -> None:
+        """Finish an acquire at cluster scope. With one block, that adds nothing."""
+
+    def knows_of_init(self, warps: Array, initialiser: Array, stamp: Array) -> Array:
+        """Whether each warp is ordered after the `mbarrier.init` by a warp of its cluster."""
+        ordered = stamp <= self.known[warps, ORDERED, initialiser]
+        return ordered | (warps % self.team == initialiser)
 
     def fence_proxy(self, warps: Array) -> None:
         self.known[warps, FENCED] = self.release(warps)[:, ORDERED]
@@ -170,32 +225,45 @@ class Clocks:
                     "commit it and await it with cp.async.bulk.wait_group"
                 )
 
-    def check_loads_awaited(self) -> None:
-        """A block's shared memory passes to another when it ends, so no TMA load may be late."""
-        for kind, column in self.columns.items():
-            if not isinstance(kind, str):
-                issued = self.table(kind, self.blocks)[:, ORDERED, column]
-                awaited = self.known[:, ORDERED, column].reshape(self.blocks, -1).max(1)
-                if len(late := issued[issued > awaited]):
-                    site = self.site_of(late[0])
-                    message = f"the block ends while {site} may still write shared memory"
-                    raise SimError(f"{message}; it needs {remedy(kind)}").at(site)
+    def owe(self, blocks: Array, agents: Array) -> None:
+        """These blocks may not end before what the agents have done so far is over."""
+        self.table("owed", self.blocks.total)[blocks, ORDERED, agents] = self.now
+
+    def check_nothing_owed(self) -> None:
+        """A block's shared memory passes to another when it ends, so nothing may reach it late."""
+        if "owed" not in self._tables:
+            return
+        owed = self._tables["owed"][:, ORDERED]
+        late = owed > self.known[:, ORDERED].reshape(self.blocks.total, -1, self.width).max(1)
+        if late.any():
+            agent = late.any(0).nonzero()[0][-1]
+            block = late[:, agent].argmax()
+            site, (kind, who) = self.site_of(owed[block, agent]), self.describe(agent)
+            message = f"the block ends while {site} may still write shared memory"
+            if isinstance(kind, str):
+                raise SimError(
+                    f"the block of rank {block % self.blocks.per_cluster} exits while {site} in "
+                    f"{who} may still reach it; it needs a cluster barrier before its end"
+                ).at(site)
+            raise SimError(f"{message}; it needs {remedy(kind)}").at(site)
 
     # Flags in memory. A strong write publishes what its warp knew at its last fence, and a strong
     # read observes that, to take effect at the next fence. Addresses that share a bucket count as
     # one flag, which can hide a race but never invent one.
 
-    def fence(self, warps: Array, acquire: bool = True, release: bool = True) -> None:
+    def fence(self, warps: Array, acquire: bool, release: bool, wide: bool) -> None:
         if acquire:
             self.acquire(warps, self.table("observed", self.warp_count)[warps])
+            if wide:
+                self.acquire_wide(warps)
         if release:
-            self.table("at fence", self.warp_count)[warps] = self.release(warps)
+            self.table(AT_FENCE, self.warp_count)[warps] = self.signal(warps, Signal(wide=wide))
 
     def publish(self, lanes: Lanes, address: Array) -> None:
-        if "at fence" in self._tables:
+        if AT_FENCE in self._tables:
             warps, flags = self._flags(lanes, address)
-            table = self.table("flags", self.blocks * _FLAG_BUCKETS)
-            np.maximum.at(table, flags, self._tables["at fence"][warps])
+            table = self.table("flags", self.blocks.clusters * _FLAG_BUCKETS)
+            np.maximum.at(table, flags, self._tables[AT_FENCE][warps])
 
     def observe(self, lanes: Lanes, address: Array) -> None:
         if "flags" in self._tables:
@@ -206,7 +274,7 @@ class Clocks:
     def _flags(self, lanes: Lanes, address: Array) -> tuple[Array, Array]:
         pairs = np.unique(lanes.warp * _FLAG_BUCKETS + address % _FLAG_BUCKETS)
         warps, bucket = np.divmod(pairs, _FLAG_BUCKETS)
-        return warps, warps // self.warps_per_block * _FLAG_BUCKETS + bucket
+        return warps, warps // self.team * _FLAG_BUCKETS + bucket
 
 
 class _Queue:

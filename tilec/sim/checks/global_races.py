@@ -1,7 +1,7 @@
-"""Races in global memory between the threads of one block.
+"""Races in global memory between the threads of one block, or of one cluster.
 
 Accesses are logged with the clocks of their time, and compared when the batch ends or the log is
-full. They also go on to the check between blocks.
+full. They also go on to the check between clusters.
 """
 
 from collections.abc import Hashable
@@ -21,28 +21,32 @@ class _Entry(NamedTuple):
     stamp: int
     clocks: Array
     kind: Hashable
+    shift: int
 
 
 class GlobalRaces(RegionLogs):
-    def __init__(self, clocks: Clocks, blocks: BlockRaces | None, first_block: int):
+    def __init__(self, clocks: Clocks, blocks: BlockRaces | None, first_cluster: int):
         super().__init__()
-        self.clocks, self.blocks, self.first_block = clocks, blocks, first_block
+        self.clocks, self.blocks, self.first_cluster = clocks, blocks, first_cluster
 
-    def record(self, region: int, pieces: Pieces, kind: Hashable = THREADS) -> None:
-        """Log pieces at offsets from the address `region`."""
+    def record(self, region: int, pieces: Pieces, kind: Hashable = THREADS, shift: int = 0) -> None:
+        """Log pieces at offsets from the address `region`. `shift` is that of an mbarrier."""
         if self.blocks:
-            self.blocks.record(region, self.first_block, pieces)
+            self.blocks.record(region, self.first_cluster, pieces)
         self.clocks.column(kind)
         stamp, known = self.clocks.tick(pieces.site), self.clocks.snapshot()
         log = self._logs[region]
         if not log or log[-1].clocks is not known:
             self._sizes[region] += known.size // 4
-        self._append(region, _Entry(pieces, stamp, known, kind))
+        self._append(region, _Entry(pieces, stamp, known, kind, shift))
         if self._sizes[region] > LOG_LIMIT:
             self._check_region(region)
 
     def _compare(self, region: int, log: list[_Entry]) -> None:
-        _Comparison(self.clocks, region, log).check()
+        comparison, blocks = _Comparison(self.clocks, region, log), self.clocks.blocks
+        comparison.check(blocks.warps, weak=(None,))
+        if blocks.per_cluster > 1:
+            comparison.check(blocks.cluster_warps, weak=(None, "cta"))
 
 
 class _Comparison:
@@ -51,10 +55,14 @@ class _Comparison:
         self.cells = Cells([entry.pieces for entry in log])
         self.warp = self.cells.thread >> 5
 
-    def check(self) -> None:
+    def check(self, team: int, weak: tuple[str | None, ...]) -> None:
+        """Compare within each `team` of warps, for which the scopes `weak` are too narrow."""
         cells, clocks, log = self.cells, self.clocks, self.log
-        key = ((self.warp // clocks.warps_per_block) << 48) + cells.offset
-        first, second = cells.conflicts(key, [e.pieces.site.scope is not None for e in log])
+        key = ((self.warp // team) << 48) + cells.offset
+        first, second = cells.conflicts(key, [e.pieces.site.scope not in weak for e in log])
+        if team > clocks.blocks.warps:
+            apart = clocks.blocks.of(self.warp[first]) != clocks.blocks.of(self.warp[second])
+            first, second = first[apart], second[apart]
         if not len(first):
             return
         stale = cells.of_entries([".nc." in e.pieces.site.opcode for e in log], second)
@@ -65,7 +73,11 @@ class _Comparison:
         columns, writes = [clocks.columns[e.kind] for e in log], [e.pieces.writes for e in log]
         column = cells.of_entries(columns, first)
         per_warp = cells.of_entries([isinstance(e.kind, str) for e in log], first)
-        agent = column + self.warp[first] % clocks.warps_per_block * per_warp
+        rank = clocks.blocks.rank(self.warp[first]) + cells.of_entries(
+            [e.shift for e in log], first
+        )
+        place = np.where(per_warp, self.warp[first] % clocks.team, rank % clocks.blocks.per_cluster)
+        agent = column + place
         same_kind = column == cells.of_entries(columns, second)
         # Of two stores by one warp either may win, as a scatter with equal indices expects.
         both_write = cells.of_entries(writes, first) & cells.of_entries(writes, second)
@@ -96,11 +108,13 @@ class _Comparison:
         kind, who = self.clocks.describe(agent)
         if kind == THREADS and self.warp[first] == self.warp[second]:
             who = f"lane {self.cells.thread[first] % WARP} of the same warp"
+        blocks, missing = self.clocks.blocks, remedy(kind)
+        if blocks.of(self.warp[first]) != blocks.of(self.warp[second]):
+            missing = missing.replace("a barrier", "a release and an acquire at cluster scope")
         return SimError(
-            f"race in global memory: {other.site} in warp "
-            f"{self.warp[second] % self.clocks.warps_per_block} "
+            f"race in global memory: {other.site} in {blocks.name(self.warp[second])} "
             f"{'writes' if other.writes else 'reads'} address "
             f"{self.region + int(self.cells.offset[second]):#x}, unordered with the "
             f"{'write' if one.writes else 'read'} by {one.site} in {who}; "
-            f"it needs {remedy(kind)} between them"
+            f"it needs {missing} between them"
         ).at(other.site)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilec.sim.checks.clocks import CP_ASYNC, FENCED, ORDERED, THREADS, Clocks, remedy
+from tilec.sim.checks.cluster_clocks import ClusterClocks
 from tilec.sim.errors import SimError, Site
 from tilec.sim.lanes import WARP, Array
 
@@ -24,54 +25,77 @@ class Access(NamedTuple):
     size: int
     kind: Hashable = THREADS
     async_proxy: bool = False
+    signals: int = 0  # the shift of the block whose mbarrier `kind` is
 
 
 class SharedRaces:
     def __init__(self, clocks: Clocks, block_bytes: int):
         self.clocks, self.block_bytes = clocks, block_bytes
         self.cell_bytes = 16
-        cells = clocks.blocks * block_bytes // self.cell_bytes
+        cells = clocks.blocks.total * block_bytes // self.cell_bytes
         self.written: Array = np.zeros(cells, np.int64)
         self.writer: Array = np.zeros(cells, np.int16)
-        self.reads: dict[Hashable, Array] = {}  # by kind: a stamp per warp of a block and cell
+        # By kind, and the shift from the reader to the cell: a stamp per warp of a block and cell.
+        self.reads: dict[tuple[Hashable, int], Array] = {}
 
     def read(self, access: Access) -> None:
         piece, cells = self._locate(access)
+        parts = self._by_shift(access)
         written = self._check_last_write(access, piece, cells, "reads")
         if np.count_nonzero(written) < written.size:
             row = int((written == 0).any(1).argmax())
             raise SimError(f"{self._subject(access, row, 'reads')}, which nothing has written")
-        warps = self.clocks.warps_per_block
-        if access.kind not in self.reads:
-            self.clocks.column(access.kind)
-            self.reads[access.kind] = np.zeros((warps, len(self.written)), np.int64)
+        warps, stamp = self.clocks.blocks.warps, self.clocks.tick(access.site) + access.lane
         rows = access.warp % warps * (len(self.written) // cells) + piece
-        _fill(self.reads[access.kind], rows, cells, self.clocks.tick(access.site) + access.lane)
+        for shift, part in parts:
+            if (access.kind, shift) not in self.reads:
+                self.clocks.column(access.kind)
+                self.reads[access.kind, shift] = np.zeros((warps, len(self.written)), np.int64)
+            _fill(self.reads[access.kind, shift], rows[part], cells, stamp[part])
 
     def write(self, access: Access, unchanged: Callable[[], Array] | None = None) -> None:
         """`unchanged` says which pieces get the value that they hold already."""
-        clocks, warps = self.clocks, self.clocks.warps_per_block
-        first = clocks.column(access.kind)
+        clocks, blocks = self.clocks, self.clocks.blocks
+        agents = clocks.agents(access.kind, access.warp, access.signals)
         piece, cells = self._locate(access)
+        self._by_shift(access)
         self._check_last_write(access, piece, cells, "writes", unchanged)
-        for kind, stamps in self.reads.items():
-            column = clocks.columns[kind]
-            read = stamps.reshape(warps, -1, cells).take(piece, axis=1)
-            known = clocks.known[:, ORDERED, column : column + warps].T.take(access.warp, axis=1)
-            unordered = read > known[:, :, None]
+        for (kind, shift), stamps in self.reads.items():
+            read = stamps.reshape(blocks.warps, -1, cells).take(piece, axis=1)
+            # A row for each warp of the cluster, and each block that the readers may be in.
+            known = clocks.known[:, ORDERED, clocks.columns[kind] :][:, : clocks.team]
+            rank, rows = np.zeros_like(piece), access.warp
+            if blocks.per_cluster > 1:
+                rank = (access.offset // self.block_bytes - shift) % blocks.per_cluster
+                rows = rows * blocks.per_cluster + rank
+            unordered = read > known.reshape(-1, blocks.warps).T.take(rows, axis=1)[:, :, None]
             if unordered.any():
                 reader, row, _ = unordered.nonzero()
-                self._judge(access, "writes", row, read[unordered], column + reader, "read")
-        agents = first + access.warp % warps * isinstance(access.kind, str)
+                readers = clocks.columns[kind] + rank[row] * blocks.warps + reader
+                self._judge(access, "writes", row, read[unordered], readers, "read")
         _fill(self.written, piece, cells, clocks.tick(access.site) + access.lane)
         _fill(self.writer, piece, cells, agents.astype(np.int16))
+        if not isinstance(access.kind, str):
+            clocks.owe(access.offset // self.block_bytes, agents)
+
+    def _by_shift(self, access: Access) -> list[tuple[int, Array | slice]]:
+        """Group the pieces by the block that they are in, and note those in other blocks."""
+        clocks, blocks = self.clocks, self.clocks.blocks
+        if not isinstance(clocks, ClusterClocks):
+            return [(0, slice(None))]
+        shifts = (access.offset // self.block_bytes - blocks.of(access.warp)) % blocks.per_cluster
+        parts = [(int(shift), shifts == shift) for shift in np.bincount(shifts).nonzero()[0]]
+        for shift, part in parts:
+            if shift:
+                clocks.touch(access.site, np.bincount(access.warp[part]).nonzero()[0], shift)
+        return parts
 
     def _locate(self, access: Access) -> tuple[Array, int]:
         """Each piece's number, and the cells in a piece."""
         if access.size < self.cell_bytes:
             parts, self.cell_bytes = self.cell_bytes // access.size, access.size
             self.written, self.writer = _split(self.written, parts), _split(self.writer, parts)
-            self.reads = {kind: _split(stamps, parts) for kind, stamps in self.reads.items()}
+            self.reads = {key: _split(stamps, parts) for key, stamps in self.reads.items()}
         return access.offset >> (access.size.bit_length() - 1), access.size // self.cell_bytes
 
     def _check_last_write(
@@ -87,6 +111,8 @@ class SharedRaces:
         plane = FENCED if access.async_proxy else ORDERED
         clock = (access.warp * 2 + plane) * self.clocks.width
         unordered = written > self.clocks.known.take(clock[:, None] + writer)
+        if isinstance(self.clocks, ClusterClocks) and not access.async_proxy:
+            unordered |= written > self.clocks.seen(access.warp[:, None], writer)
         if unordered.any():
             row, stamp = unordered.nonzero()[0], written[unordered]
             self._judge(access, verb, row, stamp, writer[unordered], "write", unchanged)
@@ -104,7 +130,7 @@ class SharedRaces:
     ) -> None:
         """Raise for the first unordered pair of accesses that has no excuse."""
         clocks, warp = self.clocks, access.warp[row]
-        own_warp = agent == warp % clocks.warps_per_block
+        own_warp = agent == warp % clocks.team
         if CP_ASYNC in clocks.columns:
             awaited = stamp <= clocks.completed(CP_ASYNC, warp)
             own_warp |= awaited & (agent == clocks.agents(CP_ASYNC, warp))
@@ -113,11 +139,13 @@ class SharedRaces:
         guilty = ~own_thread | needs_fence
         if not guilty.any():
             return
+        owner = clocks.owners[agent]
+        foreign = (owner >= 0) & (clocks.blocks.rank(owner) != clocks.blocks.rank(warp))
         for time in np.unique(stamp[guilty] // WARP):
             site = clocks.sites[time]
-            if site.scope and access.site.scope:
-                continue
             pairs = guilty & (stamp // WARP == time)
+            if site.scope and access.site.scope:
+                pairs &= foreign & ("cta" in (site.scope, access.site.scope))
             if site is access.site and unchanged:
                 pairs &= ~unchanged()[row]
             if not pairs.any():
@@ -125,8 +153,13 @@ class SharedRaces:
             i = int(pairs.argmax())
             kind, who = clocks.describe(int(agent[i]))
             missing = remedy(kind)
-            if own_thread[i] or stamp[i] <= clocks.known[warp[i], ORDERED, agent[i]]:
+            ordered = stamp[i] <= clocks.known[warp[i], ORDERED, agent[i]]
+            if foreign[i] and ordered and not access.async_proxy:
+                missing = "a release and an acquire at cluster scope"
+            elif own_thread[i] or ordered:
                 missing = "fence.proxy.async"
+            elif foreign[i]:
+                missing = missing.replace("a barrier", "a cluster barrier or a remote arrival")
             elif own_warp[i]:
                 who, missing = f"lane {stamp[i] % WARP} of the same warp", "bar.warp.sync"
             raise SimError(
@@ -135,9 +168,10 @@ class SharedRaces:
             )
 
     def _subject(self, access: Access, row: int, verb: str) -> str:
-        warp = access.warp[row] % self.clocks.warps_per_block
-        offset = access.offset[row] % self.block_bytes
-        return f"{access.site} in warp {warp} {verb} shared address {offset}"
+        blocks, warp = self.clocks.blocks, access.warp[row]
+        block, offset = divmod(access.offset[row], self.block_bytes)
+        where = f" of rank {block % blocks.per_cluster}" if block != blocks.of(warp) else ""
+        return f"{access.site} in {blocks.name(warp)} {verb} shared address {offset}{where}"
 
 
 def _split(cells: Array, parts: int) -> Array:

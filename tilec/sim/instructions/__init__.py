@@ -2,6 +2,7 @@
 
 from tilec.sim.instructions import (  # noqa: F401
     atomics,
+    cluster,
     compare,
     control,
     convert,
@@ -9,6 +10,7 @@ from tilec.sim.instructions import (  # noqa: F401
     floating,
     integer,
     matrix,
+    mbarriers,
     memory,
     printing,
     promises,

@@ -38,7 +38,7 @@ def atomic(ins: Instruction) -> Step:
     where = ins.address(texts[returns], space)
     sources = [ins.sources(text, t, count) for text in texts[returns + 1 :][:arity]]
     targets = ins.targets(texts[0], t, count) if returns else []
-    flushes = t == "f32" and name == "add" and space != "shared"
+    flushes = t == "f32" and name == "add" and space not in ("shared", "cluster")
 
     def step(batch: Batch) -> None:
         def update(threads: Array, location: Array, held: Array) -> tuple[Array, Array, Array]:

@@ -1,7 +1,5 @@
 """Branches, the end of a thread, and instructions that only pace it."""
 
-import numpy as np
-
 from tilec.sim.errors import SimError
 from tilec.sim.instructions.decoding import Instruction, nothing, rule
 from tilec.sim.machine.batch import Batch, Step
@@ -68,6 +66,7 @@ def exit_threads(batch: Batch) -> None:
     if threads.live:
         for barrier in batch.barriers.values():
             barrier.settle(threads.live)
+        batch.cluster_barrier.settle(threads.live)
 
 
 @rule("trap")
@@ -82,9 +81,8 @@ def trap(ins: Instruction) -> Step:
 
 def first_thread(batch: Batch) -> str:
     """Name the first active thread, for a message."""
-    block, thread = divmod(int(batch.lanes.index[0]), batch.size // batch.blocks)
-    position = np.unravel_index(batch.first_block + block, batch.launch.grid, order="F")
-    return f"block {tuple(map(int, position))}, thread {thread}"
+    block, thread = divmod(int(batch.lanes.index[0]), batch.size // batch.blocks.total)
+    return f"block {batch.block_position(block)}, thread {thread}"
 
 
 @rule("nanosleep")

@@ -61,6 +61,7 @@ def convert_address(ins: Instruction) -> Step:
     space = ins.space("global", "local", "const", "param")
     if space == "generic":
         raise ins.unknown()
+    space = space.replace("cluster", "shared")  # one window holds every rank
     target, source = ins.operands(2)
     name, _, offset = source.partition("+")
     a, d, extra = ins.source(name, t), ins.target(target, t), integer(offset or "0")

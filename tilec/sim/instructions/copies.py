@@ -1,32 +1,20 @@
-"""Asynchronous copies: `cp.async`, and TMA's `cp.async.bulk.tensor`.
+"""Asynchronous copies: `cp.async`, and the groups in which they and TMA stores are awaited.
 
 The bytes move at issue. The clocks record the copy under its own agent, so whoever uses the bytes
 without the right wait is reported.
 """
 
-import math
-from collections.abc import Hashable, Iterator
-
 import numpy as np
 
-from tilec.sim.checks.access_log import Pieces
-from tilec.sim.checks.clocks import BULK_READ, BULK_WRITE, CP_ASYNC, MAX_GROUPS
-from tilec.sim.checks.shared_races import Access
-from tilec.sim.counters import SECTOR_BYTES
+from tilec.sim.checks.clocks import BULK_READ, BULK_WRITE, CP_ASYNC, MAX_GROUPS, Signal
 from tilec.sim.errors import SimError
-from tilec.sim.instructions.decoding import SHARED, Address, Instruction, rule
+from tilec.sim.instructions.decoding import SHARED, Instruction, rule
+from tilec.sim.instructions.mbarriers import mbarriers
 from tilec.sim.instructions.memory import cache_hints
 from tilec.sim.instructions.names import Register
-from tilec.sim.instructions.sync import mbarriers
-from tilec.sim.lanes import Array, Lanes
+from tilec.sim.instructions.tma import tensor_copy
 from tilec.sim.machine.batch import Batch, Step
-from tilec.sim.machine.host_memory import check_alignment
-from tilec.sim.machine.spaces import as_allocated
-from tilec.sim.ptx.syntax import split
 from tilec.sim.ptx.types import integer
-from tilec.sim.tensor_map import MAP_BYTES, Tensor, decode_map, swizzled
-
-UNIT = 16  # TMA moves whole 16-byte units
 
 
 @rule("cp")
@@ -38,7 +26,7 @@ def copy(ins: Instruction) -> Step:
             return group_step(ins, [CP_ASYNC])
         return group_step(ins, [BULK_READ] if ins.flag("read") else [BULK_READ, BULK_WRITE])
     if bulk:
-        return _tensor_copy(ins)
+        return tensor_copy(ins)
     return _arrive_when_copied(ins) if ins.flag("mbarrier") else _thread_copy(ins)
 
 
@@ -99,143 +87,9 @@ def _arrive_when_copied(ins: Instruction) -> Step:
     ins.ends_block = True
 
     def step(batch: Batch) -> None:
-        for state, lanes in mbarriers(batch, where):
+        for state, lanes, _ in mbarriers(batch, where, remote=False):
             state.track_cp_async(lanes)
             if counted:
-                state.arrive(lanes, None, release=False)
+                state.arrive(lanes, None, Signal(release=False))
 
     return step
-
-
-class _Boxes:
-    """The boxes that some threads copy through one map, as 16-byte units in row-major order."""
-
-    def __init__(self, batch: Batch, lanes: Lanes, tensor: Tensor, corners: Array, start: Array):
-        self.batch, self.lanes = batch, lanes
-        self.size = math.prod(tensor.box) * tensor.itemsize
-        check_alignment(start, 128, "TMA shared")
-        if self.size > batch.shared.size:
-            raise SimError(f"the TMA box has {self.size} bytes, more than the shared memory")
-        if (corners[0] * tensor.itemsize % UNIT).any():
-            raise SimError("a TMA box must start at a multiple of 16 bytes in its row")
-        if tensor.box[0] * tensor.itemsize < tensor.swizzle:
-            raise SimError(
-                "a box narrower than its swizzle is not supported: no case fixes its layout"
-            )
-        column = corners[0, :, None] * tensor.itemsize
-        column = column + np.arange(0, tensor.box[0] * tensor.itemsize, UNIT)
-        used = np.clip(tensor.extents[0] * tensor.itemsize - column, 0, UNIT) * (column >= 0)
-        address = tensor.address + column
-        for axis in range(1, len(tensor.box)):
-            index = (corners[axis, :, None] + np.arange(tensor.box[axis]))[:, :, None]
-            inside = (index >= 0) & (index < tensor.extents[axis])
-            address = (index * tensor.strides[axis] + address[:, None]).reshape(lanes.count, -1)
-            used = (inside * used[:, None]).reshape(lanes.count, -1)
-        self.units = address.shape[1]
-        self.warp = lanes.warp.repeat(self.units)
-        dense = start[:, None] + np.arange(0, self.size, UNIT)
-        self.shared = swizzled(dense, tensor.swizzle or UNIT).ravel()
-        self.inside = used.ravel().nonzero()[0]
-        self.address, self.used = address.ravel()[self.inside], used.ravel()[self.inside]
-
-    def load(self, kind: Hashable) -> None:
-        data = np.zeros((len(self.shared), UNIT), np.uint8)
-        if len(self.inside):
-            ragged = self.used.min() < UNIT
-            data[self.inside] = self._global(self.used if ragged else UNIT, kind, None)
-            if ragged:
-                data[self.inside] *= np.arange(UNIT) < self.used[:, None]
-        self.batch.shared.write(self._shared(kind), data)
-
-    def store(self) -> None:
-        """A ragged row's last unit is written whole, as the hardware is reported to do."""
-        data = self.batch.shared.read(self._shared(BULK_READ))
-        if clocks := self.batch.clocks:
-            clocks.queue(BULK_READ).last_issue[self.lanes.warps] = clocks.now
-        if len(self.inside):
-            self._global(UNIT, BULK_WRITE, data[self.inside])
-
-    def _shared(self, kind: Hashable) -> Access:
-        offset = self.batch.shared.offsets(self.warp, self.shared, UNIT)
-        lane = self.lanes.lane.repeat(self.units)
-        return Access(self.batch.site, self.warp, lane, offset, UNIT, kind, async_proxy=True)
-
-    def _global(self, size: int | Array, kind: Hashable, data: Array | None) -> Array:
-        """Write `data` to the units inside the array, or read them if there is none."""
-        site, space, writing = self.batch.site, self.batch.global_, data is not None
-        ((region, _),) = space.host.locate(self.address, size, writing)
-        offset, copy = self.address - region.base, self.inside // self.units
-        sectors = as_allocated(region, self.address) // SECTOR_BYTES
-        moved = 1 + np.count_nonzero((sectors[1:] != sectors[:-1]) | (copy[1:] != copy[:-1]))
-        least = -(-np.bincount(copy, self.used) // SECTOR_BYTES)
-        space.meter.sectors(site, int(moved), int(least.sum()))
-        if space.races and region.writable:
-            whole = slice(None) if isinstance(size, int) else size == UNIT
-            thread = self.lanes.index[copy][whole]
-            pieces = Pieces(site, thread, offset[whole], UNIT, writing, data)
-            space.races.record(region.base, pieces, kind)
-        if data is None:
-            return region.read(offset, UNIT)
-        space.host.write(region, offset, data)
-        return data
-
-
-def _tensor_copy(ins: Instruction) -> Step:
-    ins.need("tensor")
-    rank = int(ins.need("1d", "2d", "3d", "4d", "5d")[0])
-    ins.flag("tile")
-    loading = ins.need("global", *SHARED) != "global"
-    ins.need(*(["global"] if loading else SHARED))
-    ins.need("mbarrier::complete_tx::bytes" if loading else "bulk_group")
-    ins.ends_block = True
-    texts = ins.operands(2 + loading + cache_hints(ins))
-    in_shared, in_global = texts[:2] if loading else (texts[1], texts[0])
-    tile, tensor_operand = ins.address(in_shared, "shared"), split(in_global[1:-1])
-    if len(tensor_operand) != 2:
-        raise SimError("expected a tensor map and coordinates, as in `[map, {x, y}]`")
-    descriptor = ins.address(f"[{tensor_operand[0]}]", "generic")
-    coordinates = ins.sources(tensor_operand[1], "s32", rank)
-    signal = ins.address(texts[2], "shared") if loading else None
-
-    def step(batch: Batch) -> None:
-        if signal is None:
-            for boxes in _boxes(batch, batch.lanes, descriptor, coordinates, tile, False):
-                boxes.store()
-            return
-        for state, lanes in mbarriers(batch, signal):
-            if batch.clocks:
-                batch.clocks.column(state, 1)
-            for boxes in _boxes(batch, lanes, descriptor, coordinates, tile, True):
-                boxes.load(state)
-                state.complete_copy(boxes.lanes, boxes.size)
-
-    return step
-
-
-def _check_acquired(batch: Batch, lanes: Lanes, maps: Array) -> None:
-    """TMA caches maps. The cache is right only for parameters and constants, or after a fence."""
-    for block, address in sorted(batch.by_block(lanes, maps) - batch.acquired_maps):
-        if not any(0 <= address - x.ctypes.data < x.size for x in batch.launch.constants):
-            raise SimError(
-                f"block {batch.first_block + block} uses a tensor map in global memory that it "
-                "has not acquired: `fence.proxy.tensormap::generic.acquire.sys` is missing"
-            )
-
-
-def _boxes(
-    batch: Batch, lanes: Lanes, descriptor: Address, slots: list[int], tile: Address, loading: bool
-) -> Iterator[_Boxes]:
-    mine = batch.lanes.pick(lanes.mask)
-    maps, starts = descriptor.of(batch)[mine], tile.of(batch)[mine]
-    corners = batch.pick_all(slots)[:, mine].view(np.int32).astype(np.int64)
-    check_alignment(maps, 64, "tensor map")
-    if not loading and corners.min() < 0:
-        raise SimError("a TMA store takes no negative coordinates")
-    if batch.launch.check:
-        _check_acquired(batch, lanes, maps)
-    for address in np.unique(maps):
-        tensor = decode_map(batch.launch.host.read_bytes(int(address), MAP_BYTES))
-        if len(tensor.box) != len(slots):
-            raise SimError(f"the tensor map has rank {len(tensor.box)}, not {len(slots)}")
-        rows = maps == address
-        yield _Boxes(batch, lanes.select(rows), tensor, corners[:, rows], starts[rows])

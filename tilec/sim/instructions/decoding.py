@@ -18,7 +18,8 @@ from tilec.sim.machine.batch import Batch, Step
 from tilec.sim.ptx.syntax import Operation, split
 from tilec.sim.ptx.types import BITS, UNSIGNED, integer, integer_dtype, literal
 
-SHARED = ("shared", "shared::cta", "shared::cluster")  # with no clusters, all are the block's own
+SHARED = {"shared": "shared", "shared::cta": "shared", "shared::cluster": "cluster"}
+"""The modifiers for shared memory, and the spaces that they name."""
 
 
 # The operations that a modifier names, on integers.
@@ -80,7 +81,7 @@ class Address(NamedTuple):
         base = batch.pick(self.slot)
         if self.space == "param":
             return base.astype(np.int64) + (batch.launch.parameters.ctypes.data + self.offset)
-        if base.itemsize == 4 or self.space == "shared":  # the hardware keeps 32 bits of these
+        if base.itemsize == 4 or self.space in ("shared", "cluster"):  # these have 32 bits
             return (base.astype(np.uint32, copy=False) + self.offset % 2**32).astype(np.int64)
         return base.view(np.int64) + self.offset if self.offset else base.view(np.int64)
 
@@ -164,7 +165,8 @@ class Instruction(Modifiers):
 
     def space(self, *choices: str) -> str:
         """Take the state space; with none, the address is generic."""
-        return "shared" if self.take(*SHARED) else self.take(*choices) or "generic"
+        shared = self.take(*SHARED)
+        return SHARED[shared] if shared else self.take(*choices) or "generic"
 
     def converge(self, member_mask: str) -> None:
         """Mark a `.sync` instruction, which waits for the lanes of a mask."""
@@ -229,7 +231,17 @@ Rule = Callable[[Instruction], Step]
 RULES: dict[str, Rule] = {}
 
 
+def find_rule(ins: Instruction) -> Rule:
+    if ins.left and f"{ins.name}.{ins.left[0]}" in RULES:
+        return RULES[f"{ins.name}.{ins.left.pop(0)}"]
+    if ins.name not in RULES:
+        raise ins.unknown()
+    return RULES[ins.name]
+
+
 def rule(*names: str) -> Callable[[Rule], Rule]:
+    """Register a rule for opcodes that start with one of these names, of one or two parts."""
+
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(names, function))
         return function

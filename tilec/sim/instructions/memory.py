@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilec.sim.checks.cluster_clocks import ClusterClocks
 from tilec.sim.errors import SimError
 from tilec.sim.instructions.decoding import Instruction, apply, nothing, rule
 from tilec.sim.instructions.names import Symbol
@@ -56,7 +57,7 @@ class Ordering(NamedTuple):
 
     def wrote(self, batch: Batch, address: Array) -> None:
         if batch.clocks:
-            batch.clocks.fence(batch.lanes.warps, acquire=False, release=self.release)
+            batch.clocks.fence(batch.lanes.warps, False, self.release, batch.site.scope != "cta")
             batch.clocks.publish(batch.lanes, address)
 
     def read(self, batch: Batch, address: Array) -> None:
@@ -146,13 +147,18 @@ def fence(ins: Instruction) -> Step:
         return lambda batch: batch.clocks.fence_proxy(batch.lanes.warps) if batch.clocks else None
     order = ins.take("sc", "acq_rel", "acquire", "release")
     scope = ins.need(*SCOPES, "gl").replace("gl", "gpu")
-    if ins.flag("mbarrier_init"):  # it concerns other blocks of a cluster only
-        return nothing
+    if ins.flag("mbarrier_init"):
+        return _fence_mbarrier_init
 
     def step(batch: Batch) -> None:
         batch.fence(scope, acquire=order != "release", release=order != "acquire")
 
     return step
+
+
+def _fence_mbarrier_init(batch: Batch) -> None:
+    if isinstance(batch.clocks, ClusterClocks):
+        batch.clocks.fence_mbarrier_init(batch.lanes.warps)
 
 
 def _acquire_map(ins: Instruction) -> Step:

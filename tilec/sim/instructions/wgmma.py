@@ -5,7 +5,7 @@ import numpy as np
 from tilec.sim.checks.clocks import WGMMA
 from tilec.sim.checks.shared_races import Access
 from tilec.sim.errors import SimError
-from tilec.sim.instructions.copies import UNIT, group_step
+from tilec.sim.instructions.copies import group_step
 from tilec.sim.instructions.decoding import Instruction, Together, rule
 from tilec.sim.instructions.fragments import ELEMENT_BYTES, accumulate, compatible, operand, values
 from tilec.sim.instructions.matrix import aligned
@@ -13,7 +13,7 @@ from tilec.sim.lanes import Array
 from tilec.sim.machine.batch import Batch, Step
 from tilec.sim.machine.host_memory import read_pieces
 from tilec.sim.ptx.types import integer
-from tilec.sim.tensor_map import swizzled
+from tilec.sim.tensor_map import UNIT, swizzled
 
 GROUP_WARPS, GROUP_THREADS = 4, 128
 ROWS, K_BYTES = 64, 32

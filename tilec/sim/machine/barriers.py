@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilec.sim.checks.clocks import CP_ASYNC, ORDERED, Clocks
+from tilec.sim.blocks import Blocks
+from tilec.sim.checks.clocks import CP_ASYNC, Clocks, Signal
 from tilec.sim.errors import SimError, Site
 from tilec.sim.lanes import WARP, Array, Lanes
 
@@ -24,13 +25,13 @@ class Waiter:
 
 
 class Waitable:
-    def __init__(self, blocks: int, warps_per_block: int, clocks: Clocks | None):
-        self.blocks, self.warps_per_block, self.clocks = blocks, warps_per_block, clocks
+    def __init__(self, blocks: Blocks, clocks: Clocks | None):
+        self.blocks, self.clocks = blocks, clocks
         self.waiters: list[Waiter] = []
 
-    def per_block(self, warp: Array, amounts: Array | None = None) -> Array:
-        """Sum amounts, or count entries, by the block of each warp."""
-        return np.bincount(warp // self.warps_per_block, amounts, self.blocks).astype(np.int64)
+    def per_block(self, warp: Array, amounts: Array | None = None, shift: int = 0) -> Array:
+        """Sum amounts, or count entries, by the block of each warp or the one at a shift."""
+        return np.bincount(self.blocks.of(warp, shift), amounts, self.blocks.total).astype(np.int64)
 
     def wake(self, chosen: Array, acquire: object = None) -> None:
         """Wake the waiters in the chosen blocks or warps, and pass them a table of clocks."""
@@ -51,11 +52,11 @@ class Waitable:
 class Barrier(Waitable):
     """One of a block's sixteen numbered barriers. It counts whole warps."""
 
-    def __init__(self, blocks: int, warps_per_block: int, clocks: Clocks | None):
-        super().__init__(blocks, warps_per_block, clocks)
-        self.arrived = np.zeros(blocks, np.int64)
-        self.expected = np.zeros(blocks, np.int64)  # 0 stands for every warp that has not exited
-        self.votes = np.zeros((2, blocks), np.int64)  # for `bar.red`: threads against, and for
+    def __init__(self, blocks: Blocks, clocks: Clocks | None):
+        super().__init__(blocks, clocks)
+        self.arrived = np.zeros(blocks.total, np.int64)
+        self.expected = np.zeros(blocks.total, np.int64)  # 0 stands for all the live warps
+        self.votes = np.zeros((2, blocks.total), np.int64)  # of `bar.red`: against, and for
 
     def arrive(self, lanes: Lanes, expected: Array | int) -> None:
         arrivals = self.per_block(lanes.warps)
@@ -76,59 +77,110 @@ class Barrier(Waitable):
             return
         if self.clocks and len(live.warps) < self.clocks.warp_count:
             awaits_all = done & (self.expected == 0)
-            exited = (live.ballots == 0) & awaits_all.repeat(self.warps_per_block)
+            exited = (live.ballots == 0) & awaits_all.repeat(self.blocks.warps)
             self.clocks.release_to(self, exited.nonzero()[0])
         self.wake(done, acquire=self)
         self.arrived[done] = self.votes[:, done] = 0
         if self.clocks:
-            self.clocks.table(self, self.blocks)[done] = 0
+            self.clocks.table(self, self.blocks.total)[done] = 0
+
+
+class ClusterBarrier(Waitable):
+    """A cluster's one barrier. It counts threads, and those that have exited are not awaited."""
+
+    def __init__(self, blocks: Blocks, clocks: Clocks | None):
+        super().__init__(blocks, clocks)
+        # By thread: whether it has arrived in this phase; whether a wait is to follow an arrival.
+        self.arrived, self.due = np.zeros((2, blocks.total * blocks.warps * WARP), bool)
+        self.completed = (self, "completed")
+
+    def arrive(self, lanes: Lanes, release: bool) -> None:
+        if lanes.pick(self.due).any():
+            raise SimError("a thread arrives at the cluster barrier again, with no wait between")
+        self.arrived |= lanes.mask
+        self.due |= lanes.mask
+        if self.clocks:
+            self.clocks.release_to(self, lanes.warps, Signal(release, wide=True, shift=None))
+
+    def wait(self, waiter: Waiter) -> None:
+        if not waiter.lanes.pick(self.due).all():
+            raise SimError("deadlock: a thread waits at the cluster barrier but has not arrived")
+        self.due &= ~waiter.lanes.mask
+        go_on = waiter.wake
+
+        def wake(lanes: Lanes) -> None:
+            if self.clocks:
+                self.clocks.acquire_wide(lanes.warps)
+            go_on(lanes)
+
+        waiter.wake = wake
+        self.waiters.append(waiter)
+        self.wake(~self.arrived, acquire=self.completed)
+
+    def settle(self, live: Lanes) -> None:
+        blocks, arrived = self.blocks, self.arrived.reshape(self.blocks.clusters, -1)
+        done = arrived.any(1) & (arrived >= live.mask.reshape(arrived.shape)).all(1)
+        if not done.any():
+            return
+        if self.clocks:
+            exited = ~self.arrived.reshape(-1, WARP).any(1) & done.repeat(blocks.cluster_warps)
+            if exited.any():
+                self.clocks.release_to(self, exited.nonzero()[0], Signal(wide=True, shift=None))
+            rows, clocks = done.repeat(blocks.per_cluster), self.clocks.table(self, blocks.total)
+            self.clocks.table(self.completed, blocks.total)[rows] = clocks[rows]
+        arrived[done] = False
+        self.wake(done, acquire=self.completed)
 
 
 class Mbarrier(Waitable):
-    """The mbarrier at one shared address. A phase ends when no arrival and no byte is pending."""
+    """The mbarrier at one shared address. A phase ends when no arrival and no byte is pending.
 
-    def __init__(self, blocks: int, warps_per_block: int, clocks: Clocks | None):
-        super().__init__(blocks, warps_per_block, clocks)
-        self.count, self.pending, self.bytes, self.phase = np.zeros((4, blocks), np.int64)
-        self._init_stamp, self._init_warp = np.zeros((2, blocks), np.int64)
+    A `shift` says that the lanes act on the mbarrier of another block of their cluster.
+    """
+
+    def __init__(self, blocks: Blocks, clocks: Clocks | None):
+        super().__init__(blocks, clocks)
+        self.count, self.pending, self.bytes, self.phase = np.zeros((4, blocks.total), np.int64)
+        self._init_stamp, self._init_warp = np.zeros((2, blocks.total), np.int64)
         self.completed = (self, "completed")  # names the clocks of the phases that have ended
 
     def initialise(self, site: Site, lanes: Lanes, count: Array) -> None:
         if count.min() < 1 or count.max() > MBARRIER_LIMIT:
             raise SimError("an mbarrier's arrival count must be from 1 to 2^20 - 1")
-        block, warp = np.divmod(lanes.warp, self.warps_per_block)
+        block, warp = self.blocks.of(lanes.warp), lanes.warp % self.blocks.cluster_warps
         self.count[block] = self.pending[block] = count
         self.bytes[block] = self.phase[block] = 0
         if self.clocks:
             self._init_stamp[block], self._init_warp[block] = self.clocks.tick(site), warp
             for name in (self, self.completed):
-                self.clocks.table(name, self.blocks)[block] = 0
+                self.clocks.table(name, self.blocks.total)[block] = 0
 
-    def check_initialised(self, site: Site, lanes: Lanes) -> None:
-        block, warp = np.divmod(lanes.warps, self.warps_per_block)
+    def check_initialised(self, site: Site, lanes: Lanes, shift: int) -> None:
+        block = self.blocks.of(lanes.warps, shift)
         if not self.count[block].all():
             raise SimError("the mbarrier has not been initialised; is a barrier missing?")
         if self.clocks:
-            stamp, initialiser = self._init_stamp[block], self._init_warp[block]
-            known = self.clocks.known[lanes.warps, ORDERED, initialiser]
-            early = (stamp > known) & (warp != initialiser)
+            stamp = self._init_stamp[block]
+            early = ~self.clocks.knows_of_init(lanes.warps, self._init_warp[block], stamp)
             if early.any():
+                missing = "fence.mbarrier_init and a cluster barrier" if shift else "a barrier"
                 raise SimError(
-                    f"race on an mbarrier: {site} in warp {warp[early][0]} is unordered with "
-                    f"{self.clocks.site_of(stamp[early][0])}; it needs a barrier between them"
+                    f"race on an mbarrier: {site} in {self.blocks.name(lanes.warps[early][0])} is "
+                    f"unordered with {self.clocks.site_of(stamp[early][0])}; "
+                    f"it needs {missing} between them"
                 )
 
-    def expect(self, lanes: Lanes, amounts: Array) -> None:
-        self.bytes += self.per_block(lanes.warp, amounts)
+    def expect(self, lanes: Lanes, amounts: Array, shift: int) -> None:
+        self.bytes += self.per_block(lanes.warp, amounts, shift)
         if np.abs(self.bytes).max() > MBARRIER_LIMIT:
             raise SimError("an mbarrier's pending bytes must stay within 2^20 - 1")
 
-    def arrive(self, lanes: Lanes, counts: Array | None, release: bool = True) -> None:
-        self.pending -= self.per_block(lanes.warp, counts)
+    def arrive(self, lanes: Lanes, counts: Array | None, how: Signal) -> None:
+        self.pending -= self.per_block(lanes.warp, counts, how.shift or 0)
         if self.pending.min() < 0:
             raise SimError("more arrivals at the mbarrier in one phase than its count")
-        if self.clocks and release:
-            self.clocks.release_to(self, lanes.warps, by=lanes)
+        if self.clocks:
+            self.clocks.release_to(self, lanes.warps, how, by=lanes)
         self.settle()
 
     def track_cp_async(self, lanes: Lanes) -> None:
@@ -136,14 +188,14 @@ class Mbarrier(Waitable):
         if self.clocks:
             self.clocks.release_to(self, lanes.warps, also=CP_ASYNC)
 
-    def complete_copy(self, lanes: Lanes, size: int) -> None:
-        """Each lane's TMA load has delivered `size` bytes."""
-        self.expect(lanes, np.full(lanes.count, -size))
-        if self.clocks:
-            agent = self.clocks.column(self, 1)
-            self.clocks.release_to(self, lanes.warps)
-            blocks = lanes.warps // self.warps_per_block
-            self.clocks.table(self, self.blocks)[blocks, :, agent] = self.clocks.now
+    def complete_copy(self, lanes: Lanes, size: int, shift: int) -> None:
+        """Each lane's copy has delivered `size` bytes."""
+        self.expect(lanes, np.full(lanes.count, -size), shift)
+        if clocks := self.clocks:
+            agents = clocks.agents(self, lanes.warps, shift)
+            clocks.release_to(self, lanes.warps, Signal(shift=shift))
+            blocks = self.blocks.of(lanes.warps, shift)
+            clocks.table(self, self.blocks.total)[blocks, :, agents] = clocks.now
         self.settle()
 
     def settle(self) -> None:
@@ -152,19 +204,19 @@ class Mbarrier(Waitable):
             self.phase += done
             self.pending[done] = self.count[done]
             if self.clocks:
-                clocks = self.clocks.table(self, self.blocks)
-                self.clocks.table(self.completed, self.blocks)[done] = clocks[done]
+                clocks = self.clocks.table(self, self.blocks.total)
+                self.clocks.table(self.completed, self.blocks.total)[done] = clocks[done]
             self.wake(done, acquire=self.completed)
 
 
 class RegisterPool(Waitable):
     """The registers that `setmaxnreg` moves between a block's warps, counted per thread."""
 
-    def __init__(self, blocks: int, warps_per_block: int, initial: int):
-        super().__init__(blocks, warps_per_block, None)
-        self.held = np.full(blocks * warps_per_block, initial)
+    def __init__(self, blocks: Blocks, initial: int):
+        super().__init__(blocks, None)
+        self.held = np.full(blocks.total * blocks.warps, initial)
         self.wanted = self.held.copy()
-        self.capacity = initial * warps_per_block
+        self.capacity = initial * blocks.warps
 
     def request(self, lanes: Lanes, count: int, increase: bool) -> None:
         held = self.held[lanes.warps]
@@ -175,7 +227,7 @@ class RegisterPool(Waitable):
 
     def settle(self) -> None:
         np.minimum(self.held, self.wanted, out=self.held)
-        held, wanted = (x.reshape(self.blocks, -1) for x in (self.held, self.wanted))
+        held, wanted = (x.reshape(self.blocks.total, -1) for x in (self.held, self.wanted))
         for warp in np.flatnonzero((wanted > held).any(0)):
             fits = held.sum(1) + wanted[:, warp] - held[:, warp] <= self.capacity
             held[fits, warp] = wanted[fits, warp]
@@ -183,7 +235,7 @@ class RegisterPool(Waitable):
 
     def check_not_overdrawn(self) -> None:
         for waiter in self.waiters:
-            wanted = self.wanted.reshape(self.blocks, -1).sum(1).max()
+            wanted = self.wanted.reshape(self.blocks.total, -1).sum(1).max()
             raise SimError(
                 f"the register pool is overdrawn: setmaxnreg asks for {wanted * WARP} registers "
                 f"in all, but .maxnreg gives the block {self.capacity * WARP}"

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilec.sim.blocks import RANK_SHIFT, Blocks
 from tilec.sim.checks.block_races import WIDE_SCOPES, BlockRaces
 from tilec.sim.checks.clocks import Clocks
+from tilec.sim.checks.cluster_clocks import ClusterClocks
 from tilec.sim.checks.global_races import GlobalRaces
 from tilec.sim.checks.wgmma_registers import WgmmaRegisters
 from tilec.sim.counters import Meter
 from tilec.sim.errors import Site
 from tilec.sim.lanes import WARP, Array, Lanes
-from tilec.sim.machine.barriers import Barrier, Mbarrier, RegisterPool, Waitable
+from tilec.sim.machine.barriers import Barrier, ClusterBarrier, Mbarrier, RegisterPool, Waitable
 from tilec.sim.machine.host_memory import HostMemory
 from tilec.sim.machine.spaces import GenericSpace, GlobalSpace, LocalSpace, SharedSpace
 from tilec.sim.machine.threads import Threads
@@ -28,12 +30,14 @@ class Launch:
     sm: int  # of the `.target`
     grid: Dim3
     block: Dim3
+    cluster: Dim3
     dynamic_shared_bytes: int
     shared_bytes: int
     local_bytes: int
     max_registers: int | None
     wgmma_registers: int  # how many registers the wgmma check follows
     registers: list[Array]  # constants, addresses of variables, and a filler for the others
+    shared_addresses: list[int]  # the slots among those that need the rank of their block
     parameters: Array
     constants: list[Array]  # the bytes of the parameters, and of each `.const` variable
     host: HostMemory
@@ -43,20 +47,37 @@ class Launch:
     block_races: BlockRaces | None = None
 
     def __post_init__(self) -> None:
-        if self.check and math.prod(self.grid) > 1:
-            self.block_races = BlockRaces(self.grid, self.warps_per_block * WARP)
+        if self.check and math.prod(self.clusters) > 1:
+            ranks = math.prod(self.cluster)
+            threads, noun = ranks * self.warps_per_block * WARP, "cluster" if ranks > 1 else "block"
+            self.block_races = BlockRaces(self.clusters, threads, noun)
 
     @property
     def warps_per_block(self) -> int:
         return -(-math.prod(self.block) // WARP)
 
+    @property
+    def clusters(self) -> Dim3:
+        """The grid, counted in clusters."""
+        x, y, z = (n // size for n, size in zip(self.grid, self.cluster, strict=True))
+        return x, y, z
+
+    def block_index(self, cluster: Array, rank: Array, axis: int) -> Array:
+        """`%ctaid`, from the number of a cluster and a rank in it."""
+        first = _coordinate(cluster, self.clusters, axis) * self.cluster[axis]
+        return first + _coordinate(rank, self.cluster, axis)
+
 
 class Batch:
-    def __init__(self, launch: Launch, first_block: int, blocks: int):
-        self.launch, self.first_block, self.blocks = launch, first_block, blocks
-        self.warps_per_block = warps = launch.warps_per_block
-        self.size = blocks * warps * WARP
+    def __init__(self, launch: Launch, first_cluster: int, clusters: int):
+        ranks, warps = math.prod(launch.cluster), launch.warps_per_block
+        self.launch, self.first_cluster = launch, first_cluster
+        self.blocks = blocks = Blocks(clusters * ranks, warps, ranks)
+        self.size = blocks.total * warps * WARP
         self.registers = launch.registers.copy()
+        for slot in launch.shared_addresses if ranks > 1 else ():
+            address = self.registers[slot]
+            self.registers[slot] = address + (self.rank() << RANK_SHIFT).astype(address.dtype)
         self.threads = Threads(self.thread_in_block() < math.prod(launch.block), launch.shuffle)
 
         # The instruction that is executing, its threads, and the basic block after it.
@@ -64,35 +85,54 @@ class Batch:
         self.lanes = self.threads.live
         self.following = 0
 
-        self.clocks = clocks = Clocks(blocks, warps) if launch.check else None
+        kind = ClusterClocks if ranks > 1 else Clocks
+        self.clocks = clocks = kind(blocks) if launch.check else None
         self.wgmma = WgmmaRegisters(clocks, launch.wgmma_registers) if clocks else None
-        races = GlobalRaces(clocks, launch.block_races, first_block) if clocks else None
+        races = GlobalRaces(clocks, launch.block_races, first_cluster) if clocks else None
         self.global_ = GlobalSpace(launch.host, launch.meter, races)
-        self.shared = SharedSpace(blocks, warps, launch.shared_bytes, launch.meter, clocks)
-        self.local = LocalSpace(blocks * warps, launch.local_bytes)
+        self.shared = SharedSpace(blocks, launch.shared_bytes, launch.meter, clocks)
+        self.local = LocalSpace(blocks.total * warps, launch.local_bytes)
         named = {"global": self.global_, "shared": self.shared, "local": self.local}
         # Constants and the kernel's parameters are host arrays, like global memory.
         self.spaces = named | dict.fromkeys(("const", "param"), self.global_)
-        self.spaces["generic"] = GenericSpace(named)
+        self.spaces["cluster"] = self.shared.of_cluster()
+        self.spaces["generic"] = GenericSpace(named | {"shared": self.spaces["cluster"]})
 
         self.barriers: dict[int, Barrier] = {}
         self.mbarriers: dict[int, Mbarrier] = {}
-        self.pool = RegisterPool(blocks, warps, launch.max_registers or 0)
+        self.cluster_barrier = ClusterBarrier(blocks, clocks)
+        self.pool = RegisterPool(blocks, launch.max_registers or 0)
         self.acquired_maps: set[tuple[int, int]] = set()  # a block, and a tensor map's address
 
     def thread_in_block(self) -> Array:
-        return np.tile(np.arange(self.warps_per_block * WARP), self.blocks)
+        return np.tile(np.arange(self.blocks.warps * WARP), self.blocks.total)
 
-    def per_thread(self, per_block: Array) -> Array:
-        return per_block.repeat(self.size // self.blocks)
+    def rank(self) -> Array:
+        """Each thread's `%cluster_ctarank`."""
+        ranks = self.blocks.per_cluster
+        return self.blocks.rank(np.arange(self.size) // WARP) if ranks > 1 else np.zeros(1, int)
+
+    def cluster(self) -> Array:
+        """The number of each thread's cluster in the grid."""
+        return self.per_thread(self.first_cluster + np.arange(self.blocks.clusters))
+
+    def block_position(self, block: int) -> tuple[int, ...]:
+        """The `%ctaid` of one of the batch's blocks."""
+        cluster, rank = np.divmod([block], self.blocks.per_cluster)
+        index = (self.launch.block_index(self.first_cluster + cluster, rank, n) for n in range(3))
+        return tuple(int(x[0]) for x in index)
+
+    def per_thread(self, values: Array) -> Array:
+        """From a value for each block, or for each cluster."""
+        return values.repeat(self.size // len(values))
 
     def by_block(self, lanes: Lanes, values: Array) -> set[tuple[int, int]]:
         """Pair each thread's value with its block."""
-        blocks = lanes.warp // self.warps_per_block
+        blocks = self.blocks.of(lanes.warp)
         return set(zip(blocks.tolist(), values.tolist(), strict=True))
 
     def waitables(self) -> list[Waitable]:
-        return [*self.barriers.values(), *self.mbarriers.values(), self.pool]
+        return [*self.barriers.values(), *self.mbarriers.values(), self.cluster_barrier, self.pool]
 
     def sync_lanes(self) -> None:
         if self.clocks:
@@ -100,10 +140,10 @@ class Batch:
 
     def fence(self, scope: str | None, *, acquire: bool, release: bool) -> None:
         if self.clocks:
-            self.clocks.fence(self.lanes.warps, acquire, release)
+            self.clocks.fence(self.lanes.warps, acquire, release, wide=scope != "cta")
         if self.launch.block_races and scope in WIDE_SCOPES:
-            blocks = self.first_block + self.lanes.warps // self.warps_per_block
-            self.launch.block_races.fence(blocks, acquire=acquire, release=release)
+            clusters = self.first_cluster + self.lanes.warps // self.blocks.cluster_warps
+            self.launch.block_races.fence(clusters, acquire=acquire, release=release)
 
     def pick(self, slot: int) -> Array:
         """A register's value in each active thread."""
@@ -138,16 +178,16 @@ def _coordinate(index: Array, shape: Dim3, axis: int) -> Array:
 
 
 def _axis_registers(axis: int) -> dict[str, Callable[[Batch], Array | int]]:
-    def block_index(b: Batch) -> Array:
-        index = _coordinate(b.first_block + np.arange(b.blocks), b.launch.grid, axis)
-        return index if len(index) == 1 else b.per_thread(index)
-
     name = "xyz"[axis]
     return {
         f"%tid.{name}": lambda b: _coordinate(b.thread_in_block(), b.launch.block, axis),
         f"%ntid.{name}": lambda b: b.launch.block[axis],
-        f"%ctaid.{name}": block_index,
+        f"%ctaid.{name}": lambda b: b.launch.block_index(b.cluster(), b.rank(), axis),
         f"%nctaid.{name}": lambda b: b.launch.grid[axis],
+        f"%clusterid.{name}": lambda b: _coordinate(b.cluster(), b.launch.clusters, axis),
+        f"%nclusterid.{name}": lambda b: b.launch.clusters[axis],
+        f"%cluster_ctaid.{name}": lambda b: _coordinate(b.rank(), b.launch.cluster, axis),
+        f"%cluster_nctaid.{name}": lambda b: b.launch.cluster[axis],
     }
 
 
@@ -159,6 +199,8 @@ SPECIAL_REGISTERS: dict[str, Callable[[Batch], Array | int]] = {
     **_axis_registers(0),
     **_axis_registers(1),
     **_axis_registers(2),
+    "%cluster_ctarank": Batch.rank,
+    "%cluster_nctarank": lambda b: b.blocks.per_cluster,
     "%laneid": lambda b: np.arange(b.size) % WARP,
     "%warpid": lambda b: b.thread_in_block() // WARP,
     "%lanemask_eq": _lane_bit,

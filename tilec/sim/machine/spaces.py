@@ -3,11 +3,13 @@
 An access is a set of lanes, an int64 address for each, and a size; data is a row of bytes per lane.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
+from tilec.sim.blocks import RANK_SHIFT, Blocks
 from tilec.sim.checks.access_log import Pieces
 from tilec.sim.checks.clocks import THREADS, Clocks
 from tilec.sim.checks.global_races import GlobalRaces
@@ -114,15 +116,39 @@ def as_allocated(region: Region, address: Array) -> Array:
 
 
 class SharedSpace(Space):
-    def __init__(self, blocks: int, warps: int, size: int, meter: Meter, clocks: Clocks | None):
-        self.size, self.meter = size, meter
-        self.stride = max(round_up(size, 32), 32)
-        self.bytes = np.full(blocks * self.stride, UNWRITTEN, np.uint8)
-        self._block_start = np.arange(blocks).repeat(warps) * self.stride
-        self.races = SharedRaces(clocks, self.stride) if clocks else None
+    """`.shared::cta`: the addresses that it takes must be the block's own."""
 
-    def offsets(self, warp: Array, address: Array, size: int) -> Array:
-        """Check addresses, and turn them into offsets into the memory of the whole batch."""
+    def __init__(self, blocks: Blocks, size: int, meter: Meter, clocks: Clocks | None):
+        self.blocks, self.size, self.meter = blocks, size, meter
+        self.stride = max(round_up(size, 32), 32)
+        self.bytes = np.full(blocks.total * self.stride, UNWRITTEN, np.uint8)
+        self._block_start = np.arange(blocks.total).repeat(blocks.warps) * self.stride
+        self.races = SharedRaces(clocks, self.stride) if clocks else None
+        self._remote = False
+
+    def of_cluster(self) -> Space:
+        """`.shared::cluster`: the same memory, with the addresses of every rank."""
+        window = copy.copy(self)
+        window._remote = True
+        return window
+
+    def resolve(self, warp: Array, address: Array, remote: bool) -> tuple[int | Array, Array]:
+        """Take the rank off addresses: the shift of each one's block, and the place in it."""
+        ranks = self.blocks.per_cluster
+        if ranks == 1:
+            return 0, address
+        rank, own = address >> RANK_SHIFT, self.blocks.rank(warp)
+        wrong = (rank < 0) | (rank >= ranks) if remote else rank != own
+        if wrong.any():
+            why = f"the cluster has {ranks} blocks" if remote else "it must be the block's own"
+            raise SimError(
+                f"{self.blocks.name(warp[wrong][0])} uses the shared address "
+                f"{address[wrong][0]:#x}, which is in rank {rank[wrong][0]}, but {why}"
+            )
+        return (rank - own) % ranks if remote else 0, address - (rank << RANK_SHIFT)
+
+    def offsets(self, warp: Array, address: Array, size: int, shift: int | Array = 0) -> Array:
+        """Check places in a block, and turn them into offsets into the whole batch's memory."""
         check_alignment(address, size, "shared")
         if int(address.view(np.uint64).max()) + size > self.size:
             bad = address[(address < 0) | (address + size > self.size)][0]
@@ -130,6 +156,8 @@ class SharedSpace(Space):
                 f"shared access out of bounds: {size} bytes at address {bad}, "
                 f"but the block has {self.size} bytes"
             )
+        if self.blocks.per_cluster > 1:
+            return self.blocks.of(warp, shift) * self.stride + address
         return self._block_start.take(warp) + address
 
     def load(self, site: Site, lanes: Lanes, address: Array, size: int) -> Array:
@@ -166,7 +194,8 @@ class SharedSpace(Space):
             )
 
     def _access(self, site: Site, lanes: Lanes, at: Array, size: int, kind: Hashable) -> Access:
-        offset = self.offsets(lanes.warp, at, size)
+        shift, at = self.resolve(lanes.warp, at, self._remote)
+        offset = self.offsets(lanes.warp, at, size, shift)
         self.meter.shared_access(site, lanes, at, size)
         return Access(site, lanes.warp, lanes.lane, offset, size, kind)
 

@@ -109,6 +109,7 @@ _VARIABLE = re.compile(
     r"((?:\.\w++(?:\s++\d++)?\s*+)++)([%\w$]++)\s*+((?:\[\d*+\]\s*+){0,16}+)(?:=(.*))?", re.DOTALL
 )
 _DIRECTIVES = {"reqntid", "maxntid", "minnctapersm", "maxnctapersm", "maxnreg", "noreturn"}
+_DIRECTIVES |= {"explicitcluster", "reqnctapercluster", "maxclusterrank"}
 
 
 def parse(text: str) -> Module:

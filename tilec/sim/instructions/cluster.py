@@ -1,0 +1,88 @@
+"""Instructions that exist for clusters alone: their barrier, their addresses and `st.async`."""
+
+from functools import partial
+
+import numpy as np
+
+from tilec.sim.blocks import RANK_SHIFT
+from tilec.sim.checks.shared_races import Access
+from tilec.sim.errors import SimError
+from tilec.sim.instructions.decoding import Form, Instruction, Modifiers, Together, form, rule
+from tilec.sim.instructions.mbarriers import mbarriers
+from tilec.sim.instructions.memory import to_bytes, vector_length
+from tilec.sim.lanes import Array
+from tilec.sim.machine.barriers import Waiter
+from tilec.sim.machine.batch import Batch, Step
+from tilec.sim.ptx.types import BITS
+
+
+@rule("barrier.cluster")
+def cluster_barrier(ins: Instruction) -> Step:
+    ins.operands(0)
+    if ins.flag("aligned"):
+        ins.together = Together.WARP
+    if ins.need("arrive", "wait") == "arrive":
+        release, ins.ends_block = ins.take("release", "relaxed") != "relaxed", True
+
+        def arrive(batch: Batch) -> None:
+            batch.cluster_barrier.arrive(batch.lanes, release)
+            batch.cluster_barrier.settle(batch.threads.live)
+
+        return arrive
+    ins.flag("acquire")
+    ins.transfers = True
+
+    def wait(batch: Batch) -> None:
+        go_on = partial(batch.threads.release, batch.following)
+        batch.cluster_barrier.wait(Waiter(batch.site, batch.lanes, go_on))
+
+    return wait
+
+
+@form("mapa")
+def map_address(m: Modifiers) -> Form:
+    """A rank that does not exist is a fault only once the address is used."""
+    m.flag("shared::cluster")
+    t = m.need("u32", "u64")
+
+    def move(address: Array, rank: Array) -> Array:
+        change = (address ^ (np.minimum(rank, 0xFF) << RANK_SHIFT)) & (0xFF << RANK_SHIFT)
+        return address ^ change
+
+    return Form(move, t, [t, "u32"])
+
+
+@form("getctarank")
+def rank_of_address(m: Modifiers) -> Form:
+    m.flag("shared::cluster")
+    return Form(lambda x: x.astype(np.uint32) >> RANK_SHIFT, "u32", [m.need("u32", "u64")])
+
+
+@rule("st.async")
+def store_and_signal(ins: Instruction) -> Step:
+    """Like a TMA load, it counts its bytes on an mbarrier, and is over when that phase ends."""
+    ins.flag("weak")
+    ins.need_all("shared::cluster", "mbarrier::complete_tx::bytes")
+    t, count = ins.need(*(k + n for k in "busf" for n in ("32", "64"))), vector_length(ins)
+    target, source, barrier = ins.operands(3)
+    where, signal = ins.address(target, "cluster"), ins.address(barrier, "cluster")
+    slots, size = ins.sources(source, t, count), BITS[t] // 8 * count
+    if size > 16:
+        raise ins.unknown()
+    ins.ends_block = True
+
+    def step(batch: Batch) -> None:
+        for state, lanes, shift in mbarriers(batch, signal):
+            address = where.of(batch)[batch.lanes.pick(lanes.mask)]
+            shifts, address = batch.shared.resolve(lanes.warp, address, remote=True)
+            if np.any(shifts != shift):
+                raise SimError("st.async and its mbarrier must be in the same block")
+            offset = batch.shared.offsets(lanes.warp, address, size, shift)
+            batch.launch.meter.shared_access(batch.site, lanes, address, size)
+            access = Access(batch.site, lanes.warp, lanes.lane, offset, size, state, signals=shift)
+            batch.shared.write(
+                access, to_bytes(lanes.pick_all([batch.registers[x] for x in slots]))
+            )
+            state.complete_copy(lanes, size, shift)
+
+    return step
