@@ -1,66 +1,22 @@
-"""Static metrics of a one-kernel cubin, read from its machine code (SASS).
+"""Counts in a one-kernel cubin's machine code (SASS), which tell why an estimate is what it is.
 
     python -m benchmarks.sass KERNEL.cubin
 
 Nothing here knows which compiler made the cubin.
 """
 
-import importlib.util
 import json
 import math
-import re
-import subprocess
 import sys
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]{4,}\*/\s+(@!?U?P\w+\s+)?([\w.]+)\s*([^;]*);")
+from tilec.runtime import estimates, ptxas
+from tilec.speed import sass
+from tilec.speed.sass import Instruction
+
 FEATURES = ("UTMALDG", "UTMASTG", "LDGSTS", "LDSM", "STSM", "USETMAXREG")
-RESERVED_SHARED = 1024  # Per block; counted in the cubin's own figure from sm_90 on.
-SHARED_PER_SM = {80: 164 * 1024, 90: 228 * 1024}
-
-
-@dataclass(frozen=True)
-class Instruction:
-    op: str  # With modifiers, such as LDG.E.128.
-    operands: str
-    predicated: bool
-
-    @property
-    def name(self) -> str:
-        return self.op.partition(".")[0]
-
-    @property
-    def label(self) -> str | None:
-        """The local label jumped to; far branches are encoded as calls."""
-        match = re.search(r"`\((\.L\w+)\)", self.operands)
-        return match[1] if match and self.name in ("BRA", "CALL") else None
-
-    @property
-    def falls_through(self) -> bool:
-        conditional = self.predicated or "," in self.operands
-        return conditional or not (self.label or self.name in ("EXIT", "RET"))
-
-    @property
-    def bits(self) -> int:
-        """The width of a memory access."""
-        match = re.search(r"\.[US]?(8|16|64|128|256)\b", self.op)
-        return int(match[1]) if match else 32
-
-    @property
-    def registers(self) -> list[int]:
-        return [int(number) for number in re.findall(r"\bR(\d+)", self.operands)]
-
-    @property
-    def flops(self) -> int:
-        """Tensor-core flops per warp; four warps share one HGMMA, or QGMMA for fp8."""
-        if match := re.match(r"[HQ]GMMA\.(\d+)x(\d+)x(\d+)", self.op):
-            return 2 * math.prod(map(int, match.groups())) // 4
-        if match := re.match(r"HMMA\.168(\d+)", self.op):
-            return 2 * 16 * 8 * int(match[1])
-        return 0
 
 
 @dataclass(frozen=True)
@@ -84,7 +40,7 @@ class Report:
     stack_bytes: int
     static_shared_bytes: int
     shared_bytes: int  # Static and dynamic.
-    blocks_per_sm: int | None
+    blocks_per_sm: int
     instructions: int
     loop: Loop | None
     producer_loop: int  # Instructions in a separate copy loop.
@@ -95,31 +51,8 @@ class Report:
     features: list[str]
 
 
-class Program:
-    """The instructions of a kernel and their control-flow graph, by index."""
-
-    def __init__(self, listing: str) -> None:
-        self.code: list[Instruction] = []
-        labels: dict[str, int] = {}
-        for line in listing.splitlines():
-            if line.startswith(".L") and line.endswith(":"):
-                labels[line[:-1]] = len(self.code)
-            elif match := INSTRUCTION.match(line):
-                self.code.append(Instruction(match[2], match[3], bool(match[1])))
-        self.jumps = {i: labels[x.label] for i, x in enumerate(self.code) if x.label}
-
-    def reach(self, starts: Iterable[int], within: range | set[int]) -> set[int]:
-        seen: set[int] = set()
-        todo = list(starts)
-        while todo:
-            i = todo.pop()
-            if i in within and i not in seen:
-                seen.add(i)
-                if i in self.jumps:
-                    todo.append(self.jumps[i])
-                if self.code[i].falls_through:
-                    todo.append(i + 1)
-        return seen
+class Program(sass.Program):
+    """With every loop, and not only those on the usual path."""
 
     def loops(self) -> list[set[int]]:
         """Bodies of backward branches, without spin waits and their jumps back."""
@@ -149,11 +82,6 @@ class Program:
             if any(x.name in names for x in body) and not any(x.flops for x in body)
         ]
 
-    def spins(self, body: set[int]) -> bool:
-        waiting = ("SYNCS", "USETMAXREG", "BRA", "NANOSLEEP", "YIELD", "NOP")
-        polls = any(re.search("PHASECHK|TRY_ALLOC", self.code[i].op) for i in body)
-        return sum(self.code[i].name not in waiting for i in body) <= (3 if polls else 0)
-
     def usual_path(self) -> set[int]:
         """Reachable code, less the blocks that call slow-path subroutines or retry a wait."""
         everything = range(len(self.code))
@@ -172,23 +100,8 @@ class Program:
         return not any(self.code[i].name.startswith(("LD", "ST", "UTMA", "EXIT")) for i in lost)
 
 
-def tool(name: str) -> Path:
-    """Path of a CUDA binary utility that ships with Triton."""
-    spec = importlib.util.find_spec("triton")
-    if spec is None or spec.origin is None:
-        raise FileNotFoundError(f"install triton to get {name}")
-    return Path(spec.origin).parent / "backends" / "nvidia" / "bin" / name
-
-
-def run(name: str, *args: str | Path) -> str:
-    return subprocess.run([tool(name), *args], capture_output=True, text=True, check=True).stdout
-
-
-def required_threads(cubin: Path) -> int:
-    _, found, rest = run("nvdisasm", cubin).partition("EIATTR_REQNTID")
-    if not found:
-        raise ValueError(f"{cubin} does not record its block size; pass `threads`")
-    return math.prod(int(n, 16) for n in re.findall(r"\.word\s+(0x\w+)", rest)[:3])
+def disassemble(cubin: bytes) -> Program:
+    return Program(ptxas.disassemble(cubin))
 
 
 def describe(body: list[Instruction]) -> Loop:
@@ -240,40 +153,22 @@ def global_bits(code: list[Instruction]) -> dict[str, list[int]]:
     return {name: sorted(bits) for name, bits in sorted(widths.items())}
 
 
-def blocks_per_sm(capability: int, warps: int, registers: int, shared: int) -> int | None:
-    if capability not in SHARED_PER_SM:
-        return None
-    # Each of four schedulers owns 16K registers, handed out eight per thread at a time.
-    resident_warps = min(64, 4 * (16384 // (32 * 8 * math.ceil(registers / 8))))
-    return min(32, resident_warps // warps, SHARED_PER_SM[capability] // (shared + RESERVED_SHARED))
-
-
 def analyse(cubin: Path, threads: int | None = None, dynamic_shared: int = 0) -> Report:
     """Measure a cubin; `threads` defaults to the block size that the cubin requires."""
-    listing = run("nvdisasm", "-c", cubin)
-    program = Program(listing)
-    capability = int(re.findall(r"(?i)sm_?(\d+)", listing)[0])
-    usage = re.findall(r"REG:(\d+) STACK:(\d+) SHARED:(\d+)", run("cuobjdump", "-res-usage", cubin))
-    if len(usage) != 1:
-        raise ValueError(f"expected one kernel in {cubin}, found {len(usage)}")
-    registers, stack, static = map(int, usage[0])
-    if capability >= 90:
-        static = max(0, static - RESERVED_SHARED)
-    threads = threads or required_threads(cubin)
-    warps, shared = math.ceil(threads / 32), static + dynamic_shared
-
+    binary = estimates.read_cubin(cubin.read_bytes(), threads, dynamic_shared)
+    program, warps = disassemble(cubin.read_bytes()), math.ceil(binary.threads / 32)
     code, hot = program.code, program.hot_loop()
     loop, gathers = describe(hot) if hot else None, program.copy_loops("LDGSTS")
     if loop and gathers and warps > 4:  # Four producer warps do this work for the others.
         extra = min(gathers) * 4 / (warps - 4) * 1e6 / loop.flops
         loop = replace(loop, other_per_mflop=loop.other_per_mflop + extra)
     return Report(
-        threads=threads,
-        registers=registers,
-        stack_bytes=stack,
-        static_shared_bytes=static,
-        shared_bytes=shared,
-        blocks_per_sm=blocks_per_sm(capability, warps, registers, shared),
+        threads=binary.threads,
+        registers=binary.registers,
+        stack_bytes=binary.stack_bytes,
+        static_shared_bytes=binary.static_shared_bytes,
+        shared_bytes=binary.shared_bytes,
+        blocks_per_sm=binary.blocks_per_sm,
         instructions=sum(x.name != "NOP" for x in code),
         loop=loop,
         producer_loop=min(program.copy_loops("UTMALDG", "LDGSTS"), default=0),

@@ -7,9 +7,7 @@ import functools
 import linecache
 import math
 import re
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -36,11 +34,7 @@ def compiled(name, sm):
 
 @functools.cache
 def disassemble(kernel):
-    import_peer("triton")
-    with tempfile.TemporaryDirectory() as folder:
-        cubin = Path(folder, "kernel.cubin")
-        cubin.write_bytes(kernel.cubin)
-        return sass.Program(sass.run("nvdisasm", "-c", cubin))
+    return sass.disassemble(kernel.cubin)
 
 
 def machine_code(name, sm):

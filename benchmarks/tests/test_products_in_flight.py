@@ -13,7 +13,6 @@ import pytest
 import tilec as ct
 from benchmarks import sass
 from benchmarks.workloads import ALL
-from tests.peers import import_peer
 from tilec.ops.attention import plan_attention, plan_attention_backward
 from tilec.ops.execute import call_for
 from tilec.ops.plan import GpuModel
@@ -123,17 +122,11 @@ OTHERS += ["attention_128x128", "conv3x3", "ops.attention", "its gradients"]
 
 @pytest.mark.parametrize("name", QUICK + [pytest.param(x, marks=pytest.mark.long) for x in OTHERS])
 @pytest.mark.parametrize("oldest_target", ["sm_50", "sm_90"], ids=["CUDA 12", "newest"])
-def test_nothing_meets_the_registers_of_a_running_product(
-    name, oldest_target, monkeypatch, tmp_path
-):
-    import_peer("triton")
+def test_nothing_meets_the_registers_of_a_running_product(name, oldest_target, monkeypatch):
     monkeypatch.setenv("TILEC_PTXAS", str(ptxas.assembler_for(oldest_target).path))
     products = 0
     for work in launches(name):
-        (cubin := tmp_path / "k.cubin").write_bytes(
-            ct.compile(work.kernel, work.args, "sm_90").cubin
-        )
-        program = sass.Program(sass.run("nvdisasm", "-c", cubin))
+        program = sass.disassemble(ct.compile(work.kernel, work.args, "sm_90").cubin)
         products += sum(x.name.endswith("GMMA") for x in program.code)
         assert not [(program.code[i], program.code[j]) for i, j in hazards(program)]
     assert products

@@ -17,14 +17,14 @@ from tilec.tune import Measurement, TuningResult, exhaustive_search
 
 SCRIPT = """
 import numpy as np, tilec as ct
-from tilec.tune import estimate, exhaustive_search
+from tilec.tune import exhaustive_search, search as module
 
 @ct.kernel
 def fill(x, TILE: ct.Constant[int]):
     ct.store(x, (ct.bid(0),), ct.ones((TILE,), x.dtype))
 
-runs, simulate = [], estimate._simulate
-estimate._simulate = lambda *args: runs.append(1) or simulate(*args)
+runs, estimate = [], module._estimate_us
+module._estimate_us = lambda *args: runs.append(1) or estimate(*args)
 x = np.zeros(1024, np.float32)
 grid, args = lambda tile: (1024 // tile,), lambda tile: (x, tile)
 result = exhaustive_search([128, 256], None, grid, fill, args, quiet=True)

@@ -71,18 +71,47 @@ SUPPORTED = tuple(CHIPS)
 
 
 @dataclass(frozen=True)
-class Rates:
+class Card:
+    """The card that stands for a target in estimates of time. The numbers are published ones."""
+
+    name: str
     multiprocessors: int
-    cycles_per_us: int
-    launch_us: float
-    warps_to_hide_latency: int
-    # For one SM, in each cycle.
-    sectors: int
-    mma_sync_flops: int
-    wgmma_flops: int
+    mhz: int
+    dram_gb_s: int  # As rated.
+    l2_mb: float
+    tensor_fmas: int = 0  # Of 16-bit floats into float32, for one SM in each cycle.
+    float32_cycles: int = 1  # For which one warp's instruction holds its scheduler's pipe.
+    float64_cycles: int = 64
+    mma_sync_share: float = 1.0  # Of the tensor cores' rate, that `mma.sync` reaches.
+    sustained_share: float = 1.0  # Of that rate, which the card has the power to keep up.
+    dram_cycles: int = 600  # The latency of a load, while memory is idle.
 
 
-NOMINAL = Rates(128, 1500, 2.0, 4, 1, 2048, 4096)  # A large GPU, for estimates without one.
+# Only the A100 and the H100 have been checked against published timings.
+CARDS = {
+    50: Card("GTX 750 Ti", 5, 1085, 86, 2),
+    52: Card("GTX 980", 16, 1216, 224, 2),
+    53: Card("Jetson TX1", 2, 998, 26, 0.25),
+    60: Card("P100", 56, 1480, 732, 4, 0, 2, 4),
+    61: Card("GTX 1080", 20, 1733, 320, 2),
+    62: Card("Jetson TX2", 2, 1300, 60, 0.5),
+    70: Card("V100", 80, 1530, 900, 6, 512, 2, 4),
+    72: Card("Jetson AGX Xavier", 8, 1377, 137, 0.5, 512, 2),
+    75: Card("T4", 40, 1590, 320, 4, 512, 2),
+    80: Card("A100", 108, 1410, 2039, 40, 1024, 2, 4, 1.0, 0.9, 552),
+    86: Card("RTX 3090", 82, 1695, 936, 6, 256),
+    87: Card("Jetson AGX Orin", 16, 1300, 205, 4, 1024),
+    89: Card("RTX 4090", 128, 2520, 1008, 72, 256),
+    90: Card("H100", 132, 1830, 3352, 50, 2048, 1, 2, 0.629, 0.81, 688),
+    100: Card("B200", 148, 1860, 7700, 126, 4096, 1, 2, 0.25, 0.7, 800),
+    103: Card("B300", 148, 1860, 7700, 126, 4096, 1, 64, 0.25, 0.7, 800),
+    120: Card("RTX 5090", 170, 2407, 1792, 96, 256),
+    121: Card("GB10", 48, 2400, 273, 24, 512),
+}
+# Bytes in each cycle, for one SM of any card.
+SHARED_RATE, LOAD_RATE, STORE_RATE = 128, 64, 32
+L2_RATE = 37  # While all of them read.
+SECTOR = 32  # The fewest bytes that move to or from L2.
 
 
 @dataclass(frozen=True)
@@ -142,6 +171,10 @@ class Target:
     @property
     def chip(self) -> Chip:
         return CHIPS[self.sm]
+
+    @property
+    def card(self) -> Card:
+        return CARDS[self.sm]
 
 
 class UsedFeatures:

@@ -1,4 +1,4 @@
-"""Finds the two files that tilec needs from CUDA: libdevice and `ptxas`."""
+"""Finds the files that tilec needs from CUDA: libdevice, `ptxas` and `nvdisasm`."""
 
 import functools
 import importlib.util
@@ -23,6 +23,11 @@ def find_assemblers() -> list[Path]:
     """Every `ptxas` that is installed."""
     found = (shutil.which("ptxas", path=root / "bin") for root in _roots())
     return list(dict.fromkeys(Path(path).resolve() for path in found if path))
+
+
+def find_disassembler() -> Path | None:
+    found = (shutil.which("nvdisasm", path=root / "bin") for root in _roots())
+    return next((Path(path) for path in found if path), None)
 
 
 def find_libdevice() -> Path | None:

@@ -7,6 +7,7 @@ and each major release drops old targets, so the newest that suits both is used.
 import contextlib
 import ctypes
 import functools
+import hashlib
 import os
 import re
 import shutil
@@ -18,7 +19,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilec.codegen.toolkit import find_assemblers
+from tilec.codegen.toolkit import find_assemblers, find_disassembler
 from tilec.ir.errors import TileCompilerExecutionError, TileCompilerTimeoutError
 from tilec.runtime import cache, forking
 from tilec.runtime.cuda import driver
@@ -143,6 +144,20 @@ def assemble(ptx: str, target: str, flags: Sequence[str] = ("--generate-line-inf
     return Assembly(cubin, text.decode())
 
 
+def disassemble(cubin: bytes) -> str:
+    """The instructions of any compiler's cubin, each with its encoding."""
+    if (tool := find_disassembler()) is None:
+        hint = "install the package nvidia-cuda-nvdisasm"
+        raise TileCompilerExecutionError("nvdisasm was not found", hint=hint)
+    key = cache.digest(hashlib.sha256(cubin).hexdigest(), cache.file_stamp(tool))
+    if (entry := cache.read("sass", key)) is None:
+        with _scratch_folder() as scratch:
+            Path(scratch, "kernel.cubin").write_bytes(cubin)
+            listing = _run(tool, ["-c", "-hex", "-ndf", "kernel.cubin"], scratch)
+        cache.write("sass", key, entry := re.sub(r"[ \t]+", " ", listing).encode())
+    return entry.decode()
+
+
 @contextlib.contextmanager
 def _scratch_folder() -> Iterator[str]:
     """A forked child would delete a `TemporaryDirectory` as it exits, under the parent's feet."""
@@ -175,7 +190,7 @@ def _run(
                 [tool, *arguments], cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
             )
     except OSError as error:
-        raise TileCompilerExecutionError(f"ptxas did not start: {error}") from None
+        raise TileCompilerExecutionError(f"{tool.stem} did not start: {error}") from None
     with process:
         try:
             log = process.communicate(timeout=limit)[0].decode(errors="replace")
@@ -184,5 +199,6 @@ def _run(
         finally:
             process.kill()  # Nothing, if it has ended.
     if process.returncode:
-        raise TileCompilerExecutionError(f"ptxas failed with status {process.returncode}:\n{log}")
+        problem = f"{tool.stem} failed with status {process.returncode}"
+        raise TileCompilerExecutionError(f"{problem}:\n{log}")
     return log

@@ -12,14 +12,13 @@ from rich.progress import track
 from tilec.frontend.kernel import kernel as SourceKernel
 from tilec.frontend.stack import stack_room
 from tilec.ir.text import to_text
-from tilec.runtime import cache, devices
+from tilec.runtime import cache, devices, estimates
 from tilec.runtime.arguments import AnyKernel, Dispatcher
-from tilec.runtime.cuda import driver, streams
+from tilec.runtime.cuda import driver, staging, streams
 from tilec.runtime.errors import TileArgumentError
 from tilec.runtime.launching import Request, prepare
 from tilec.runtime.parameters import views_in
 from tilec.runtime.timing import time_runs
-from tilec.tune.estimate import estimate_us
 from tilec.tune.results import Measurement, TuningResult
 
 # Of a stored result and of its key. A change to either, or to the IR's text, needs a migration.
@@ -88,12 +87,20 @@ def _measure(request: Request, flush_l2: bool, limit: float) -> dict[str, Any]:
         mean, samples = statistics.fmean(times), len(times)
         margin = 1.96 * statistics.stdev(times) / math.sqrt(samples)
     else:
-        mean, samples, margin = estimate_us(request), 0, 0.0
+        mean, samples, margin = _estimate_us(request), 0, 0.0
     if not stored:
         cache.write(kind, key, json.dumps([mean, samples, margin]).encode())
     if mean > limit * 1e6:
         raise TimeoutError(f"a run takes {mean / 1e6:.3g} s, and the limit is {limit} s")
     return {"mean_us": mean, "num_samples": samples, "error_margin_us": margin}
+
+
+def _estimate_us(request: Request) -> float:
+    variant = request.variant
+    program = variant.program(variant.options(request.device.sm))
+    with staging.on_host(request.stream, request.call.leaves, ()) as leaves:
+        args = estimates.arguments(variant, leaves)
+        return estimates.estimate_program(variant, program, request.grid, args).microseconds
 
 
 def _key(request: Request, flush_l2: bool) -> str:

@@ -1,0 +1,211 @@
+"""The time of a launch, from a plain description of its work. See `docs/speed-model.md`.
+
+A block runs `Stretch`es one after another. Each takes one warp's own latency, lengthened by the
+other warps that want the same unit and by waits for memory. The blocks of an SM fill each other's
+gaps in the same way. Memory answers later as it nears its bandwidth, so the time is a fixed point.
+
+A block of a 128x256x64 matmul, with K = 4096 and four stages, is about:
+
+    Stretch(1, latency=400, waits=1, loaded=49152)
+    Stretch(64, latency=512, busy={"tensor cores": 1024}, warps=2, loaded=49152, waits=1/3, apart=0)
+    Stretch(1, latency=500, stored=65536)
+"""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tilec.codegen.target import L2_RATE, LOAD_RATE, STORE_RATE, Card
+
+# The units of an SM. Each scheduler has its own of the first six.
+ISSUE, FLOAT, INTEGER, SPECIAL = "issue", "float pipe", "integer pipe", "special functions"
+DOUBLE, TENSOR, SHARED = "float64 pipe", "tensor cores", "shared memory"
+LOADS, STORES = "an SM's loads", "an SM's stores"
+
+# How the warps of a block that share a scheduler stand to each other: they meet at a barrier on
+# every trip, they drift freely, or each signals when the next may start its products.
+Pace = Literal["lockstep", "free", "turns"]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """The constants that `benchmarks.calibration` fits to published timings."""
+
+    block_cycles: float = 300  # To start a block, and to free its place.
+    drift: float = 3.0  # The `overlap` of `_together`, for warps or blocks that nothing orders.
+    queueing: float = 0.5  # Latencies that a load waits for more, when memory is half busy.
+    dram_share: float = 0.93  # Of the rated bandwidth, that endless loads would reach.
+    copy_cycles: float = 200  # What a copy to shared memory and its signal add to the latency.
+
+
+FITTED = Fitted()
+LAUNCH_US = 2.0  # From the end of one kernel until the next one's first blocks run.
+TURNS_OVERLAP = 12.0
+L2_LATENCY_SHARE = 0.4  # Of DRAM's latency.
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Code that a block runs `trips` times. All else is for one trip, in cycles or bytes."""
+
+    trips: float
+    latency: float  # Of one warp that has its scheduler to itself, and never waits for a load.
+    busy: Mapping[str, float] = field(default_factory=dict)  # Of each unit, for the whole block.
+    warps: float = 1  # That compute, on each scheduler.
+    pace: Pace = "free"
+    loaded: float = 0
+    # With slow memory, a trip takes `waits` of its latencies and the share `apart` of its own time.
+    # A plain load has 1 and 1. One that is made three trips before its use has 1/3 and 0.
+    waits: float = 0
+    apart: float = 1
+    copies: bool = False  # Whether the loads go straight to shared memory.
+    stored: float = 0
+    stores_behind: bool = False  # Whether the block goes on while they leave.
+
+
+@dataclass(frozen=True)
+class Work:
+    """A launch. The stretches are those of its mean block, and the bytes those of all blocks."""
+
+    stretches: Sequence[Stretch]
+    blocks: int
+    resident: int  # The most blocks on one SM.
+    l2_bytes: float
+    dram_bytes: float
+    cluster: int = 1
+    lengths: Sequence[float] = ()  # If blocks differ: each over the mean, in the order of launch.
+    # What the problem needs at the least, for the share of the peak.
+    tensor_flops: float = 0  # As for 16-bit floats: one of 8 bits counts half, and of tf32 double.
+    least_bytes: float = 0
+
+
+@dataclass(frozen=True)
+class Estimate:
+    microseconds: float
+    bound: str
+    share: float  # Of `peak`, which is the tensor cores or DRAM: whichever the problem needs more.
+    peak: str
+
+    def __str__(self) -> str:
+        share = f"{self.share:.0%} of the peak of {self.peak}"
+        return f"{self.microseconds:,.1f} us, {share}, bound by {self.bound}"
+
+
+def estimate(work: Work, card: Card, fitted: Fitted = FITTED) -> Estimate:
+    launch = _Launch(work, card, fitted)
+    cycles = launch.cycles()
+    # Busy tensor cores draw more power than the card has, and it slows its clock.
+    tensor = launch.busy[TENSOR] * work.blocks / card.multiprocessors
+    slowing = tensor * (1 / card.sustained_share - 1) * tensor / cycles
+    microseconds = LAUNCH_US + (cycles + slowing) / card.mhz
+    tensor_rate = 2 * card.tensor_fmas * card.multiprocessors * card.mhz
+    least = {
+        "DRAM": work.least_bytes / (card.dram_gb_s * 1e3),
+        "the tensor cores": work.tensor_flops / tensor_rate if tensor_rate else 0,
+    }
+    peak = max(least, key=least.__getitem__)
+    return Estimate(microseconds, launch.bound(cycles), least[peak] / microseconds, peak)
+
+
+def _together(alone: float, need: float, count: float, overlap: float) -> float:
+    """The time of `count` like jobs, when one takes `alone` and holds a common unit for `need`.
+
+    At an `overlap` of 1 each waits for all the others' use of the unit. As it grows, the time nears
+    the larger of `alone` and `count * need`.
+    """
+    alone = max(alone, need)
+    if count <= 1 or not need:
+        return alone
+    return float(alone * (1 + (need / alone) ** overlap * (count**overlap - 1)) ** (1 / overlap))
+
+
+def _blocks_of_busiest(work: Work, places: int) -> float:
+    """How many mean blocks fall to the last SM to finish, as each block goes to the first free."""
+    if not work.lengths:
+        return math.ceil(work.blocks / places)
+    ends = [0.0] * places
+    for length in work.lengths:
+        heapq.heapreplace(ends, ends[0] + length)
+    return max(ends) + (work.blocks - len(work.lengths)) / places
+
+
+class _Launch:
+    def __init__(self, work: Work, card: Card, fitted: Fitted) -> None:
+        self.work, self.card, self.fitted = work, card, fitted
+        self.places = max(card.multiprocessors // work.cluster, 1) * work.cluster
+        self.turns = _blocks_of_busiest(work, self.places)
+        self.longest = max(work.lengths, default=1)
+        self.busy: Counter[str] = Counter()  # For a whole block.
+        for x in work.stretches:
+            moved = {LOADS: x.loaded / LOAD_RATE, STORES: x.stored / STORE_RATE}
+            self.busy.update({unit: x.trips * n for unit, n in {**x.busy, **moved}.items()})
+        self.need = max(self.busy.values(), default=0)
+        self.computing = [self._computing(x) for x in work.stretches]
+        self.l2 = work.l2_bytes / (L2_RATE * card.multiprocessors)
+        self.dram = work.dram_bytes * card.mhz / (card.dram_gb_s * 1e3 * fitted.dram_share)
+
+    def _computing(self, x: Stretch) -> float:
+        """A trip, with all loads at hand."""
+        overlap = {"lockstep": 1.0, "free": self.fitted.drift, "turns": TURNS_OVERLAP}[x.pace]
+        warps = max(x.warps, 1)
+        own = _together(x.latency, max(x.busy.values(), default=0) / warps, warps, overlap)
+        return own if x.stores_behind else max(own, x.stored / STORE_RATE)
+
+    def _block(self, latency: float) -> float:
+        total = self.fitted.block_cycles
+        for x, own in zip(self.work.stretches, self.computing, strict=True):
+            answer = latency + (self.fitted.copy_cycles if x.copies else 0)
+            arriving = x.waits * answer + min(x.waits, 1) * x.loaded / LOAD_RATE
+            total += x.trips * max(own, x.apart * own + arriving)
+        return total
+
+    def _all_blocks(self, latency: float) -> float:
+        block, resident = self._block(latency), self.work.resident
+        rounds, rest = divmod(self.turns, resident)
+        full, last = (_together(block, self.need, n, self.fitted.drift) for n in (resident, rest))
+        return max(rounds * full + min(rest, 1) * last, self.longest * max(block, self.need))
+
+    def _latency(self, cycles: float) -> float:
+        """Of a load, if the launch takes so long."""
+        queues = L2_LATENCY_SHARE * self.l2 / (cycles - self.l2) + self.dram / (cycles - self.dram)
+        return self.card.dram_cycles * (1 + self.fitted.queueing * queues)
+
+    def cycles(self) -> float:
+        low = max(self._all_blocks(self.card.dram_cycles), 1.001 * max(self.l2, self.dram))
+        high = max(self._all_blocks(self._latency(low)), low)
+        while high > 1.0005 * low:
+            middle = math.sqrt(low * high)
+            if self._all_blocks(self._latency(middle)) > middle:
+                low = middle
+            else:
+                high = middle
+        return high
+
+    def bound(self, cycles: float) -> str:
+        """What is nearest to its limit, or else what keeps everything so far from it."""
+        work = self.work
+        if cycles < LAUNCH_US * self.card.mhz:
+            return "the launch"
+        mean = work.blocks / self.card.multiprocessors
+        used = {unit: mean * n for unit, n in self.busy.items()}
+        used |= {"L2": self.l2, "DRAM": self.dram}
+        busiest = max(used, key=used.__getitem__)
+        if used[busiest] >= 0.7 * cycles:
+            return busiest
+        block, computing = self._block(self._latency(cycles)), self._block(0)
+        in_loops = sum(
+            x.trips * own
+            for x, own in zip(work.stretches, self.computing, strict=True)
+            if x.trips > 1
+        )
+        crowded = self.need * min(work.resident, self.turns) >= 0.7 * block
+        losses = {
+            "idle SMs": 1 - mean / max(self.turns, self.longest),
+            "the latency of memory": 1 - computing / block,
+            "the start and end of each block": 1 - in_loops / computing if in_loops else 0,
+            busiest if crowded else "the latency of a warp": 0.25,
+        }
+        return max(losses, key=losses.__getitem__)

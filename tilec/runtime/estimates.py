@@ -1,0 +1,101 @@
+"""Estimates the time of a launch with no GPU. `docs/speed-model.md` says how, and how well."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilec.codegen import timing
+from tilec.codegen.program import Program
+from tilec.codegen.target import CARDS
+from tilec.codegen.timing import Estimate
+from tilec.frontend.stack import stack_room
+from tilec.ir.numerics import Array
+from tilec.runtime import devices, ptxas
+from tilec.runtime.arguments import AnyKernel, Dispatcher, read_arguments, resolve
+from tilec.runtime.arrays import View
+from tilec.runtime.errors import TileArgumentError
+from tilec.runtime.parameters import Grid, Leaf, map_views, read_grid
+from tilec.runtime.variants import Variant, variant_for
+from tilec.speed import problem as problems
+from tilec.speed import sass, work
+from tilec.speed.lanes import Argument
+from tilec.speed.problem import Problem
+
+
+def problem_of(kernel: AnyKernel | Dispatcher, grid: Sequence[int], args: Sequence[Any]) -> Problem:
+    """The trips and the traffic of a launch, on any target. Nothing is compiled.
+
+    Any array may be a `Ref`. Only those whose values steer the kernel are read, if on the host.
+    """
+    kernel, args = resolve(kernel, args)
+    call = read_arguments(kernel, args)
+    variant = variant_for(kernel, call.specs)
+    return _problem(variant, read_grid(grid), arguments(variant, call.leaves))
+
+
+def estimate_cubin(
+    cubin: bytes,
+    problem: Problem,
+    threads: int | None = None,
+    dynamic_shared: int = 0,
+    num_ctas: int = 1,
+) -> Estimate:
+    """The time in which any compiler's cubin solves `problem`, on the card of its target."""
+    binary = read_cubin(cubin, threads, dynamic_shared)
+    return timing.estimate(work.describe(binary, problem, num_ctas), CARDS[binary.sm])
+
+
+def estimate_launch(
+    kernel: AnyKernel | Dispatcher, grid: Sequence[int], args: Sequence[Any], arch: str
+) -> Estimate:
+    """Compile `kernel` for a target such as "sm_90", and estimate this launch of it."""
+    kernel, args = resolve(kernel, args)
+    call = read_arguments(kernel, args)
+    variant = variant_for(kernel, call.specs)
+    program = variant.program(variant.options(devices.read_arch(arch)))
+    return estimate_program(variant, program, read_grid(grid), arguments(variant, call.leaves))
+
+
+def estimate_program(
+    variant: Variant, program: Program, grid: Grid, args: Sequence[Any]
+) -> Estimate:
+    cubin = ptxas.assemble(program.ptx, program.target).cubin
+    problem = _problem(variant, grid, args)
+    return estimate_cubin(cubin, problem, program.threads, program.shared_bytes)
+
+
+def read_cubin(cubin: bytes, threads: int | None = None, dynamic_shared: int = 0) -> sass.Binary:
+    """`threads` defaults to the block size that the cubin requires."""
+    return sass.read(cubin, ptxas.disassemble(cubin), threads, dynamic_shared)
+
+
+def arguments(variant: Variant, leaves: Sequence[Leaf], readable: bool = True) -> list[Any]:
+    """The leaves as `speed` takes them. What the kernel writes may hold anything meanwhile."""
+
+    def argument(view: View, readable: bool) -> Argument:
+        contents = functools.partial(_memory, view) if readable and not view.on_gpu else None
+        return Argument(view.address, view.shape, view.strides, contents)
+
+    return [
+        map_views(
+            [leaf], functools.partial(argument, readable=readable and i not in variant.written)
+        )[0]
+        for i, leaf in enumerate(leaves)
+    ]
+
+
+def _memory(view: View) -> Array:
+    size = view.dtype.itemsize
+    flat = np.lib.stride_tricks.as_strided(
+        view.numpy().view(f"u{size}"), (view.span // size,), (size,)
+    )
+    return flat.view(view.dtype.numpy)
+
+
+@stack_room()
+def _problem(variant: Variant, grid: Grid, args: Sequence[Any]) -> Problem:
+    if 0 in grid:
+        raise TileArgumentError("the grid is empty")
+    return problems.describe(variant.optimised, grid, args)
