@@ -42,12 +42,17 @@ def words(count=64):
     return np.zeros(count, np.uint32)
 
 
+def aligned(array, multiple=32):
+    """A copy at a multiple of some bytes, of which NumPy promises only 16."""
+    room = np.empty(array.nbytes + multiple, np.uint8)
+    copy = room[-room.ctypes.data % multiple :][: array.nbytes].view(array.dtype)
+    copy[...] = array.ravel()
+    return copy.reshape(array.shape)
+
+
 def map_in_memory(*args, **options):
     """An array that holds a `TensorMap`. A kernel must acquire it."""
-    padded = np.zeros(192, np.uint8)
-    descriptor = padded[-padded.ctypes.data % 64 :][:128]
-    descriptor[:] = list(bytes(TensorMap(*args, **options)))
-    return descriptor
+    return aligned(np.frombuffer(bytes(TensorMap(*args, **options)), np.uint8), 64)
 
 
 def evaluate(opcode, result, *operands):

@@ -12,7 +12,6 @@ import ctypes
 import functools
 import importlib.util
 import json
-import struct
 import subprocess
 import tempfile
 import threading
@@ -28,9 +27,6 @@ from tilec.runtime.parameters import host_buffer
 
 HOOK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)
 LAUNCH_FAILED = 719
-# As tensor_maps.c writes it: address, strides, extents, box, element steps, then one-byte fields.
-TENSOR_MAP = struct.Struct("Q8x4Q5I5I5I6B14x")
-ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2)
 
 
 class Unavailable(Exception):
@@ -271,12 +267,13 @@ class StandIn:
         library().fakeCudaDescribe(event["module"], ptx.encode(), self.registers or registers)
 
     def _run(self, event):
+        from tests.stand_in.tensor_maps import read_map
         from tilec import sim
         from tilec.sim.tensor_map import decode_map
 
         def decode(raw):
             """The driver's maps may be in parameters or in memory, so they are read on use."""
-            return decode_map(bytes(sim.TensorMap(*read_map(raw))))
+            return decode_map(bytes(read_map(raw)))
 
         with mock.patch("tilec.sim.instructions.tma.decode_map", decode):
             sim.run_ptx(
@@ -296,15 +293,3 @@ def _stream(handle):
     device, blocks = library().fakeCudaStreamDevice(handle), library().fakeCudaStreamBlocks(handle)
     thread = threading.get_ident() if handle == PER_THREAD else None
     return Stream(device, handle or LEGACY, bool(blocks), thread)
-
-
-def read_map(raw):
-    """The array, box and swizzle that an encoded tensor map stands for, outermost axis first."""
-    fields = TENSOR_MAP.unpack(raw)
-    element, rank, _, swizzle, _, _ = fields[20:]
-    size = ELEMENT_BYTES[element]
-    strides = (size, *fields[1:rank])[::-1]
-    shape, box = fields[5 : 5 + rank][::-1], fields[10 : 10 + rank][::-1]
-    span = sum((n - 1) * step for n, step in zip(shape, strides, strict=True)) + size
-    array = np.ndarray(shape, f"u{size}", _memory(fields[0], span), 0, strides)
-    return array, box, (0, 32, 64, 128)[swizzle]

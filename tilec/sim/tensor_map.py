@@ -1,113 +1,161 @@
 """Tensor maps: the host's description of an array and a box, for TMA copies.
 
 The hardware's 128 bytes are opaque, so the simulator has its own encoding, which holds the same
-facts and obeys the limits of `cuTensorMapEncodeTiled`.
+facts and obeys the limits of `cuTensorMapEncodeTiled` and `cuTensorMapEncodeIm2col`.
 """
 
-import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tilec.sim.errors import SimError
 from tilec.sim.lanes import Array
+from tilec.sim.ptx.floats import FORMATS
+from tilec.sim.ptx.types import BITS
 
 MAP_BYTES = 128
 MAX_RANK = 5
-UNIT = 16  # TMA moves whole 16-byte units
+UNIT = 16  # TMA and the tensor cores move whole 16-byte units of shared memory
+WINDOW_BITS = {3: 16, 4: 8, 5: 5}  # of im2col's corners and offsets, by the array's rank
 _MAGIC = b"tensrmap"
-_LAYOUT = struct.Struct("<8sQ3H2x5Q5Q5H14x")
+_LAYOUT = struct.Struct("<8sQ4s3B?5I5Q5H3h3h3h16x")
+_TYPES = {FORMATS[t].dtype: t for t in ("f16", "bf16", "f32", "f64")}
+_TYPES |= {np.dtype(np.int32): "s32", np.dtype(np.int64): "s64"}
+
+
+class Window(NamedTuple):
+    """Where a filter's first tap may lie on an axis: from `lower` to `extent - 1 + upper`."""
+
+    lower: int
+    upper: int
+    step: int
 
 
 class Tensor(NamedTuple):
     """A decoded map. Axes are innermost first, as PTX coordinates are; strides are in bytes."""
 
     address: int
-    itemsize: int
+    type: str
     swizzle: int
+    padded_fp4: bool  # if so, `extents` and `box` count bytes, and coordinates count halves of one
     extents: tuple[int, ...]
     strides: tuple[int, ...]
-    box: tuple[int, ...]
+    box: tuple[int, ...]  # for im2col: channels and pixels
+    windows: tuple[Window, ...]  # for im2col
 
     @property
-    def box_bytes(self) -> int:
-        return math.prod(self.box) * self.itemsize
-
-    def units(self, corners: Array) -> tuple[Array, Array]:
-        """By box and unit: the address, and how many of its bytes are inside the array."""
-        if (corners[0] * self.itemsize % UNIT).any():
-            raise SimError("a TMA box must start at a multiple of 16 bytes in its row")
-        if self.box[0] * self.itemsize < self.swizzle:
-            raise SimError(
-                "a box narrower than its swizzle is not supported: no case fixes its layout"
-            )
-        column = corners[0, :, None] * self.itemsize
-        column = column + np.arange(0, self.box[0] * self.itemsize, UNIT)
-        used = np.clip(self.extents[0] * self.itemsize - column, 0, UNIT) * (column >= 0)
-        address = self.address + column
-        for axis in range(1, len(self.box)):
-            index = (corners[axis, :, None] + np.arange(self.box[axis]))[:, :, None]
-            inside = (index >= 0) & (index < self.extents[axis])
-            address = (index * self.strides[axis] + address[:, None]).reshape(len(index), -1)
-            used = (inside * used[:, None]).reshape(len(index), -1)
-        return address, used
+    def itemsize(self) -> int:
+        return BITS[self.type] // 8
 
 
 class TensorMap:
-    """A kernel argument that lets TMA copy boxes of `array`.
+    """A kernel argument that lets TMA copy boxes of `array`. `bytes(map)` gives its raw bytes.
 
-    `box` has one size per axis, in the array's order. `swizzle` is the width in bytes of the
-    shared-memory swizzle: 0, 32, 64 or 128. `bytes(map)` gives the parameter's raw bytes.
+    Args:
+        array: The tensor.
+        box: One size per axis, in the array's order.
+        swizzle: The width in bytes of the shared-memory swizzle: 0, 32, 64 or 128.
+        padded_fp4: Each byte holds two elements, which the box and the coordinates count, and every
+            8 bytes land in a slot of 16.
+        im2col: The corners `lower` and `upper` and the strides `steps`, each with a number for
+            every axis between the first and the last. The box is then (pixels, channels).
     """
 
-    def __init__(self, array: Array, box: Sequence[int], swizzle: int = 0):
+    def __init__(
+        self,
+        array: Array,
+        box: Sequence[int],
+        swizzle: int = 0,
+        *,
+        padded_fp4: bool = False,
+        im2col: Mapping[str, Sequence[int]] | None = None,
+    ):
         self.array, self.box, self.swizzle = array, tuple(map(int, box)), swizzle
-        if problem := self._problem():
+        self.padded_fp4, self.im2col = padded_fp4, im2col
+        if problem := self._rank_problem() or self._problem():
             raise SimError(
                 f"no tensor map for shape {array.shape}, byte strides {array.strides}, "
                 f"box {self.box} and swizzle {swizzle}: {problem}"
             )
 
+    def _windows(self) -> list[Window]:
+        rows = [self.im2col[key] for key in ("lower", "upper", "steps")] if self.im2col else []
+        return [Window(*map(int, axis)) for axis in zip(*rows, strict=True)]
+
+    def _rank_problem(self) -> str | None:
+        rank = self.array.ndim
+        if self.im2col is None:
+            fits = 1 <= rank <= MAX_RANK and len(self.box) == rank
+            return None if fits else "the array and the box must have the same rank, from 1 to 5"
+        if rank not in WINDOW_BITS or len(self.box) != 2:
+            return "im2col takes an array of rank 3 to 5, and a box of pixels and channels"
+        lengths = {key: len(row) for key, row in self.im2col.items()}
+        if lengths != dict.fromkeys(("lower", "upper", "steps"), rank - 2):
+            return f"im2col takes `lower`, `upper` and `steps`, with {rank - 2} numbers each"
+        return None
+
     def _problem(self) -> str | None:
         array, box = self.array, self.box
-        if not 1 <= array.ndim <= MAX_RANK or len(box) != array.ndim:
-            return "the array and the box must have the same rank, from 1 to 5"
         # The stride of an axis of extent 1 is never used, and NumPy leaves it arbitrary.
         outer = [s for s, n in zip(array.strides[:-1], array.shape, strict=False) if n > 1]
-        row = box[-1] * array.itemsize
+        row, align = box[-1] * array.itemsize, 32 if self.padded_fp4 else 16
+        sizes = box[1:] if self.im2col else box
         rules = {
             "the swizzle must be 0, 32, 64 or 128": self.swizzle in (0, 32, 64, 128),
             "elements must have 1, 2, 4 or 8 bytes": array.itemsize in (1, 2, 4, 8),
             "extents must be from 1 to 2^31": all(1 <= n <= 2**31 for n in array.shape),
-            "the array must start at a multiple of 16 bytes": array.ctypes.data % 16 == 0,
+            f"the array must start at a multiple of {align} bytes": array.ctypes.data % align == 0,
             "the last axis must be contiguous": array.shape[-1] == 1
             or array.strides[-1] == array.itemsize,
-            "strides must be multiples of 16 bytes, from 0 and below 2^40": all(
-                s % 16 == 0 and 0 <= s < 2**40 for s in outer
+            f"strides must be multiples of {align} bytes, from 0 and below 2^40": all(
+                s % align == 0 and 0 <= s < 2**40 for s in outer
             ),
-            "box sizes must be from 1 to 256": all(1 <= n <= 256 for n in box),
+            "box sizes must be from 1 to 256": all(1 <= n <= 256 for n in sizes),
             "a row of the box must be a multiple of 16 bytes": row % 16 == 0,
             "a row of the box must not be wider than the swizzle": row <= (self.swizzle or row),
         }
+        if self.padded_fp4:
+            rules |= {
+                "padded fp4 needs an array of bytes": array.itemsize == 1,
+                "padded fp4 needs a box 128 elements wide": box[-1] == 128,
+                "padded fp4 needs rows that are multiples of 64 bytes": array.shape[-1] % 64 == 0,
+            }
+        if windows := self._windows():
+            limit = 1 << (WINDOW_BITS[array.ndim] - 1)
+            rules |= {
+                "the box must have from 1 to 1024 pixels": 1 <= box[0] <= 1024,
+                f"the corners must be from {-limit} to {limit - 1}": all(
+                    -limit <= corner < limit for window in windows for corner in window[:2]
+                ),
+                "the steps must be from 1 to 8": all(1 <= x.step <= 8 for x in windows),
+                "the corners must enclose a pixel": all(
+                    x.lower < n + x.upper for x, n in zip(windows, array.shape[1:], strict=False)
+                ),
+            }
         return next((rule for rule, holds in rules.items() if not holds), None)
 
     def __bytes__(self) -> bytes:
-        array = self.array
+        array, windows = self.array, self._windows()
         strides = [s * (n > 1) for s, n in zip(array.strides, array.shape, strict=True)]
-        padding = [0] * (MAX_RANK - array.ndim)
-        axes = [n for row in (array.shape, strides, self.box) for n in (*row[::-1], *padding)]
-        header = _MAGIC, array.ctypes.data, array.ndim, array.itemsize, self.swizzle
-        return _LAYOUT.pack(*header, *axes)
+        box = (*self.box[:-1], self.box[-1] // 2) if self.padded_fp4 else self.box
+        rows = (array.shape, strides, box)
+        axes = [n for row in rows for n in (*row[::-1], *[0] * MAX_RANK)[:MAX_RANK]]
+        corners = [n for window in windows[::-1] for n in window] + [0] * (9 - 3 * len(windows))
+        name = _TYPES.get(array.dtype, f"u{8 * array.itemsize}").encode()
+        counts = array.ndim, len(windows), self.swizzle, self.padded_fp4
+        return _LAYOUT.pack(_MAGIC, array.ctypes.data, name, *counts, *axes, *corners)
 
 
 def decode_map(data: bytes) -> Tensor:
-    magic, address, rank, itemsize, swizzle, *axes = _LAYOUT.unpack(data)
+    magic, address, name, rank, spatial, swizzle, padded, *axes = _LAYOUT.unpack(data)
     if magic != _MAGIC:
         raise SimError("the descriptor operand does not point at a tensor map")
     extents, strides, box = (tuple(axes[i * MAX_RANK :][:rank]) for i in range(3))
-    return Tensor(address, itemsize, swizzle, extents, strides, box)
+    windows = tuple(Window(*axes[3 * (MAX_RANK + i) :][:3]) for i in range(spatial))
+    name, box = name.rstrip(b"\0").decode(), box[:2] if windows else box
+    return Tensor(address, name, swizzle, padded, extents, strides, box, windows)
 
 
 def swizzled(address: Array, width: int | Array) -> Array:

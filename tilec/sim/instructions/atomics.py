@@ -67,6 +67,17 @@ def atomic(ins: Instruction) -> Step:
     return step
 
 
+def reduce_rows(name: str, t: str, location: Array, held: Array, data: Array) -> Array:
+    """What rows of global memory are left with, once each row of `data` has been applied."""
+    dtype = FORMATS[t].dtype if t in FORMATS else integer_dtype(t)
+    operation = (_FLOAT_OPERATIONS if t in FORMATS else _OPERATIONS)[name]
+    if t == "f32":  # which can only be added
+        operation = _add_flushing
+    order = np.argsort(location, kind="stable")
+    _, left = _in_turn(operation, order, location, held.view(dtype), [data.view(dtype)])
+    return left.view(np.uint8)
+
+
 def _add_flushing(old: Array, value: Array) -> Array:
     """In global memory, float32 addition flushes subnormal operands and results."""
     flush = FORMATS["f32"].flush
