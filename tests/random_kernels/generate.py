@@ -3,7 +3,7 @@
 import functools
 import random
 
-from tests.random_kernels import chains, control, products
+from tests.random_kernels import chains, control, products, streams
 from tests.random_kernels.arithmetic import ELEMENTWISE, REDUCTIONS, SHAPES, rare_dtypes
 from tests.random_kernels.effects import EFFECTS
 from tests.random_kernels.indices import INDICES
@@ -50,6 +50,7 @@ FAMILIES = {
     "indices": _family(INDICES, 4, nesting=0.1),
     "control": _family(EVERYTHING + STRUCTURE * 2, 3, nesting=0.8),
     "mixed": _family(EVERYTHING, 9, nesting=0.15),
+    "streams": streams.stream,
     "mma": _products,
     "large": _large,
 }

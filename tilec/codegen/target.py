@@ -143,6 +143,7 @@ FEATURES = {
     "mma float8": Feature(89, 84, opt_level=1),
     "ldmatrix": Feature(75, 65, opt_level=1),
     "stmatrix": Feature(90, 78, opt_level=1),
+    "loads ahead": Feature(50, opt_level=2),  # Of the iteration that uses them.
     "cp.async": Feature(80, 75, opt_level=2),
     "tma": Feature(90, 80, opt_level=3, last=90),
     "tensor maps in memory": Feature(90, 83, opt_level=3, last=90),

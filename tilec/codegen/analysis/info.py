@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import pairwise
 
 from tilec.codegen.analysis.order import acquires, holds_loads_back, releases, waits_for_grids
+from tilec.codegen.analysis.slices import LoopSlice
 from tilec.codegen.analysis.values import VIEWS, rematerialised_tiles, size_of
 from tilec.codegen.layout.access import ACCESSES, describe_access
 from tilec.codegen.program import Options
@@ -14,7 +15,7 @@ from tilec.codegen.target import Target
 from tilec.ir import ops
 from tilec.ir.analysis.aliasing import Arrays
 from tilec.ir.analysis.contiguity import Patterns
-from tilec.ir.analysis.flow import Flow, controls, nested
+from tilec.ir.analysis.flow import Flow, controls, is_loop, nested
 from tilec.ir.core import Effect, Kernel, Op, Value
 
 Shape = tuple[int, ...]
@@ -131,11 +132,10 @@ class KernelInfo:
     def can_run_ahead(self, load: Op) -> bool:
         """Whether the same warps can start this load some iterations early."""
         loop = self.flow.parent.get(load)
-        if loop is None or loop.kind is not ops.for_:
+        if loop is None or not is_loop(loop) or self.flow.block_of[load] is not loop.blocks[-1]:
             return False
-        inside = set(loop.blocks[0].walk())
-        needed = (op for outer in self._makers(load.operands) & inside for op in nested(outer))
-        return self.can_be_repeated(needed) and not any(map(holds_loads_back, inside))
+        needed = LoopSlice(loop, load.operands).ops
+        return self.can_be_repeated(needed) and not any(map(holds_loads_back, nested(loop)))
 
     def _makers(self, values: list[Value]) -> set[Op]:
         return {x.producer for x in self.flow.sources(values) if x.producer is not None}

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from tilec.codegen.layout.linear import Layout, thread_layout
@@ -101,6 +101,12 @@ def in_row_major(type: TileType) -> Access:
     order, itemsize = tuple(bits_of(type.size - 1)), type.dtype.itemsize
     vector = min(len(order), log2(VECTOR_BYTES // itemsize))
     return Access(type.shape, order, len(order), vector, itemsize)
+
+
+def in_shared(type: TileType, layout: Layout) -> Access:
+    """For a tile in shared memory. A swizzle adds only lower bits to a column."""
+    order = tuple(sorted(bits_of(type.size - 1), key=layout))
+    return replace(in_row_major(TileType(type.dtype, type.shape)), order=order)
 
 
 def accessed_tile(op: Op) -> TileType:

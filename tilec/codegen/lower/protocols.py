@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from tilec.codegen.layout.linear import span
 from tilec.codegen.lower.addresses import Place, locate, promise_inside
+from tilec.codegen.lower.casts import constant
 from tilec.codegen.lower.context import Context, lowers
 from tilec.codegen.lower.shared import addresses
 from tilec.codegen.lower.values import SharedTile, register_type
 from tilec.codegen.machine import ops as machine
+from tilec.codegen.thread import packing
 from tilec.codegen.thread.code import Reg, Touch
 from tilec.ir.bits import bits_of
 from tilec.ir.core import Op
@@ -70,6 +72,7 @@ class Copies:
     targets: list[tuple[Reg, int]]
     size: int
     enabled: Reg
+    padding: list[Reg]  # The words that stand for a copy outside the array.
 
 
 @lowers(machine.locate_window, machine.locate_gather)
@@ -81,7 +84,9 @@ def _locate(cx: Context, op: Op) -> Copies:
     sources = locate(cx, op, cx.f.true, layout, keys, sum(vector))
     enabled = cx.is_first_copy(layout) & enabled
     targets = addresses(cx, cx.shared(op["target"]), layout, keys)
-    return Copies(sources, targets, access.itemsize << len(vector), enabled)
+    padding = [constant(cx.f, op.result.dtype, op.attrs["padding"])] * (1 << len(vector))
+    words = [packing.as_integer(x) for x in packing.pack(padding)]
+    return Copies(sources, targets, access.itemsize << len(vector), enabled, words)
 
 
 @lowers(machine.cp_async)
@@ -93,6 +98,12 @@ def _cp_async(cx: Context, op: Op) -> None:
         code = f"{name} [$0+{offset}], [$1+{source.offset}], {copies.size}"
         if source.inside is f.true:
             f.asm(f"{code};", address, source.pointer, when=copies.enabled)
+        elif any(word.value != 0 for word in copies.padding):
+            f.asm(f"{code};", address, source.pointer, when=copies.enabled & source.inside)
+            words = copies.padding
+            store = f"st.shared{packing.access_suffix(words[0].type, len(words))} [$0+{offset}]"
+            code = f"{store}, {packing.operand_list(1, len(words))};"
+            f.asm(code, address, *words, when=copies.enabled & ~source.inside)
         else:  # Outside the array nothing is read, and zeros are written.
             f.asm(f"{code}, $2;", address, source.pointer, ~source.inside, when=copies.enabled)
 

@@ -53,6 +53,6 @@ def _passes(info: KernelInfo, schedule: Schedule) -> Iterator[tuple[str, Kernel]
         yield "multistage", (kernel := eliminate_dead_code(fetch_ahead(kernel)))
     if WGMMA in schedule.families:
         yield "waits", (kernel := place_waits(kernel))
-    if schedule.products:
+    if schedule.products or schedule.pipelines:
         yield "protocols", (kernel := expand_protocols(kernel, schedule))
     yield "placing", place_tiles(kernel, schedule.threads)

@@ -9,11 +9,11 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from tilec.codegen.analysis.values import VIEWS, size_of, to_operand
-from tilec.codegen.layout.access import in_row_major
+from tilec.codegen.layout.access import Access, in_row_major, in_shared
 from tilec.codegen.layout.atoms import Product
 from tilec.codegen.layout.linear import Layout
 from tilec.codegen.machine import ops as machine
-from tilec.codegen.machine.types import is_unplaced
+from tilec.codegen.machine.types import is_unplaced, shared_type
 from tilec.ir import ops
 from tilec.ir.analysis.flow import Flow, merges
 from tilec.ir.bits import stretched_bits
@@ -95,19 +95,33 @@ def _anchors(flow: Flow, threads: int) -> Iterator[tuple[Value, Layout]]:
             if is_unplaced(op[name]):
                 yield op[name], operand_layout(op, name)
 
-    # Then the largest tiles. At each size the widest dtype goes first, and the default last.
+    for op in flow.ops:
+        if op.kind is machine.locate_gather:
+            yield from ((x, op.attrs["layout"]) for x in op.operands if is_unplaced(x))
+
+    # Then the largest tiles. At each size, accesses go before the default, those in the deepest
+    # loop first, and of those the widest dtype.
     ranked = []
     for op in flow.ops:
-        args = (x for block in op.blocks for x in block.args)
-        access = op.attrs.get("access")
-        prefer = None if op.kind in machine.GLOBAL.values() else 0
+        depth, args = len(flow.loops_around(op)), (x for block in op.blocks for x in block.args)
         for x in filter(is_unplaced, (*op.results, *op.operands, *args)):
             assert isinstance(x.type, TileType)
-            ranked.append(
-                (x, -access.itemsize if access else 1, access or in_row_major(x.type), prefer)
-            )
-    for value, _, best, prefer in sorted(ranked, key=lambda row: (-size_of(row[0]), row[1])):
+            access = op.attrs.get("access") or _staged_access(x)
+            rank = (-depth, -access.itemsize) if access else (1, 0)
+            prefer = None if op.kind in machine.GLOBAL.values() else 0
+            # A tile in shared memory has no layout of its own to pass on to the op that reads it.
+            is_read = op.kind.elementwise and _staged_access(x) and "access" not in op.attrs
+            value = op.result if is_read else x
+            ranked.append(((-size_of(x), *rank), value, access or in_row_major(x.type), prefer))
+    for _, value, best, prefer in sorted(ranked, key=lambda row: row[0]):
         yield value, best.coalesced(threads, prefer)
+
+
+def _staged_access(x: Value) -> Access | None:
+    """For a tile that is read from shared memory."""
+    maker = x.producer
+    shared = shared_type(maker["x"]) if maker and maker.kind is machine.from_shared else None
+    return in_shared(shared, shared.layout) if shared and all(shared.layout.columns) else None
 
 
 def operand_layout(product: Op, name: str) -> Layout:

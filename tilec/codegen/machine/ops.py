@@ -29,8 +29,6 @@ GLOBAL = {kind: kind.refined(f"global.{kind}", "access", "read_only") for kind i
 load, store, gather, scatter, atomic, atomic_cas = GLOBAL.values()
 # Elements whose numbers differ only in the `equal_bits` are known to have one result.
 UNIFORM = {x: x.refined(f"uniform.{x}", "equal_bits") for x in (ops.lt, ops.le, ops.floordiv)}
-# For an iteration that may not exist: the promise holds only if `exists`.
-assume_if = OpDef("assume_if(x, exists; divisor)", _plain, elementwise=True, base=ops.assume)
 
 # Shared memory. With `fence`, the async proxy may read what `to_shared` wrote.
 to_shared = OpDef("to_shared(x; swizzled, fence)", _swizzled, defaults={"buffer": None})
@@ -101,7 +99,7 @@ def _locate(declaration: str) -> OpDef:
 
 
 # Each thread copies its part of the tile in `layout`, `vector` bits at a time.
-_LOCATE = "access, check_bounds, layout, vector"
+_LOCATE = "access, check_bounds, layout, vector, padding"
 locate_window = _locate(f"locate_window(target, enabled, array, *index; {_LOCATE})")
 locate_gather = _locate(f"locate_gather(target, enabled, array, mask, *index; {_LOCATE})")
 cp_async = _statement("cp_async(addresses)")

@@ -10,3 +10,7 @@ fma = OpDef("fma(x, y, z)", lambda op: op["x"].type, elementwise=True, defaults=
 summed_mul = ops.mul.refined("summed_mul")
 # An extent of the user's grid, when the launched blocks share it out.
 user_grid = OpDef("user_grid(; axis)", lambda op: TileType(dtypes.int32))
+# For an iteration that may not exist: the promise holds only if `exists`.
+assume_if = OpDef(
+    "assume_if(x, exists; divisor)", lambda op: op["x"].type, elementwise=True, base=ops.assume
+)

@@ -14,7 +14,7 @@ from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.pressure import Pressure
 from tilec.codegen.analysis.products import usable_atoms
 from tilec.codegen.layout.atoms import FMA, WGMMA, Atom, Product
-from tilec.codegen.schedule import copies, pipelines
+from tilec.codegen.schedule import copies, pipelines, streams
 from tilec.codegen.schedule.cost import GREATEST_DEPTH, cost, wanted_depth
 from tilec.codegen.schedule.resources import may_fit
 from tilec.codegen.schedule.schedule import MmaChoice, Pipeline, Schedule
@@ -59,8 +59,8 @@ def _instructions(info: KernelInfo) -> list[Atoms]:
 
 def _feeds(info: KernelInfo) -> Iterator[_Feed]:
     def depths(found: list[Pipeline]) -> dict[int, tuple[Pipeline, ...]]:
-        streams = any(fill.streams for pipeline in found for fill in pipeline.fills)
-        listed = range(1, GREATEST_DEPTH + 1) if streams else [wanted_depth(found)]
+        repeats = any(fill.streams for pipeline in found for fill in pipeline.fills)
+        listed = range(1, GREATEST_DEPTH + 1) if repeats else [wanted_depth(found)]
         return {n: tuple(pipelines.deepened(info, x, n) for x in found) for n in listed}
 
     loads = copies.operand_loads(info) if info.target.has("cp.async") else []
@@ -73,6 +73,9 @@ def _feeds(info: KernelInfo) -> Iterator[_Feed]:
         if 1 in by_depth:  # Nothing runs ahead then, so a load must not wait for a later one.
             by_depth[1] = tuple(pipelines.in_the_same_warps(info, tiles, ahead=False))
         yield _Feed(tiles, False, by_depth)
+    if tiles := streams.stream_tiles(info):
+        found = streams.stream_pipelines(info, tiles)
+        yield _Feed(tiles, False, {max(x.stages for x in found): found})
     yield _Feed({}, False, {0: ()})
 
 
@@ -106,7 +109,8 @@ def _tma_stores(info: KernelInfo, atoms: Atoms) -> list[frozenset[Op]]:
 
 def _with_blocks(info: KernelInfo, draft: Schedule) -> Iterator[Schedule]:
     hinted = info.options.occupancy
-    most = min(hinted or USUAL_BLOCKS, MOST_BLOCKS) if draft.pipelines else hinted or 1
+    has_operands = draft.pipelines and draft.products
+    most = min(hinted or USUAL_BLOCKS, MOST_BLOCKS) if has_operands else hinted or 1
     for blocks in range(1, most + 1):
         partitions, entry = divide_block(draft.partition("compute").warps, draft.pipelines, blocks)
         yield replace(draft, partitions=partitions, blocks_per_sm=blocks, entry_registers=entry)

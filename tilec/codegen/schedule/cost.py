@@ -45,7 +45,7 @@ def cost(info: KernelInfo, schedule: Schedule) -> Cost:
         without_wgmma=WGMMA not in families,
         unusual_warps=0 if warps == usual else 1 if warps > usual else 2,
         feeding=feeding(info, schedule),
-        exposed_latency=max(enough - depth, 0),
+        exposed_latency=max(enough - depth, 0) if info.products else 0,
         fewer_tma_stores=-len(schedule.tma_stores),
         fewer_blocks=-schedule.blocks_per_sm,
         needless_depth=max(depth - wanted, 0),

@@ -37,9 +37,12 @@ def explain(info: KernelInfo, schedule: Schedule) -> Iterator[Remark]:
     reason = f"the live tiles take {registers} registers per thread"
     reason = f"num_worker_warps is {hinted}, and {reason}" if hinted else reason
     yield remark(f"{counted(compute.warps, 'warp')}: {reason}")
-    if schedule.pipelines:
+    if schedule.pipelines and info.products:
         blocks = counted(schedule.blocks_per_sm, "block")
         yield remark(f"{counted(schedule.depth, 'stage')}, to fit {blocks} on an SM")
+    for op in () if info.products else (op for x in schedule.pipelines for op in x.loads):
+        stages = counted(schedule.staged[op][0].stages, "stage")
+        yield remark(f"copied by cp.async into a pipeline of {stages}", op)
     if info.target.has("cp.async"):
         yield from _loads(info, schedule)
     for op in copies.result_stores(info) if WGMMA in schedule.families else ():

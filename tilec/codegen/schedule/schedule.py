@@ -59,6 +59,7 @@ class StageTile:
     swizzled: SwizzledLayout
     method: CopyMethod
     offset: int = 0
+    padding: float = 0  # Only a pipeline that its readers fill can have another.
 
 
 @dataclass(frozen=True, eq=False)

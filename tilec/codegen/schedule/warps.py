@@ -11,6 +11,7 @@ from tilec.codegen.target import (
     REGISTER_UNIT,
     REGISTERS_PER_SM,
     REGISTERS_PER_THREAD,
+    SCHEDULERS,
     WARP,
     WARPGROUP,
 )
@@ -41,12 +42,20 @@ def usual_warps(info: KernelInfo, families: Collection[Family], words: int, lega
             warps = max(min(warps, rows // 16), 1)
     else:
         warps = min(max(info.largest_tile // (WARP * _elements_per_thread(info, words)), 1), 16)
+        warps = max(warps, _warps_for_streams(info))
     if hinted := info.options.num_worker_warps:
         # Too few would give each thread more code than can be compiled in reasonable time.
         warps = max(hinted, warps // 2)
     while warps < 8 and not has_room(warps, words):
         warps *= 2
     return min(max(warps, legal[0]), legal[-1])
+
+
+def _warps_for_streams(info: KernelInfo) -> int:
+    """A block that loops may be alone on its SM, and then it needs all four schedulers."""
+    loads = (op for op in info.accesses if op.results and info.flow.loops_around(op))
+    largest = 0 if info.products else max((size_of(op.result) for op in loads), default=0)
+    return max(min(largest // (WARP * 8), SCHEDULERS), min(largest // (WARP * 16), 2 * SCHEDULERS))
 
 
 def _elements_per_thread(info: KernelInfo, words: int) -> int:

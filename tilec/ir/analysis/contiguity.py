@@ -136,7 +136,7 @@ def _chosen(op: Op, *xs: Pattern) -> Pattern:
     return _opaque(*xs, divisor=math.gcd(xs[-2].common_divisor, xs[-1].common_divisor))
 
 
-def _assumed(op: Op, x: Pattern) -> Pattern:
+def _assumed(op: Op, x: Pattern, *_: Pattern) -> Pattern:
     known = math.lcm(x.divisor, op.attrs["divisor"])
     return Pattern(x.steps, math.gcd(known, LARGEST))
 
@@ -209,9 +209,12 @@ class Patterns:
             return Pattern(())
         count, xs = log2(result.type.size), [self[x] for x in op.operands]
         if op.kind.elementwise:
-            exact = op.operands[-1].dtype.is_integer and not result.dtype.is_float
+            exact = (
+                op.operands[-1 if op.kind is ops.where else 0].dtype.is_integer
+                and not result.dtype.is_float
+            )
             to_bool = op.kind is ops.cast and not result.dtype.is_integer
-            rule = INTEGER_RULES.get(op.kind) if exact and not to_bool else None
+            rule = INTEGER_RULES.get(op.kind.base) if exact and not to_bool else None
             if op.kind is ops.mod and not self._is_positive(op["y"]):
                 rule = None
             return rule(op, *xs) if rule else _opaque(*xs)

@@ -13,19 +13,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilec.ir import ops
+from tilec.ir.analysis.affine import REARRANGE, Affine, Forms, affine_forms
 from tilec.ir.build import cast, full
-from tilec.ir.core import Block, Kernel, Op, Value
+from tilec.ir.core import Kernel, Op, Value
 from tilec.ir.dtypes import bool_, int32, int64
 from tilec.ir.passes.cse import merge_common_ops
 from tilec.ir.passes.dce import eliminate_dead_code
 from tilec.ir.passes.fold import fold
 from tilec.ir.rewrite import Rewriter
-from tilec.ir.types import TileType
 
-_MOST_TERMS = 8
 _MOST_NESTING = 8
 _LARGEST = int32.limits[1]
-_REARRANGE = (ops.broadcast, ops.reshape, ops.permute)
 
 
 def split_masked_loops(kernel: Kernel) -> Kernel:
@@ -33,7 +31,7 @@ def split_masked_loops(kernel: Kernel) -> Kernel:
     masked = [op for op in kernel.body.walk() if op.kind is ops.for_ and _holds_masked_mma(op)]
     if not masked:
         return kernel
-    forms, plans = _affine_forms(kernel.body), dict[Op, list[_Guard]]()
+    forms, plans = affine_forms(kernel.body), dict[Op, list[_Guard]]()
     for loop in reversed(masked):  # Inner loops first: no code is doubled twice.
         if plans.keys().isdisjoint(loop.blocks[0].walk()) and (guards := _guards(loop, forms)):
             plans[loop] = guards
@@ -49,79 +47,18 @@ def _holds_masked_mma(loop: Op) -> bool:
 
 
 @dataclass(frozen=True)
-class _Affine:
-    """Modulo 2**32, each element is the sum of `terms`, `least` and something in 0..`width`."""
-
-    terms: dict[Value, int]  # Scalars, with their factors.
-    least: int = 0
-    width: int = 0
-
-    def __add__(self, other: _Affine) -> _Affine:
-        terms = {x: self.terms.get(x, 0) + other.terms.get(x, 0) for x in self.terms | other.terms}
-        terms = {x: factor for x, factor in terms.items() if factor}
-        return _Affine(terms, self.least + other.least, self.width + other.width)
-
-    def __mul__(self, n: int) -> _Affine:
-        terms = {x: factor * n for x, factor in self.terms.items() if n}
-        return _Affine(terms, self.least * n + min(self.width * n, 0), self.width * abs(n))
-
-    @property
-    def simple(self) -> bool:
-        numbers = [self.least, self.width, *self.terms.values()]
-        return len(self.terms) <= _MOST_TERMS and all(abs(n) <= _LARGEST for n in numbers)
-
-
-class _Forms(dict[Value, _Affine]):
-    def of(self, x: Value) -> _Affine | None:
-        return self.get(x) or (_Affine({x: 1}) if x.type == TileType(int32) else None)
-
-
-def _affine_forms(body: Block) -> _Forms:
-    forms = _Forms()
-    for op in body.walk():
-        found = op.results[0].type if len(op.results) == 1 else None
-        if isinstance(found, TileType) and found.dtype is int32:
-            known = [form for x in op.operands if (form := forms.of(x))]
-            form = _affine(op, known) if len(known) == len(op.operands) else None
-            if form and form.simple:
-                forms[op.result] = form
-    return forms
-
-
-def _affine(op: Op, operands: list[_Affine]) -> _Affine | None:
-    kind = op.kind
-    if kind is ops.constant:
-        return _Affine({}, op.attrs["value"])
-    if kind is ops.iota:
-        return _Affine({}, 0, op.attrs["size"] - 1)
-    if kind in _REARRANGE or kind is ops.assume:
-        return operands[0]
-    if kind is ops.neg:
-        return operands[0] * -1
-    if kind is ops.add or kind is ops.sub:
-        return operands[0] + operands[1] * (1 if kind is ops.add else -1)
-    if kind is ops.mul or kind is ops.shl:
-        left, right = (x.constant for x in op.operands)
-        if right is not None and (kind is ops.mul or 0 <= right < 32):
-            return operands[0] * int(right if kind is ops.mul else 1 << right)
-        if left is not None and kind is ops.mul:
-            return operands[1] * int(left)
-    return None
-
-
-@dataclass(frozen=True)
 class _Guard:
     """`comparison` is `value` throughout while low + gap <= high, and the index closes that gap."""
 
     comparison: Value
     value: bool
-    low: _Affine
-    high: _Affine
+    low: Affine
+    high: Affine
     gap: int
     rate: int  # How far the sides approach as the index grows by 1.
 
 
-def _guards(loop: Op, forms: _Forms) -> list[_Guard]:
+def _guards(loop: Op, forms: Forms) -> list[_Guard]:
     """The comparisons that, once fixed, remove whole masks or branches from the loop's body."""
     body, found = loop.blocks[0], list[_Guard]()
     index = body.args[0]
@@ -136,7 +73,7 @@ def _guards(loop: Op, forms: _Forms) -> list[_Guard]:
         if min(rise, fall) < 0 or rise + fall == 0:
             return None
         guard = _Guard(op.result, value, low, high, (op.kind is ops.lt) == value, rise + fall)
-        slack = high + low * -1 + (_Affine({index: 1}) + start * -1) * guard.rate
+        slack = high + low * -1 + (Affine({index: 1}) + start * -1) * guard.rate
         too_few_trips = not slack.terms and slack.least - guard.gap < guard.rate
         return None if too_few_trips else [guard]
 
@@ -146,7 +83,7 @@ def _guards(loop: Op, forms: _Forms) -> list[_Guard]:
             return None
         if op.kind is ops.lt or op.kind is ops.le:
             return compare(op, value)
-        if op.kind in _REARRANGE or op.kind is ops.not_:
+        if op.kind in REARRANGE or op.kind is ops.not_:
             return decide(op["x"], value != (op.kind is ops.not_), depth + 1)
         if op.kind is ops.and_ or op.kind is ops.or_:
             left, right = (decide(x, value, depth + 1) for x in op.operands)
@@ -194,7 +131,7 @@ class _Splitter(Rewriter):
     def span(self, guard: _Guard, loop: Op) -> Value:
         """For how many values of the index, from the first on, the guard holds."""
 
-        def first(side: _Affine) -> Value:
+        def first(side: Affine) -> Value:
             total = full(side.least)
             for x, factor in side.terms.items():
                 total += self[loop["start"] if x is loop.blocks[0].args[0] else x] * factor

@@ -71,6 +71,7 @@ class Stages:
             check_bounds=op.attrs["check_bounds"],
             layout=access.in_vectors(len(vector), threads),
             vector=vector,
+            padding=op.attrs["tile"].padding,
         )
 
     def fence_copies(self) -> None:
