@@ -37,6 +37,7 @@ def run_ptx(
     seed: int = 0,
     entry: str | None = None,
     cluster: Sequence[int] | None = None,
+    resident: int | None = None,
     memory: Iterable[Array] = (),
 ) -> Counters:
     """Run a kernel on the CPU, and return what it cost. Any fault raises `SimError`.
@@ -53,6 +54,7 @@ def run_ptx(
         seed: 0 runs the warps in step. Any other value shuffles their order.
         entry: The kernel's name, if the module has several.
         cluster: The shape of a cluster, in blocks, for a kernel with no `.reqnctapercluster`.
+        resident: How many clusters start together; no more run at once.
         memory: Further arrays that the kernel may reach, through addresses in raw bytes or in
             other arrays.
     """
@@ -60,6 +62,8 @@ def run_ptx(
     grid3, block3 = _shape("grid", grid, MAX_GRID), _shape("block", block, MAX_BLOCK)
     _check_block(program, block3)
     cluster3 = _cluster_shape(program, cluster, grid3)
+    if resident is not None and resident < 1:
+        raise SimError(f"`resident` must be at least 1, not {resident}")
     parameters, arrays = _pack_parameters(program, args)
     arrays += [(f"memory[{i}]", array) for i, array in enumerate(memory)]
 
@@ -83,6 +87,7 @@ def run_ptx(
         local_bytes=program.local_bytes,
         max_registers=next(iter(program.kernel.directives.get("maxnreg", ())), None),
         wgmma_registers=program.wgmma_registers,
+        opcodes=program.opcodes,
         registers=registers,
         shared_addresses=[n for (x, _), n in program.file.addresses.items() if x.space == "shared"],
         parameters=parameters,
@@ -93,7 +98,7 @@ def run_ptx(
         shuffle=np.random.default_rng(seed) if seed else None,
     )
     with np.errstate(all="ignore"):  # overflow and NaN are ordinary results on a GPU
-        executed = run_grid(program, launch)
+        executed = run_grid(program, launch, resident)
     counts = [(b.sites, warps) for b, warps in zip(program.blocks, executed, strict=True) if warps]
     return Counters(counts, launch.meter.traffic)
 

@@ -63,6 +63,12 @@ class Program:
     local_bytes: int
     wgmma_registers: int
 
+    @functools.cached_property
+    def opcodes(self) -> frozenset[str]:
+        """The first two parts of each."""
+        whole = {site.opcode for block in self.blocks for site in block.sites}
+        return frozenset(".".join(opcode.split(".")[:2]) for opcode in whole)
+
 
 @functools.lru_cache(maxsize=32)
 def load_program(ptx: str, entry: str | None) -> Program:

@@ -71,6 +71,8 @@ class Progress:
         uniform = hash(tuple(x.tobytes() if len(x) == 1 else b"" for x in batch.registers))
         arrays = [x for x in batch.registers if len(x) > 1]
         arrays += [places, batch.shared.bytes, batch.local.bytes, batch.cluster_barrier.arrived]
+        if batch.uses_tensor_memory:
+            arrays.append(batch.tensor.words)
         for barrier in batch.mbarriers.values():
             arrays += [barrier.phase & 1, barrier.pending, barrier.bytes]
         rows = np.hstack(

@@ -43,9 +43,8 @@ class Runner:
                 threads.start_round()
             if threads.live:
                 self._pause()
-            elif batch.clocks and batch.global_.races:
-                batch.clocks.check_nothing_owed()
-                batch.global_.races.check()
+            else:
+                batch.check_end()
         except SimError as error:
             raise error.at(batch.site) from None
         return bool(threads.live)

@@ -24,6 +24,7 @@ from tilec.sim.lanes import WARP, Array, Lanes
 
 ORDERED, FENCED = 0, 1
 THREADS, CP_ASYNC, WGMMA = "threads", "cp.async", "wgmma"
+TCGEN05 = "tcgen05"  # its products and copies
 BULK_READ, BULK_WRITE = "TMA store's read", "TMA store's write"
 MAX_GROUPS = 64  # the most that a `wait_group` may leave pending
 AT_FENCE = "at fence"  # the table of what each warp had to release at its last fence
@@ -215,6 +216,12 @@ class Clocks:
         agents = self.agents(kind, warps)
         return np.maximum(self.known[warps, ORDERED, agents], self.queue(kind).awaited[warps])
 
+    def finish(self, kind: str, warps: Array) -> None:
+        """What the warps' agents of this kind have done is over, as every proxy sees it."""
+        agents = self.agents(kind, warps)
+        self.known[warps, :, agents] = self.now
+        self._snapshot = None
+
     def check_exit(self, warps: Array) -> None:
         if BULK_READ in self._queues:
             issued = self._queues[BULK_READ].last_issue[warps]
@@ -240,7 +247,7 @@ class Clocks:
             block = late[:, agent].argmax()
             site, (kind, who) = self.site_of(owed[block, agent]), self.describe(agent)
             message = f"the block ends while {site} may still write shared memory"
-            if isinstance(kind, str):
+            if isinstance(kind, str) and kind != TCGEN05:
                 raise SimError(
                     f"the block of rank {block % self.blocks.per_cluster} exits while {site} in "
                     f"{who} may still reach it; it needs a cluster barrier before its end"
@@ -289,10 +296,12 @@ class _Queue:
 def remedy(kind: Hashable) -> str:
     """What would order a later access after one by an agent of this kind."""
     waits: dict[Hashable, str] = {
-        THREADS: "a barrier",
         CP_ASYNC: "cp.async.wait_group and then a barrier",
         WGMMA: "wgmma.wait_group and then a barrier",
+        TCGEN05: "tcgen05.commit and a wait on its mbarrier",
         BULK_READ: "cp.async.bulk.wait_group and then a barrier",
         BULK_WRITE: "cp.async.bulk.wait_group without .read and then a barrier",
     }
-    return waits.get(kind, "a wait on the copy's mbarrier")
+    return waits.get(
+        kind, "a barrier" if isinstance(kind, str) else "a wait on the copy's mbarrier"
+    )

@@ -76,10 +76,7 @@ class ClusterClocks(Clocks):
         ordered = super().knows_of_init(warps, initialiser, stamp)
         return fenced | (ordered & (stamp <= self.seen(warps, initialiser)))
 
-    def touch(self, site: Site, warps: Array, shift: int) -> None:
-        """The warps reach into the block at a shift from theirs."""
-        targets = self.blocks.of(warps, shift)
-        ranks = targets % self.blocks.per_cluster
+    def check_started(self, site: Site, warps: Array, ranks: Array) -> None:
         heard = self._part(self.known, INITIALISED)[warps]
         heard = heard.reshape(len(warps), -1, self.blocks.warps)[np.arange(len(warps)), ranks]
         if (unheard := ~heard.any(1)).any():
@@ -87,6 +84,11 @@ class ClusterClocks(Clocks):
                 f"{site} in {self.blocks.name(warps[unheard][0])} reaches the block of rank "
                 f"{ranks[unheard][0]}, which may not have started; it needs a cluster barrier first"
             )
+
+    def touch(self, site: Site, warps: Array, shift: int) -> None:
+        """The warps reach into the block at a shift from theirs."""
+        targets = self.blocks.of(warps, shift)
+        self.check_started(site, warps, targets % self.blocks.per_cluster)
         self.mark(site)
         agents = self.agents(TOUCHED, warps)
         self.known[warps, ORDERED, agents] = self.now

@@ -5,10 +5,9 @@ from functools import partial
 import numpy as np
 
 from tilec.sim.blocks import RANK_SHIFT
-from tilec.sim.checks.shared_races import Access
 from tilec.sim.errors import SimError
 from tilec.sim.instructions.decoding import Form, Instruction, Modifiers, Together, form, rule
-from tilec.sim.instructions.mbarriers import mbarriers
+from tilec.sim.instructions.mbarriers import deliver, mbarriers
 from tilec.sim.instructions.memory import to_bytes, vector_length
 from tilec.sim.lanes import Array
 from tilec.sim.machine.barriers import Waiter
@@ -72,17 +71,13 @@ def store_and_signal(ins: Instruction) -> Step:
     ins.ends_block = True
 
     def step(batch: Batch) -> None:
-        for state, lanes, shift in mbarriers(batch, signal):
-            address = where.of(batch)[batch.lanes.pick(lanes.mask)]
-            shifts, address = batch.shared.resolve(lanes.warp, address, remote=True)
-            if np.any(shifts != shift):
+        addresses, data = where.of(batch), to_bytes(batch.pick_all(slots))
+        for use in mbarriers(batch, signal):
+            mine = batch.lanes.pick(use.lanes.mask)
+            shifts, place = batch.shared.resolve(use.lanes.warp, addresses[mine], remote=True)
+            if np.any(shifts != use.shift):
                 raise SimError("st.async and its mbarrier must be in the same block")
-            offset = batch.shared.offsets(lanes.warp, address, size, shift)
-            batch.launch.meter.shared_access(batch.site, lanes, address, size)
-            access = Access(batch.site, lanes.warp, lanes.lane, offset, size, state, signals=shift)
-            batch.shared.write(
-                access, to_bytes(lanes.pick_all([batch.registers[x] for x in slots]))
-            )
-            state.complete_copy(lanes, size, shift)
+            deliver(batch, use, place, data[mine], async_proxy=False)
+            batch.launch.meter.shared_access(batch.site, use.lanes, place, size)
 
     return step

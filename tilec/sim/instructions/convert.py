@@ -22,7 +22,7 @@ def move(ins: Instruction) -> Step:
     target, source = ins.operands(2)
     if vector := next((text for text in (target, source) if text[0] == "{"), None):
         return _pack_or_unpack(ins, t, vector.count(",") + 1)
-    if "+" in source and source[0] not in "0123456789-":
+    if "+" in source and t != "b128" and source[0] not in "0123456789-":
         name, offset = source.split("+", 1)
         sources = [ins.source(name, t), ins.file.constant(integer(offset) % 2 ** BITS[t], BITS[t])]
         return apply(np.add, [ins.target(target, t)], sources)
@@ -49,10 +49,21 @@ def _pack_or_unpack(ins: Instruction, t: str, count: int) -> Step:
     def unpack(value: Any) -> Any:
         return [value.astype(part), *((value >> shift).astype(part) for shift in shifts)]
 
+    def join(*parts: Any) -> Any:
+        return np.stack(np.broadcast_arrays(*parts), 1).view(whole).ravel()
+
+    def cut(value: Any) -> Any:
+        return list(value.view(part).reshape(-1, count).T.copy())
+
     if source[0] == "{":
-        return apply(pack, [ins.target(target, t)], ins.sources(source, f"b{width}", count))
+        function = join if t == "b128" else pack
+        return apply(function, [ins.target(target, t)], ins.sources(source, f"b{width}", count))
     sources = [ins.source(source, t)]
-    return apply(unpack if shifts else pack, ins.targets(target, f"b{width}", count), sources)
+    return apply(
+        (cut if t == "b128" else unpack) if shifts else pack,
+        ins.targets(target, f"b{width}", count),
+        sources,
+    )
 
 
 @rule("cvta")
@@ -84,7 +95,7 @@ def is_in_space(m: Modifiers) -> Form:
 @form("cvt")
 def convert(m: Modifiers) -> Form:
     result, source = m.need(*BITS), m.need(*BITS)
-    if "pred" in (result, source):
+    if {"pred", "b128"} & {result, source}:
         raise m.unknown()
     if source not in FORMATS:
         maker = _integer_to_float if result in FORMATS else _integer_to_integer

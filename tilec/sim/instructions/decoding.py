@@ -153,8 +153,8 @@ class Instruction(Modifiers):
         if isinstance(found, Symbol) and space in ("generic", "param"):
             space = found.space
         slot = self.source(base, f"b{found.bits}" if isinstance(found, Register) else "b64")
-        if isinstance(found, Register) and found.bits < 32:
-            raise SimError(f"`{base}` is too narrow for an address")
+        if isinstance(found, Register) and found.bits not in (32, 64):
+            raise SimError(f"`{base}` is too narrow or too wide for an address")
         return Address(space, slot, offset)
 
     def base_and_offset(self, text: str) -> tuple[str, int]:
@@ -176,7 +176,7 @@ class Instruction(Modifiers):
             self.members = slot
 
     def _address_of(self, symbol: Symbol, bits: int) -> int:
-        if bits < 32 or (bits == 32 and symbol.space in ("global", "const")):
+        if bits not in (32, 64) or (bits == 32 and symbol.space in ("global", "const")):
             raise SimError(f"the address of `{symbol.variable.name}` needs a wider type")
         if symbol.offset is not None:
             return self.file.constant(symbol.offset, bits)
@@ -189,7 +189,7 @@ class Instruction(Modifiers):
 
     def _check_width(self, text: str, register: Register, type_name: str) -> None:
         relaxed = self.name in ("ld", "ldu", "st", "cvt") or text in self.file.specials
-        if not relaxed or not 1 < BITS[type_name] < register.bits:
+        if not relaxed or not 1 < BITS[type_name] < register.bits <= 64:
             raise SimError(f"`{text}` has {register.bits} bits, which does not fit .{type_name}")
 
 

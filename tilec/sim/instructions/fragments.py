@@ -26,6 +26,11 @@ _NARROW = {
     "s8": np.int8,
     "u8": np.uint8,
 }
+_OF_BLOCKS = {  # the types that only block scaling has
+    "e2m1": ml_dtypes.float4_e2m1fn,
+    "ue8m0": ml_dtypes.float8_e8m0fnu,
+    "ue4m3": ml_dtypes.float8_e4m3fn,
+}
 ELEMENT_BYTES = {name: np.dtype(t).itemsize for name, t in _NARROW.items()} | {"tf32": 4, "f64": 8}
 ACCUMULATORS = {
     "f16": ("f32", "f16"),
@@ -47,8 +52,12 @@ def compatible(a: str, b: str, d: str) -> bool:
 
 @functools.cache
 def _value_table(name: str) -> Array:
-    size = ELEMENT_BYTES[name]
-    return np.arange(256**size, dtype=f"u{size}").view(_NARROW[name]).astype(np.float64)
+    dtype = np.dtype((_NARROW | _OF_BLOCKS)[name])
+    codes = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}")
+    if name == "e2m1":  # two to a byte, the low half first
+        codes = np.stack([codes & 15, codes >> 4], 1)
+    table = codes.view(dtype).astype(np.float64)
+    return np.abs(table) if name == "ue4m3" else table
 
 
 def values(data: Array, name: str) -> Array:
@@ -57,7 +66,22 @@ def values(data: Array, name: str) -> Array:
         return data.view(np.float64)
     if name == "tf32":  # the low 13 bits are ignored
         return (data.view(np.uint32) & 0xFFFFE000).view(np.float32).astype(np.float64)
-    return _value_table(name).take(data.view(f"u{ELEMENT_BYTES[name]}"))
+    codes = data.view(f"u{ELEMENT_BYTES.get(name, 1)}")
+    return _value_table(name).take(codes, axis=0).reshape(*data.shape[:-1], -1)
+
+
+def scaled(matrix: Array, scales: Array, name: str) -> Array:
+    """Multiply equal parts of each row by the row's scales, which are a byte each."""
+    parts = matrix.reshape(*scales.shape, -1) * values(scales, name)[..., None]
+    return parts.reshape(matrix.shape)
+
+
+def rounded(total: Array, d: str, saturate: bool) -> Array:
+    """The bits of sums, as an accumulator of type `d` keeps them."""
+    if d != "s32":
+        return FORMATS[d].encode(total)
+    total = np.clip(total, -(2**31), 2**31 - 1) if saturate else total
+    return total.astype(np.int64).astype(np.uint32)
 
 
 def operand(registers: Array, rows: int, name: str) -> Array:
@@ -79,11 +103,8 @@ def accumulate(product: Array, registers: Array, c: str, d: str, saturate: bool 
         old = registers.view(np.int32 if c == "s32" else FORMATS[c].dtype).reshape(terms.shape)
     total = np.ascontiguousarray(terms)
     total += old
-    if d == "s32":
-        total = np.clip(total, -(2**31), 2**31 - 1) if saturate else total
-        bits = total.astype(np.int64).astype(np.uint32)
-    elif d == "f16":
+    if d == "f16":
         bits = FORMATS["f16x2"].encode(total.transpose(0, 1, 3, 4, 5, 2))
     else:
-        bits = FORMATS[d].encode(total)
+        bits = rounded(total, d, saturate)
     return bits.reshape(-1, warps * WARP)

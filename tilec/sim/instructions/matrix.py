@@ -2,8 +2,16 @@
 
 import numpy as np
 
+from tilec.sim.errors import SimError
 from tilec.sim.instructions.decoding import Instruction, Together, rule
-from tilec.sim.instructions.fragments import ELEMENT_BYTES, accumulate, compatible, operand, values
+from tilec.sim.instructions.fragments import (
+    ELEMENT_BYTES,
+    accumulate,
+    compatible,
+    operand,
+    scaled,
+    values,
+)
 from tilec.sim.instructions.memory import to_bytes
 from tilec.sim.lanes import WARP, Array
 from tilec.sim.machine.batch import Batch, Step
@@ -14,6 +22,12 @@ _SHAPES = {
     2: {"m16n8k8": (16, 8), "m16n8k16": (16, 16)},
     4: {"m16n8k4": (16, 4), "m16n8k8": (16, 8)},
     8: {"m8n8k4": (8, 4), "m16n8k4": (16, 4), "m16n8k8": (16, 8), "m16n8k16": (16, 16)},
+}
+# By kind: the shape, the elements, and the types of scales by how many a row has.
+_SCALED_KINDS: dict[str, tuple[str, tuple[str, ...], dict[int, tuple[str, ...]]]] = {
+    "kind::mxf8f6f4": ("m16n8k32", ("e4m3", "e5m2"), {1: ("ue8m0",)}),
+    "kind::mxf4": ("m16n8k64", ("e2m1",), {2: ("ue8m0",)}),
+    "kind::mxf4nvf4": ("m16n8k64", ("e2m1",), {2: ("ue8m0",), 4: ("ue4m3", "ue8m0")}),
 }
 _ACCUMULATORS = ("f16", "f32", "f64", "s32")
 
@@ -28,6 +42,8 @@ def multiply(ins: Instruction) -> Step:
     aligned(ins)
     if "m8n8k4" in ins.left and "f16" in ins.left:
         return _quad_pair_multiply(ins)
+    if ins.flag("block_scale"):
+        return _scaled_multiply(ins)
     d, a, b = ins.need(*_ACCUMULATORS), ins.need(*ELEMENT_BYTES), ins.need(*ELEMENT_BYTES)
     c, size = ins.need(*_ACCUMULATORS), ELEMENT_BYTES[a]
     rows, depth = _SHAPES[size][ins.need(*_SHAPES[size])]
@@ -49,6 +65,46 @@ def multiply(ins: Instruction) -> Step:
         right = operand(batch.pick_all(b_slots), 8, b)
         product = left @ right.transpose(0, 2, 1)
         batch.put_all(d_slots, accumulate(product, batch.pick_all(c_slots), c, d, saturate))
+
+    return step
+
+
+def _scaled_multiply(ins: Instruction) -> Step:
+    """sm_120's product. A and B each add a register of scales, and `{byte, thread}` to select.
+
+    Lane `4 * g + 2 * thread + h` has the scales of row `g + 8 * h` of A, and lane `4 * g + thread`
+    those of column `g` of B, from that byte on.
+    """
+    shape, elements, scale_types = _SCALED_KINDS[ins.need(*_SCALED_KINDS)]
+    ins.need_all(shape, "f32", "f32")
+    if (ins.need("row", "col"), ins.need("row", "col")) != ("row", "col"):
+        raise ins.unknown()
+    counts = {f"scale_vec::{n}X": n for n in scale_types}
+    count = counts[ins.need(*counts) if len(counts) > 1 else ins.take(*counts) or min(counts)]
+    types, scale_type = (ins.need(*elements), ins.need(*elements)), ins.need(*scale_types[count])
+    d_text, *texts = ins.operands(8)
+    *inputs, c_slots = (ins.sources(x, "b32", n) for x, n in zip(texts, (4, 2, 4), strict=False))
+    scale_slots = [ins.source(text, "b32") for text in texts[3::2]]
+    selectors = [ins.sources(text, "u16", 2) for text in texts[4::2]]
+    d_slots = ins.targets(d_text, "b32", 4)
+
+    def factor(batch: Batch, which: int, halves: int) -> Array:
+        pairs = batch.pick_all(selectors[which]).reshape(2, -1, WARP)
+        byte, thread = pairs[:, :, :1]
+        if (pairs != pairs[:, :, :1]).any() or (byte % count).any() or byte.max() > 3:
+            raise SimError(f"a scale's selector must be uniform, its byte a multiple of {count}")
+        if thread.max() * halves > 3:
+            raise SimError(f"a scale's selector cannot name thread {thread.max()}")
+        row = np.arange(8 * halves)
+        words = batch.pick(scale_slots[which]).reshape(-1, WARP)
+        words = np.take_along_axis(words, 4 * (row % 8) + halves * thread + row // 8, 1) >> 8 * byte
+        scales = words.view(np.uint8).reshape(-1, len(row), 4)[:, :, :count]
+        matrix = operand(batch.pick_all(inputs[which]), len(row), types[which])
+        return scaled(matrix, scales, scale_type)
+
+    def step(batch: Batch) -> None:
+        product = factor(batch, 0, 2) @ factor(batch, 1, 1).transpose(0, 2, 1)
+        batch.put_all(d_slots, accumulate(product, batch.pick_all(c_slots), "f32", "f32"))
 
     return step
 

@@ -9,6 +9,7 @@ import numpy as np
 from tilec.sim.blocks import RANK_SHIFT
 from tilec.sim.checks.clocks import Signal
 from tilec.sim.checks.cluster_clocks import ClusterClocks
+from tilec.sim.checks.shared_races import Access
 from tilec.sim.errors import SimError
 from tilec.sim.instructions.decoding import Address, Instruction, rule
 from tilec.sim.lanes import Array, Lanes
@@ -60,6 +61,15 @@ def mbarriers_at(
         if shift and isinstance(batch.clocks, ClusterClocks):
             batch.clocks.touch(batch.site, lanes.warps, shift)
         yield Use(state, lanes, shift)
+
+
+def deliver(batch: Batch, use: Use, place: Array, data: Array, async_proxy: bool) -> None:
+    """Write a row of bytes for each thread into an mbarrier's block, and count them on it."""
+    (state, lanes, shift), size = use, data.shape[1]
+    offset = batch.shared.offsets(lanes.warp, place, size, shift)
+    access = Access(batch.site, lanes.warp, lanes.lane, offset, size, state, async_proxy, shift)
+    batch.shared.write(access, data)
+    state.complete_copy(lanes, size, shift)
 
 
 def receivers(batch: Batch, lanes: Lanes, masks: Array) -> Iterator[tuple[int, Array]]:

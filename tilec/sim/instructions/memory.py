@@ -16,7 +16,7 @@ from tilec.sim.ptx.types import BITS, INTEGERS, UNSIGNED, integer
 from tilec.sim.tensor_map import MAP_BYTES
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
-_TYPES = (*INTEGERS, "f32", "f64")
+_TYPES = (*INTEGERS, "f32", "f64", "b128")
 _EVICTIONS = ("evict_normal", "evict_unchanged", "evict_first", "evict_last", "no_allocate")
 _CACHE_HINTS = (
     *("ca", "cg", "cs", "lu", "cv", "wb", "wt", "L2::64B", "L2::128B", "L2::256B"),

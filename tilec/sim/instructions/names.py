@@ -16,7 +16,10 @@ from tilec.sim.machine.batch import SPECIAL_REGISTERS
 from tilec.sim.ptx.syntax import Variable
 from tilec.sim.ptx.types import UNSIGNED
 
-UNDEFINED = {bits: ~np.zeros(1, dtype) for bits, dtype in UNSIGNED.items()}
+UNDEFINED = {
+    bits: np.full(dtype.itemsize, 0xFF, np.uint8).view(dtype) for bits, dtype in UNSIGNED.items()
+}
+UNDEFINED[1] = np.ones(1, bool)
 """What a register holds before its first write: all ones, which is NaN in every float type."""
 
 

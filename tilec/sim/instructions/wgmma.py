@@ -1,23 +1,18 @@
 """`wgmma`: a warpgroup multiplies 64 rows by up to 256 columns, over 32 bytes of K."""
 
-import numpy as np
-
 from tilec.sim.checks.clocks import WGMMA
-from tilec.sim.checks.shared_races import Access
 from tilec.sim.errors import SimError
 from tilec.sim.instructions.copies import group_step
 from tilec.sim.instructions.decoding import Instruction, Together, rule
+from tilec.sim.instructions.descriptors import K_BYTES, Extent, read_operand
 from tilec.sim.instructions.fragments import ELEMENT_BYTES, accumulate, compatible, operand, values
 from tilec.sim.instructions.matrix import aligned
 from tilec.sim.lanes import Array
 from tilec.sim.machine.batch import Batch, Step
-from tilec.sim.machine.host_memory import read_pieces
 from tilec.sim.ptx.types import integer
-from tilec.sim.tensor_map import UNIT, swizzled
 
 GROUP_WARPS, GROUP_THREADS = 4, 128
-ROWS, K_BYTES = 64, 32
-_WIDTHS = np.array([UNIT, 128, 64, 32])  # of the swizzle, by the descriptor's top two bits
+ROWS = 64
 
 
 @rule("wgmma")
@@ -73,30 +68,7 @@ def _read_matrix(batch: Batch, descriptor: int, rows: int, name: str, transposed
     copies = batch.pick(descriptor).reshape(-1, GROUP_THREADS)
     if (copies != copies[:, :1]).any():
         raise SimError("the threads of a warpgroup give wgmma different descriptors")
-    address = _unit_addresses(copies[:, 0].view(np.int64), rows, transposed)
-    shared, warps = batch.shared, batch.lanes.warps.reshape(-1, GROUP_WARPS)
-    offset = shared.offsets(warps[:, :1, None], address, UNIT)
-    if shared.races:  # each warp may read the whole operand, until its own wait
-        each = offset.reshape(len(warps), -1).repeat(GROUP_WARPS, axis=0)
-        warp = warps.repeat(each.shape[1])
-        lane = np.zeros_like(warp)
-        shared.races.read(Access(batch.site, warp, lane, each.ravel(), UNIT, WGMMA, True))
-    data = read_pieces(shared.bytes, offset, UNIT).reshape(*address.shape[:2], -1)
-    return values(data, name).transpose(0, 2, 1) if transposed else values(data, name)
-
-
-def _unit_addresses(descriptors: Array, rows: int, transposed: int) -> Array:
-    """The manual's canonical layouts: indexed by warpgroup, strided axis and contiguous unit."""
-    fields = descriptors[:, None, None]
-    start, leading, stride = (((fields >> shift) & 0x3FFF) * UNIT for shift in (0, 16, 32))
-    width = _WIDTHS[(fields >> 62) & 3]
-    plain = width == UNIT
-    if ((fields >> 49) & 7)[~plain].any():
-        raise SimError("a wgmma descriptor's base offset must be 0: align the tile to its swizzle")
-    if transposed:
-        line, byte = np.arange(16)[:, None], np.arange(0, 2 * rows, UNIT)
-        stride, leading = np.where(plain, leading, stride), np.where(plain, stride, leading)
-    else:
-        line, byte = np.arange(rows)[:, None], np.arange(0, K_BYTES, UNIT)
-    down = start + line // 8 * stride + line % 8 * width
-    return swizzled(down + (byte // width * leading + byte % width), width)
+    warps = batch.lanes.warps.reshape(-1, GROUP_WARPS)
+    extent = Extent.of_operand(rows, ELEMENT_BYTES[name], bool(transposed))
+    matrix = values(read_operand(batch, WGMMA, warps, copies[:, 0], extent), name)
+    return matrix.transpose(0, 2, 1) if transposed else matrix

@@ -11,6 +11,7 @@ from tilec.sim.checks.block_races import WIDE_SCOPES, BlockRaces
 from tilec.sim.checks.clocks import Clocks
 from tilec.sim.checks.cluster_clocks import ClusterClocks
 from tilec.sim.checks.global_races import GlobalRaces
+from tilec.sim.checks.tensor_races import TensorRaces
 from tilec.sim.checks.wgmma_registers import WgmmaRegisters
 from tilec.sim.counters import Meter
 from tilec.sim.errors import Site
@@ -18,6 +19,7 @@ from tilec.sim.lanes import WARP, Array, Lanes
 from tilec.sim.machine.barriers import Barrier, ClusterBarrier, Mbarrier, RegisterPool, Waitable
 from tilec.sim.machine.host_memory import HostMemory
 from tilec.sim.machine.spaces import GenericSpace, GlobalSpace, LocalSpace, SharedSpace
+from tilec.sim.machine.tensor_memory import TensorMemory
 from tilec.sim.machine.threads import Threads
 
 Dim3 = tuple[int, int, int]
@@ -36,6 +38,7 @@ class Launch:
     local_bytes: int
     max_registers: int | None
     wgmma_registers: int  # how many registers the wgmma check follows
+    opcodes: frozenset[str]  # the first two parts of each, such as `tcgen05.mma`
     registers: list[Array]  # constants, addresses of variables, and a filler for the others
     shared_addresses: list[int]  # the slots among those that need the rank of their block
     parameters: Array
@@ -45,6 +48,7 @@ class Launch:
     check: bool
     shuffle: np.random.Generator | None
     block_races: BlockRaces | None = None
+    claimed: int = 0  # clusters that have started, or been cancelled
 
     def __post_init__(self) -> None:
         if self.check and math.prod(self.clusters) > 1:
@@ -62,6 +66,11 @@ class Launch:
         x, y, z = (n // size for n, size in zip(self.grid, self.cluster, strict=True))
         return x, y, z
 
+    def claim(self, most: int) -> range:
+        """Take the next clusters of the grid, to run them or to cancel them."""
+        first, self.claimed = self.claimed, min(self.claimed + most, math.prod(self.clusters))
+        return range(first, self.claimed)
+
     def block_index(self, cluster: Array, rank: Array, axis: int) -> Array:
         """`%ctaid`, from the number of a cluster and a rank in it."""
         first = _coordinate(cluster, self.clusters, axis) * self.cluster[axis]
@@ -69,10 +78,10 @@ class Launch:
 
 
 class Batch:
-    def __init__(self, launch: Launch, first_cluster: int, clusters: int):
+    def __init__(self, launch: Launch, clusters: range):
         ranks, warps = math.prod(launch.cluster), launch.warps_per_block
-        self.launch, self.first_cluster = launch, first_cluster
-        self.blocks = blocks = Blocks(clusters * ranks, warps, ranks)
+        self.launch, self.first_cluster = launch, clusters.start
+        self.blocks = blocks = Blocks(len(clusters) * ranks, warps, ranks)
         self.size = blocks.total * warps * WARP
         self.registers = launch.registers.copy()
         for slot in launch.shared_addresses if ranks > 1 else ():
@@ -88,7 +97,7 @@ class Batch:
         kind = ClusterClocks if ranks > 1 else Clocks
         self.clocks = clocks = kind(blocks) if launch.check else None
         self.wgmma = WgmmaRegisters(clocks, launch.wgmma_registers) if clocks else None
-        races = GlobalRaces(clocks, launch.block_races, first_cluster) if clocks else None
+        races = GlobalRaces(clocks, launch.block_races, clusters.start) if clocks else None
         self.global_ = GlobalSpace(launch.host, launch.meter, races)
         self.shared = SharedSpace(blocks, launch.shared_bytes, launch.meter, clocks)
         self.local = LocalSpace(blocks.total * warps, launch.local_bytes)
@@ -98,11 +107,17 @@ class Batch:
         self.spaces["cluster"] = self.shared.of_cluster()
         self.spaces["generic"] = GenericSpace(named | {"shared": self.spaces["cluster"]})
 
+        self.uses_tensor_memory = any(x.startswith("tcgen05") for x in launch.opcodes)
+        if self.uses_tensor_memory:
+            fenced = any(x.startswith("tcgen05.fence") for x in launch.opcodes)
+            self.tensor = TensorMemory(blocks, TensorRaces(clocks, fenced) if clocks else None)
+
         self.barriers: dict[int, Barrier] = {}
         self.mbarriers: dict[int, Mbarrier] = {}
         self.cluster_barrier = ClusterBarrier(blocks, clocks)
         self.pool = RegisterPool(blocks, launch.max_registers or 0)
         self.acquired_maps: set[tuple[int, int]] = set()  # a block, and a tensor map's address
+        self.refused = np.zeros(blocks.total, bool)  # whether a block has seen `try_cancel` fail
 
     def thread_in_block(self) -> Array:
         return np.tile(np.arange(self.blocks.warps * WARP), self.blocks.total)
@@ -133,6 +148,14 @@ class Batch:
 
     def waitables(self) -> list[Waitable]:
         return [*self.barriers.values(), *self.mbarriers.values(), self.cluster_barrier, self.pool]
+
+    def check_end(self) -> None:
+        """Every thread has exited."""
+        if self.uses_tensor_memory:
+            self.tensor.check_all_freed()
+        if self.clocks and self.global_.races:
+            self.clocks.check_nothing_owed()
+            self.global_.races.check()
 
     def sync_lanes(self) -> None:
         if self.clocks:

@@ -21,10 +21,12 @@ BITS = {name: int(name[1:]) for name in INTEGERS} | {
     "f32": 32,
     "f32x2": 64,
     "f64": 64,
+    "b128": 128,
 }
 UNSIGNED: dict[int, np.dtype[Any]] = {1: np.dtype(bool)} | {
     bits: np.dtype(f"u{bits // 8}") for bits in (8, 16, 32, 64)
 }
+UNSIGNED[128] = np.dtype("V16")  # such a value is only ever moved
 
 _INTEGER = re.compile(r"-?(?:0[xX][0-9a-fA-F]+|0[bB][01]+|(0[0-7]*)|[1-9]\d*)U?")
 _HEX_FLOAT = re.compile(r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}")
@@ -51,6 +53,8 @@ def integer(text: str) -> int:
 def literal(text: str, type_name: str) -> int:
     """The bits of a constant used as a `type_name`."""
     bits = BITS[type_name]
+    if bits > 64:
+        raise SimError(f"there are no constants of type .{type_name}")
     if _HEX_FLOAT.fullmatch(text):
         raw, width = int(text[2:], 16), 4 * (len(text) - 2)
         if width == bits:
