@@ -10,11 +10,15 @@ from tests.sim.reference import stored_cases
 from tilec.runtime import ptxas
 from tilec.sim import SimError
 
+# Triton takes a second for each case, so only these of Blackwell's are among the quick tests.
+QUICK, LONG = {"tmem_shapes", "tc_nvfp4_pair", "stealing_cluster"}, set()
 BUILDERS = dict.fromkeys(stored_cases.CASES, stored_cases.build)
 if has_triton():
-    from tests.sim.reference import triton_cases
+    from tests.sim.reference import blackwell_cases, triton_cases
 
     BUILDERS |= dict.fromkeys(triton_cases.CASES, triton_cases.build)
+    BUILDERS |= dict.fromkeys(blackwell_cases.CASES, blackwell_cases.build)
+    LONG = blackwell_cases.CASES.keys() - QUICK
 
 
 def build(name):
@@ -23,7 +27,11 @@ def build(name):
     return BUILDERS[name](name)
 
 
-@pytest.mark.parametrize("name", list(BUILDERS | {"add": None}))
+def marked(names):
+    return [pytest.param(x, marks=[pytest.mark.long] if x in LONG else []) for x in names]
+
+
+@pytest.mark.parametrize("name", marked(BUILDERS | {"add": None}))
 def test_case_matches_numpy(name):
     case = build(name)
     case.run(check=name != "wgmma_f16_accumulator")
@@ -39,7 +47,15 @@ def test_triton_unpacks_f16_accumulators_before_its_wait():
 @pytest.mark.parametrize("options", [{"seed": 1}, {"seed": 2}, {"check": False}], ids=str)
 @pytest.mark.parametrize(
     "name",
-    [*stored_cases.CASES, "cumsum", "atomics", "mma_f16", "specialised_ring", "attention_sm90"],
+    [
+        *stored_cases.CASES,
+        "cumsum",
+        "atomics",
+        "mma_f16",
+        "specialised_ring",
+        "attention_sm90",
+        *marked(sorted(LONG)),
+    ],
 )
 def test_result_does_not_depend_on_schedule_or_checks(name, options):
     case = build(name)
@@ -88,7 +104,8 @@ def test_ptxas_and_the_simulator_read_ignore_src_alike():
 
 SYNCHRONISATION = re.compile(
     r"\b(bar\.sync|barrier\.sync|fence\.proxy|wgmma\.(fence|commit|wait)|mbarrier\.arrive"
-    r"|cp\.async(\.bulk)?\.(commit|wait)|cp\.async\.mbarrier|mbarrier\.try_wait)[^;]*;"
+    r"|cp\.async(\.bulk)?\.(commit|wait)|cp\.async\.mbarrier|mbarrier\.try_wait"
+    r"|fence\.mbarrier_init|barrier\.cluster|tcgen05\.(fence|wait|commit|dealloc))[^;]*;"
 )
 
 
@@ -116,6 +133,9 @@ def survivors(name):
     [
         ("nvcc_gathered_ring", []),
         ("softmax", []),
+        ("cluster_nvcc", []),
+        # The first two come before any access to tensor memory.
+        ("tc_fenced", ["tcgen05.fence::before_thread_sync;", "tcgen05.fence::after_thread_sync;"]),
         # The first group then merges with the second, and one wait covers both.
         ("wgmma_kmajor_64", ["cp.async.commit_group;"]),
     ],

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilec.sim import TensorMap, run_ptx
 
-F16, F32, F64, I8, I32 = np.float16, np.float32, np.float64, np.int8, np.int32
+F16, F32, F64, I8, U8, I32 = np.float16, np.float32, np.float64, np.int8, np.uint8, np.int32
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 
 

@@ -100,6 +100,38 @@ def map_in_memory_case(name, rng):
     return Case(name, ptx, (3,), (32,), 0, args, expected, 0, {"memory": arrays})
 
 
+def neighbours_case(name, rng):
+    x = random(rng, (4, 6, 64), I32)  # a grid of 6 by 4 blocks
+    row, column = np.indices((4, 6))
+    sender = (row % 2 * 2 + column % 2 - 1) % 4
+    block = (row // 2 * 2 + sender // 2) * 6 + column // 2 * 2 + sender % 2
+    places = np.stack([block, sender, sender % 2, sender // 2, column // 2, row // 2], -1)
+    sums = x.reshape(2, 2, 3, 2, 64).sum((1, 3))[row // 2, column // 2]
+    args = [x, blank(places.shape, I32), blank(sums.shape, I32)]
+    return Case(name, stored_ptx("neighbours"), (6, 4), (64,), 0, args, {1: places, 2: sums}, 0)
+
+
+def halves_case(name, rng):
+    x = random(rng, (2, 5, 16, 32), I32)  # clusters, steps, rows, columns
+    want = np.stack([x.sum((1, 2)), (x * np.arange(1, 17)[:, None]).sum((1, 2))], 1)
+    args = [TensorMap(x.reshape(-1, 32), (8, 32)), blank(want.shape, I32), 5]
+    return Case(name, stored_ptx("halves"), (4,), (32,), 0, args, {1: want[:, ::-1]}, 0)
+
+
+def fenced_case(name, rng):
+    a, b = random(rng, (128, 16), F16), random(rng, (16, 16), F16)
+    return Case(
+        name,
+        stored_ptx("fenced"),
+        (1,),
+        (128,),
+        0,
+        [a, b, blank(a.shape, F32)],
+        {2: wide(a) @ wide(b).T},
+        1e-5,
+    )
+
+
 CASES = {
     **{
         f"cute_{form.format(types)}": byte_product_case
@@ -118,6 +150,9 @@ CASES = {
     "mma_sm75_int8": old_target_bytes_case,
     "nvcc_divergent": divergent_case,
     "nvcc_gathered_ring": gathered_case,
+    "cluster_nvcc": neighbours_case,
+    "cluster_halves": halves_case,
+    "tc_fenced": fenced_case,
     "nvcc_library": library_case,
 }
 

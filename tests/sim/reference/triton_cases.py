@@ -25,6 +25,7 @@ from tests.sim.reference.case import (
     F64,
     I8,
     I32,
+    U8,
     Case,
     blank,
     random,
@@ -37,6 +38,7 @@ TRITON_TYPES = {
     F32: "fp32",
     F64: "fp64",
     I8: "i8",
+    U8: "u8",
     I32: "i32",
     BF16: "bf16",
     E4M3: "fp8e4nv",
@@ -51,16 +53,29 @@ class Descriptor:
     array: np.ndarray
     block: tuple
     layout: object = None  # the shared-memory layout, which only Gluon kernels state
+    im2col: dict | None = None
+
+    def type(self):
+        kind, fields = "tensordesc", f"{TRITON_TYPES[self.array.dtype.type]}{list(self.block)}"
+        if self.im2col:
+            kind, fields = "tensordesc_im2col", f"{fields},input_rank={self.array.ndim}"
+        return f"{kind}<{fields},{self.layout!r}>" if self.layout else f"{kind}<{fields}>"
+
+    def parameters(self, chosen):
+        array, swizzle = self.array, (0, 32, 64, 128)[chosen["swizzle"]]
+        options = {"im2col": self.im2col, "padded_fp4": bool(chosen["fp4_padded"])}
+        strides = [stride // array.itemsize for stride in array.strides]
+        return [TensorMap(array, chosen["block_size"], swizzle, **options), *array.shape, *strides]
 
 
-def triton_case(name, kernel, sm, grid, values, constants, expected, tolerance, warps=4, stages=3):
-    """Compile `kernel` offline and lay `values` out as its PTX parameters."""
+def triton_case(
+    name, kernel, sm, grid, values, constants, expected, tolerance, warps=4, stages=3, ctas=1
+):
+    """Compile `kernel` and lay `values` out as its parameters. `grid` counts clusters of `ctas`."""
     signature, attrs = {}, {}
     for position, (arg, value) in enumerate(zip(kernel.arg_names, values, strict=False)):
         if isinstance(value, Descriptor):
-            layout = f",{value.layout!r}" if value.layout else ""
-            element = TRITON_TYPES[value.array.dtype.type]
-            signature[arg] = f"tensordesc<{element}{list(value.block)}{layout}>"
+            signature[arg] = value.type()
         elif isinstance(value, np.ndarray):
             signature[arg] = "*" + TRITON_TYPES[value.dtype.type]
         else:
@@ -71,7 +86,12 @@ def triton_case(name, kernel, sm, grid, values, constants, expected, tolerance, 
     compiled = triton.compile(
         (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, attrs),
         target=GPUTarget("cuda", sm, 32),
-        options={"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True},
+        options={
+            "num_warps": warps,
+            "num_stages": stages,
+            "num_ctas": ctas,
+            "enable_fp_fusion": True,
+        },
     )
     meta = compiled.metadata
     assert meta.global_scratch_size == 0 and meta.profile_scratch_size == 0
@@ -79,20 +99,13 @@ def triton_case(name, kernel, sm, grid, values, constants, expected, tolerance, 
     args, positions = [], []
     for value in values:
         positions.append(len(args))
-        if isinstance(value, Descriptor):
-            layout, array = next(layouts), value.array
-            args.append(
-                TensorMap(array, tuple(layout["block_size"]), (0, 32, 64, 128)[layout["swizzle"]])
-            )
-            args += [*array.shape, *(stride // array.itemsize for stride in array.strides)]
-        else:
-            args.append(value)
+        args += value.parameters(next(layouts)) if isinstance(value, Descriptor) else [value]
     args += [0, 0]  # global and profiling scratch pointers
     expected = {positions[i]: want for i, want in expected.items()}
     return Case(
         name,
         compiled.asm["ptx"],
-        grid,
+        (grid[0] * ctas, *grid[1:]),
         (32 * meta.num_warps,),
         meta.shared,
         args,
@@ -253,9 +266,10 @@ def matmul_case(
     warps=4,
     acc=tl.float32,
     precision=None,
+    b_dtype=None,
 ):
     M, N, K = shape
-    a, b = random(rng, (M, K), dtype), random(rng, (K, N), dtype)
+    a, b = random(rng, (M, K), dtype), random(rng, (K, N), b_dtype or dtype)
     values = [a if a_k else a.T.copy(), b.T.copy() if b_k else b, blank((M, N), out), M, N, K]
     constants = dict(zip(("BM", "BN", "BK"), tile, strict=True), A_K_MAJOR=a_k, B_K_MAJOR=b_k)
     constants |= {"ACC": tl.int32 if out is I32 else acc, "PRECISION": precision}
@@ -280,7 +294,7 @@ def matmul_case(
     )
 
 
-def tma_case(name, rng, tile, b_k=False, specialise=False, shape=(150, 168, 328), warps=4):
+def tma_case(name, rng, tile, b_k=False, specialise=False, shape=(150, 168, 328), warps=4, sm=90):
     (M, N, K), (BM, BN, BK) = shape, tile
     a, b = random(rng, (M, K), F16), random(rng, (K, N), F16)
     b_desc = Descriptor(b.T.copy(), (BN, BK)) if b_k else Descriptor(b, (BK, BN))
@@ -290,7 +304,7 @@ def tma_case(name, rng, tile, b_k=False, specialise=False, shape=(150, 168, 328)
     return triton_case(
         name,
         kernels.tma_matmul_kernel,
-        90,
+        sm,
         grid,
         values,
         constants,
@@ -315,15 +329,15 @@ def transposed_store_case(name, rng):
     )
 
 
-def attention_case(name, rng, sm):
-    heads, S, D = 2, 256, 64
+def attention_case(name, rng, sm, S=256, BM=64):
+    heads, D = 2, 64
     q, k, v = (random(rng, (heads, S, D), F16) for _ in range(3))
     scores = wide(q) @ wide(k).transpose(0, 2, 1) * D**-0.5
     want = softmax(np.where(np.tri(S, dtype=bool), scores, -np.inf)) @ wide(v)
     values = [q, k, v, blank(q.shape, F16), S, D**-0.5]
-    constants = {"BM": 64, "BN": 64, "D": D}
+    constants = {"BM": BM, "BN": 64, "D": D}
     return triton_case(
-        name, kernels.attention_kernel, sm, (S // 64, heads), values, constants, {3: want}, 1e-3
+        name, kernels.attention_kernel, sm, (S // BM, heads), values, constants, {3: want}, 1e-3
     )
 
 
