@@ -39,6 +39,7 @@ OTHER_SIZES = {
 # cannot matter. The counts are bounds, so the compiler is free to move these or leave them out.
 NEEDLESS = [
     (".*", 90, "fence.mbarrier_init", 1, "within one block, the barrier after it orders as much"),
+    (".*", 90, "bar.warp.sync", 2, "the simulator's lanes run in step, though a GPU's need not"),
     ("(batched_)?matmul|conv.*", 90, "mbarrier.arrive", 1, "no tile follows to refill the stage"),
     ("convolution", 90, "cp.async.wait_all", 1, "a precaution: no thread exits before its copies"),
     ("persistent_matmul", 80, "bar.sync", 1, "only a loop with no trips would need it"),

@@ -75,6 +75,8 @@ def launch(program, device, opt_level, assemble):
     seed = zlib.crc32(repr((program.seed, device, opt_level)).encode())
     if seed % 3 == 0:
         kernel = kernel.replace_hints(schedule=seed // 12)
+    if seed % 5 < 2:  # And two in five ask for a cluster.
+        kernel = kernel.replace_hints(num_ctas=2 << seed // 5 % 3)
     with tilec.device(device, seed=seed if seed % 4 else 0):
         tilec.launch(None, program.grid, kernel, args)
     arch = device.partition(":")[2]

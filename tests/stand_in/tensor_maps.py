@@ -33,10 +33,6 @@ def read_map(raw):
         im2col = {name: fields[name][: rank - 2][::-1] for name in ("lower", "upper")}
         im2col["steps"], box, steps = steps[1:-1], box[-2:], steps[:1]
     assert set(steps) == {1} and not fields["interleave"], "the simulator has no such map"
-    span = sum((n - 1) * step for n, step in zip(shape, strides, strict=True)) + dtype.itemsize
-    memory = (ctypes.c_uint8 * span).from_address(int(fields["address"]))
-    array, swizzle = (
-        np.ndarray(shape, dtype, memory, 0, strides),
-        (0, 32, 64, 128)[fields["swizzle"]],
-    )
-    return TensorMap(array, box, swizzle, padded_fp4=bool(padded), im2col=im2col)
+    first = np.frombuffer((ctypes.c_uint8 * 16).from_address(int(fields["address"])), dtype)
+    form = {"padded_fp4": bool(padded), "im2col": im2col, "shape": shape, "strides": strides}
+    return TensorMap(first, box, (0, 32, 64, 128)[fields["swizzle"]], **form)

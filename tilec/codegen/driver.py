@@ -41,6 +41,8 @@ def generate(kernel: Kernel, options: Options) -> Program:
         workspace_bytes=module.workspace_bytes,
         entry_registers=schedule.entry_registers if schedule.trades_registers else None,
         remarks=tuple(dict.fromkeys(_remarks(kernel, machine))),
+        split=machine.info.split.blocks,
+        cluster=schedule.cluster,
     )
 
 
@@ -92,6 +94,8 @@ def _remarks(kernel: Kernel, machine: MachineKernel) -> Iterator[Remark]:
 
 def _launch_attributes(schedule: Schedule) -> dict[str, int]:
     attributes = {"reqntid": schedule.threads}
+    if schedule.cluster > 1:
+        attributes["cluster_dim"] = schedule.cluster
     if schedule.entry_registers and schedule.trades_registers:
         attributes["maxnreg"] = schedule.entry_registers  # Without it, ptxas drops `setmaxnreg`.
     elif schedule.products or schedule.blocks_per_sm > 1:

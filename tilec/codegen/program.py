@@ -7,6 +7,7 @@ from typing import Literal
 from tilec.ir.types import ArrayType, ListType, Type
 
 MAP_BYTES = 128
+RAGGED_EXTENT = 2**30
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Options:
     opt_level: int = 3
     occupancy: int | None = None
     num_worker_warps: int | None = None
+    num_ctas: int | None = None
+    plain_grid: bool = False  # Whether the launcher starts just one block for each of the grid.
     schedule: int | None = None  # The candidate to try first, counting from the cheapest.
     tensor_maps: bool = True  # False if the launcher passes none, as with exported kernels.
     bounded_waits: bool = False  # Trap instead of waiting for ever on an mbarrier.
@@ -25,12 +28,35 @@ class Options:
 
 @dataclass(frozen=True)
 class TensorMapRecipe:
-    """How the launcher describes an array, or a list, to TMA. Outside the array, it reads zeros."""
+    """How the launcher describes an array, or a list, to TMA. Outside the array, it reads zeros.
+
+    One map serves every slice along a `ragged_axis`. There it has `RAGGED_EXTENT` rows, and a
+    kernel aims at the last of them, as many as its slice has, so TMA tests the slice's end. Two
+    further axes lead to the true rows: one adds the slice's end, and one takes `RAGGED_EXTENT` rows
+    off again, by a stride that makes the address wrap round at 2**64.
+    """
 
     param: int  # Position among the IR kernel's parameters.
     axes: tuple[int, ...]  # All of the array's axes, outermost first; the last has a stride of 1.
     box: tuple[int, ...]  # Elements per copy, in the order of `axes`.
     swizzle: int  # 0, 32, 64 or 128 bytes.
+    ragged_axis: int | None = None
+
+    def dimensions(
+        self, shape: Sequence[int], strides: Sequence[int], itemsize: int
+    ) -> list[tuple[int, int, int]]:
+        """The extent, the stride in bytes and the box for each axis of the map, outermost first."""
+        # The driver asks for aligned strides even where an extent of 1 leaves them unused.
+        steps = [step * itemsize if n > 1 else 16 for n, step in zip(shape, strides, strict=True)]
+        steps[self.axes[-1]] = itemsize
+        found = [
+            (RAGGED_EXTENT if axis == self.ragged_axis else shape[axis], steps[axis], n)
+            for axis, n in zip(self.axes, self.box, strict=True)
+        ]
+        if self.ragged_axis is None:
+            return found
+        step, extent = steps[self.ragged_axis], RAGGED_EXTENT + 1
+        return [(extent, 2**64 // RAGGED_EXTENT - step, 1), (extent, step, 1), *found]
 
 
 Kind = Literal[
@@ -43,8 +69,8 @@ Kind = Literal[
     "table",
     "length",
     "tensor map",
-    # With a workspace, any number of blocks is launched along x, and they share out the grid.
     "workspace",
+    # The user's, for a persistent kernel: any number of blocks along x share it out.
     "grid",
 ]
 
@@ -65,7 +91,10 @@ class Parameter:
 
 
 def lay_out(
-    types: Sequence[Type], recipes: Iterable[TensorMapRecipe] = (), has_workspace: bool = False
+    types: Sequence[Type],
+    recipes: Iterable[TensorMapRecipe] = (),
+    has_workspace: bool = False,
+    is_persistent: bool = False,
 ) -> tuple[Parameter, ...]:
     """The calling convention. For a vector and a float32:
 
@@ -95,6 +124,7 @@ def lay_out(
             add("tensor map", recipe.param, MAP_BYTES, [number])
     if has_workspace:
         add("workspace", None, 8)
+    if is_persistent:
         add("grid", None, 4, range(3))
     return tuple(params)
 
@@ -128,3 +158,9 @@ class Program:
     # With fewer, `setmaxnreg` would wait for ever.
     entry_registers: int | None = None
     remarks: tuple[Remark, ...] = ()
+    split: int = 1  # The blocks that are launched along x for each of the grid.
+    cluster: int = 1  # `split` if they are a cluster, which the PTX says itself.
+
+    @property
+    def is_persistent(self) -> bool:
+        return any(param.kind == "grid" for param in self.params)

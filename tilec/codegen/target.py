@@ -15,6 +15,8 @@ REGISTERS_PER_SM, REGISTERS_PER_THREAD = 65536, 255
 REGISTER_UNIT = 8  # A thread is given registers in multiples of this.
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 TMA_BOX = 256  # The most elements that one copy moves along an axis.
+TMA_AXES = 5
+CLUSTER_BLOCKS = 8  # The most that every GPU with clusters allows.
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,8 @@ FEATURES = {
     "float16 atomic add": Feature(70, 63),
     "bfloat16 atomic add": Feature(90, 78),
     "cluster scope": Feature(90, 78),
+    "clusters": Feature(90, 81, opt_level=3),
+    "multicast": Feature(90, 80, opt_level=3, exact=True),
     "grid dependencies": Feature(90, 78),
     "approximate tanh": Feature(75, 70),
     "tfloat32 conversion": Feature(90),
@@ -145,6 +149,8 @@ FEATURES = {
     "stmatrix": Feature(90, 78, opt_level=1),
     "loads ahead": Feature(50, opt_level=2),  # Of the iteration that uses them.
     "cp.async": Feature(80, 75, opt_level=2),
+    "operands in pieces": Feature(50, opt_level=2),
+    "split blocks": Feature(50, opt_level=3),
     "tma": Feature(90, 80, opt_level=3, last=90),
     "tensor maps in memory": Feature(90, 83, opt_level=3, last=90),
     "wgmma": Feature(90, 80, opt_level=3, exact=True),

@@ -124,8 +124,10 @@ def _build(kernel: SourceKernel, signature: KernelSignature, locations: bool) ->
 
 
 def _options(variant: Variant, sm: int, signature: KernelSignature, debug_info: str) -> Options:
-    # The calling convention has no room for tensor maps.
-    options = replace(variant.options(sm), tensor_maps=False, symbol=signature.symbol)
+    # The calling convention has no room for tensor maps, and the host chooses the grid.
+    options = replace(
+        variant.options(sm), tensor_maps=False, plain_grid=True, symbol=signature.symbol
+    )
     return replace(options, opt_level=0) if debug_info == "full" else options
 
 

@@ -29,8 +29,9 @@ def _simulate(where: device, variant: Variant, grid: Grid, leaves: Sequence[Leaf
     from tilec import sim
 
     def tensor_map(recipe: TensorMapRecipe, view: View) -> bytes:
-        array = view.numpy().transpose(recipe.axes)
-        return bytes(sim.TensorMap(array, recipe.box, recipe.swizzle))
+        dimensions = recipe.dimensions(view.shape, view.strides, view.dtype.itemsize)
+        shape, strides, box = zip(*dimensions, strict=True)
+        return bytes(sim.TensorMap(view.numpy(), box, recipe.swizzle, shape=shape, strides=strides))
 
     program = variant.program(variant.options(where.sm))
     memory = [view.numpy() for leaf in leaves for view in views_in(leaf)]

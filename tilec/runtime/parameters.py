@@ -121,8 +121,10 @@ def room_left(kernel: str, types: Iterable[Type]) -> int:
 
 
 def launched_grid(program: Program, grid: Grid, resident_blocks: int) -> Grid:
-    """With a workspace, only as many blocks start as can run at once, and they share the grid."""
-    return (min(math.prod(grid), resident_blocks), 1, 1) if program.workspace_bytes else grid
+    """Of a persistent kernel, only as many blocks start as can run at once."""
+    most = max(resident_blocks // program.split, 1)
+    x, y, z = (min(math.prod(grid), most), 1, 1) if program.is_persistent else grid
+    return x * program.split, y, z
 
 
 def host_buffer(size: int, phase: int = 0) -> np.ndarray[Any, Any]:

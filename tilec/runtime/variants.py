@@ -53,6 +53,7 @@ class Variant:
             opt_level=min(hints["opt_level"], devices.max_opt_level()),
             occupancy=hints["occupancy"],
             num_worker_warps=hints["num_worker_warps"],
+            num_ctas=hints["num_ctas"],
             schedule=hints["schedule"],
             bounded_waits=devices.bounded_waits(),
         )

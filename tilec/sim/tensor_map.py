@@ -61,6 +61,7 @@ class TensorMap:
             8 bytes land in a slot of 16.
         im2col: The corners `lower` and `upper` and the strides `steps`, each with a number for
             every axis between the first and the last. The box is then (pixels, channels).
+        shape: With `strides`, in place of the array's own, for a map that no NumPy view describes.
     """
 
     def __init__(
@@ -71,12 +72,15 @@ class TensorMap:
         *,
         padded_fp4: bool = False,
         im2col: Mapping[str, Sequence[int]] | None = None,
+        shape: Sequence[int] | None = None,
+        strides: Sequence[int] | None = None,
     ):
+        self.shape, self.strides = tuple(shape or array.shape), tuple(strides or array.strides)
         self.array, self.box, self.swizzle = array, tuple(map(int, box)), swizzle
         self.padded_fp4, self.im2col = padded_fp4, im2col
         if problem := self._rank_problem() or self._problem():
             raise SimError(
-                f"no tensor map for shape {array.shape}, byte strides {array.strides}, "
+                f"no tensor map for shape {self.shape}, byte strides {self.strides}, "
                 f"box {self.box} and swizzle {swizzle}: {problem}"
             )
 
@@ -85,7 +89,7 @@ class TensorMap:
         return [Window(*map(int, axis)) for axis in zip(*rows, strict=True)]
 
     def _rank_problem(self) -> str | None:
-        rank = self.array.ndim
+        rank = len(self.shape)
         if self.im2col is None:
             fits = 1 <= rank <= MAX_RANK and len(self.box) == rank
             return None if fits else "the array and the box must have the same rank, from 1 to 5"
@@ -99,16 +103,16 @@ class TensorMap:
     def _problem(self) -> str | None:
         array, box = self.array, self.box
         # The stride of an axis of extent 1 is never used, and NumPy leaves it arbitrary.
-        outer = [s for s, n in zip(array.strides[:-1], array.shape, strict=False) if n > 1]
+        outer = [s for s, n in zip(self.strides[:-1], self.shape, strict=False) if n > 1]
         row, align = box[-1] * array.itemsize, 32 if self.padded_fp4 else 16
         sizes = box[1:] if self.im2col else box
         rules = {
             "the swizzle must be 0, 32, 64 or 128": self.swizzle in (0, 32, 64, 128),
             "elements must have 1, 2, 4 or 8 bytes": array.itemsize in (1, 2, 4, 8),
-            "extents must be from 1 to 2^31": all(1 <= n <= 2**31 for n in array.shape),
+            "extents must be from 1 to 2^31": all(1 <= n <= 2**31 for n in self.shape),
             f"the array must start at a multiple of {align} bytes": array.ctypes.data % align == 0,
-            "the last axis must be contiguous": array.shape[-1] == 1
-            or array.strides[-1] == array.itemsize,
+            "the last axis must be contiguous": self.shape[-1] == 1
+            or self.strides[-1] == array.itemsize,
             f"strides must be multiples of {align} bytes, from 0 and below 2^40": all(
                 s % align == 0 and 0 <= s < 2**40 for s in outer
             ),
@@ -120,10 +124,10 @@ class TensorMap:
             rules |= {
                 "padded fp4 needs an array of bytes": array.itemsize == 1,
                 "padded fp4 needs a box 128 elements wide": box[-1] == 128,
-                "padded fp4 needs rows that are multiples of 64 bytes": array.shape[-1] % 64 == 0,
+                "padded fp4 needs rows that are multiples of 64 bytes": self.shape[-1] % 64 == 0,
             }
         if windows := self._windows():
-            limit = 1 << (WINDOW_BITS[array.ndim] - 1)
+            limit = 1 << (WINDOW_BITS[len(self.shape)] - 1)
             rules |= {
                 "the box must have from 1 to 1024 pixels": 1 <= box[0] <= 1024,
                 f"the corners must be from {-limit} to {limit - 1}": all(
@@ -131,20 +135,20 @@ class TensorMap:
                 ),
                 "the steps must be from 1 to 8": all(1 <= x.step <= 8 for x in windows),
                 "the corners must enclose a pixel": all(
-                    x.lower < n + x.upper for x, n in zip(windows, array.shape[1:], strict=False)
+                    x.lower < n + x.upper for x, n in zip(windows, self.shape[1:], strict=False)
                 ),
             }
         return next((rule for rule, holds in rules.items() if not holds), None)
 
     def __bytes__(self) -> bytes:
         array, windows = self.array, self._windows()
-        strides = [s * (n > 1) for s, n in zip(array.strides, array.shape, strict=True)]
+        strides = [s * (n > 1) for s, n in zip(self.strides, self.shape, strict=True)]
         box = (*self.box[:-1], self.box[-1] // 2) if self.padded_fp4 else self.box
-        rows = (array.shape, strides, box)
+        rows = (self.shape, strides, box)
         axes = [n for row in rows for n in (*row[::-1], *[0] * MAX_RANK)[:MAX_RANK]]
         corners = [n for window in windows[::-1] for n in window] + [0] * (9 - 3 * len(windows))
         name = _TYPES.get(array.dtype, f"u{8 * array.itemsize}").encode()
-        counts = array.ndim, len(windows), self.swizzle, self.padded_fp4
+        counts = len(self.shape), len(windows), self.swizzle, self.padded_fp4
         return _LAYOUT.pack(_MAGIC, array.ctypes.data, name, *counts, *axes, *corners)
 
 

@@ -85,6 +85,23 @@ def test_a_large_tile_gets_its_workspace(stand_in):
     assert gpu.seen("launch")[0]["grid"] == [ct.current_device().multiprocessors, 1, 1]
 
 
+def test_a_cluster_is_launched_for_each_block_of_the_grid(stand_in):
+    @ct.kernel(num_ctas=2)
+    def top_rows(a, b, out, end):
+        rows, acc = a.slice(0, 3, end), ct.zeros((64, 64), ct.float16)
+        for k in range(b.shape[0] // 64):
+            acc = ct.mma(ct.load(rows, (ct.bid(0), k), (64, 64)), ct.load(b, (k, 0), (64, 64)), acc)
+        ct.store(out, (ct.bid(0), 0), acc)
+
+    gpu, ones = stand_in("90"), np.ones((128, 64), np.float16)
+    a, b, out = (gpu.array(x) for x in (ones, ones[:64], ones))
+    for blocks, end in [(1, 20), (2, 100)]:  # The second launch is warm.
+        ct.launch(None, (blocks,), top_rows, (a, b, out, end))
+        assert out.host[: 64 * blocks].sum(0, np.float32).tolist() == [64 * (end - 3)] * 64
+    assert [launch["grid"] for launch in gpu.seen("launch")] == [[2, 1, 1], [4, 1, 1]]
+    assert len(gpu.seen("tensor_map")) == 3
+
+
 def test_tensor_maps_follow_the_arrays(stand_in):
     gpu, work = stand_in("90"), WORKLOADS["matmul_128x128"]()
     a, b, out = map(gpu.array, (*work.inputs, work.out))

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from itertools import pairwise
 
+from tilec.codegen.analysis.cluster import Split, all_gather, rank_bit
 from tilec.codegen.analysis.order import acquires, holds_loads_back, releases, waits_for_grids
 from tilec.codegen.analysis.slices import LoopSlice
 from tilec.codegen.analysis.values import VIEWS, rematerialised_tiles, size_of
@@ -22,14 +23,15 @@ Shape = tuple[int, ...]
 
 
 class KernelInfo:
-    def __init__(self, kernel: Kernel, options: Options) -> None:
-        self.kernel, self.options = kernel, options
+    def __init__(self, kernel: Kernel, options: Options, split: Split | None = None) -> None:
+        self.kernel, self.options, self.split = kernel, options, split or Split()
         self.target = Target(options.sm, options.opt_level)
         self.flow, self.arrays = Flow(kernel.body), Arrays(kernel)
         everything = self.flow.ops
         self.position = {op: i for i, op in enumerate(everything)}
         self.rematerialised = rematerialised_tiles(everything)
         self.products = [op for op in everything if op.kind is ops.mma]
+        self.gathers = [op for op in everything if op.kind is all_gather]
         self.product_numbers = {op: i for i, op in enumerate(self.products)}
         self.patterns = Patterns(kernel, self.arrays)
         self.accesses = {
@@ -105,7 +107,7 @@ class KernelInfo:
     def can_be_repeated(self, made_by: Iterable[Op]) -> bool:
         """Whether these ops may run again, early or in other warps, with the same results."""
         for op in made_by:
-            if op.kind is ops.mma or op.kind.effect & ~Effect.READ:
+            if op.kind in (ops.mma, all_gather) or op.kind.effect & ~Effect.READ:
                 return False
             if op.kind in (ops.reduce, ops.scan) and any(x.dtype.is_float for x in op.rest):
                 return False  # In another layout it would round differently.
@@ -136,6 +138,11 @@ class KernelInfo:
             return False
         needed = LoopSlice(loop, load.operands).ops
         return self.can_be_repeated(needed) and not any(map(holds_loads_back, nested(loop)))
+
+    def alike_ranks(self, load: Op) -> int:
+        """The bits of a block's rank that change nothing about a load."""
+        used = {op.attrs["bit"] for op in self._makers(self.deciders(load)) if op.kind is rank_bit}
+        return self.split.blocks - 1 - sum(used)
 
     def _makers(self, values: list[Value]) -> set[Op]:
         return {x.producer for x in self.flow.sources(values) if x.producer is not None}

@@ -1,7 +1,9 @@
 """Which tensor-core instructions can compute a product."""
 
+from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.layout.atoms import ATOMS, PTX_TYPES, WARPGROUP_ROWS, WGMMA, Atom
 from tilec.codegen.target import Target
+from tilec.ir import ops
 from tilec.ir.core import Op
 
 
@@ -22,3 +24,11 @@ def usable_atoms(target: Target, op: Op) -> list[Atom]:
         for atom in atoms_for_dtype(target, op)
         if op["a"].shape[-1] >= atom.depth and (atom.family is not WGMMA or suits_a_warpgroup(op))
     ]
+
+
+def is_only_accumulated(info: KernelInfo, op: Op) -> bool:
+    """Whether a product's result goes only to the next product's sum, or to the next iteration."""
+    return all(
+        op.result not in user.operands[:2] if user.kind is ops.mma else user in info.flow.around(op)
+        for user in info.flow.users[op.result]
+    )

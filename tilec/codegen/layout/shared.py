@@ -19,7 +19,6 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from tilec.codegen.layout.linear import LANE_BITS, Layout, rank
-from tilec.codegen.target import TMA_BOX
 from tilec.ir.bits import axis_bits, log2
 
 VECTOR_BYTES = 16
@@ -86,13 +85,6 @@ class SwizzledLayout:
     @property
     def alignment(self) -> int:
         return max(8 * self.width, BANK_BYTES)  # The swizzle repeats every 8 rows.
-
-    @property
-    def box(self) -> tuple[int, ...]:
-        """What one TMA instruction moves, by the tile's own axes."""
-        box = [min(n, TMA_BOX) for n in self.shape]
-        box[self.axes[-1]] = self.width // self.itemsize
-        return tuple(box)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from tilec.codegen.lower import (  # noqa: F401
     arrays,
     atomics,
+    cluster,
     control,
     convert,
     elementwise,

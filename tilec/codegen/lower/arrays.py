@@ -11,6 +11,7 @@ from tilec.codegen.target import GRID_LIMITS
 from tilec.codegen.thread.code import Reg
 from tilec.codegen.thread.integers import within
 from tilec.ir import ops
+from tilec.ir.bits import log2
 from tilec.ir.core import Op, Value
 from tilec.ir.types import ArrayType, ListType, Type
 
@@ -115,13 +116,15 @@ def no_array(cx: Context, value: Value) -> ArrayRef | ListRef:
 @lowers(ops.bid)
 def _bid(cx: Context, op: Op) -> Reg:
     axis = op.attrs["axis"]
-    return cx.f.special("ctaid." + "xyz"[axis], GRID_LIMITS[axis])
+    block = cx.f.special("ctaid." + "xyz"[axis], GRID_LIMITS[axis])
+    return block if axis else block >> log2(cx.module.split)
 
 
 @lowers(ops.num_blocks)
 def _num_blocks(cx: Context, op: Op) -> Reg:
     axis = op.attrs["axis"]
     count = cx.f.special("nctaid." + "xyz"[axis], GRID_LIMITS[axis] + 1)
+    count = count if axis else count >> log2(cx.module.split)
     return within(count, 1, count.high)
 
 

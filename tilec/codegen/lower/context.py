@@ -47,6 +47,7 @@ class Module:
     arrays: Arrays
     flow: Flow
     recipes: tuple[TensorMapRecipe, ...]
+    split: int  # The launched blocks for each of the user's.
     values: dict[Value, object] = field(default_factory=dict)
     params: tuple[Parameter, ...] = ()
     tensor_maps: dict[TensorMapRecipe, Reg] = field(default_factory=dict)  # The parameters.
@@ -110,7 +111,7 @@ class Context:
     def is_first_lane(self) -> Reg:
         return self.f.compare("eq", self.thread & (2**LANE_BITS - 1), 0)
 
-    def as_one_thread(self, code: Callable[[], object]) -> None:
+    def as_one_thread(self, code: Callable[[], object], *, of_each_warp: bool) -> None:
         """Run code in one elected thread. Under `elect`, ptxas issues TMA with no loop round it."""
 
         def alone() -> None:
@@ -123,5 +124,7 @@ class Context:
 
         if self._is_alone:
             code()
+        elif of_each_warp:
+            elect()
         else:
             self.f.branch(self.f.compare("eq", self.warp, 0), elect)

@@ -9,6 +9,7 @@ from tilec.codegen.lower.values import register_type
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.machine.build import MachineKernel
 from tilec.codegen.machine.protocols.tma import tensor_maps
+from tilec.codegen.prepare.ops import user_grid
 from tilec.codegen.program import lay_out
 from tilec.codegen.schedule.schedule import Partition
 from tilec.codegen.target import GRID_LIMITS, WARP, UsedFeatures
@@ -24,7 +25,8 @@ from tilec.ir.core import Block, Op, Value
 def lower(source: MachineKernel) -> Module:
     kernel, threads, info = source.kernel, source.schedule.threads, source.info
     f, features, flow = Emitter(threads), UsedFeatures(info.target), Flow(kernel.body)
-    module = Module(kernel, f, features, info.options, Arrays(kernel), flow, tensor_maps(kernel))
+    arrays, recipes = Arrays(kernel), tensor_maps(kernel)
+    module = Module(kernel, f, features, info.options, arrays, flow, recipes, info.split.blocks)
     _declare_parameters(module)
     thread = f.special("tid.x", threads)
     # Through a shuffle, so that ptxas knows the lanes agree and uses uniform registers.
@@ -40,7 +42,8 @@ def _declare_parameters(module: Module) -> None:
     for op in scratch:
         module.workspace_offsets[op] = module.workspace_bytes
         module.workspace_bytes += scratch_bytes(op)
-    module.params = lay_out([x.type for x in args], module.recipes, bool(scratch))
+    loops = bool(scratch) or any(op.kind is user_grid for op in module.flow.ops)
+    module.params = lay_out([x.type for x in args], module.recipes, bool(scratch), loops)
     fields: dict[Value, list[Reg]] = {}  # Of each array and list.
     for param in module.params:
         type = f"i{8 * param.size}"

@@ -1,14 +1,16 @@
 """The ops that pipelines are made of: stages, `cp.async`, mbarriers and fences."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from tilec.codegen.layout.linear import span
 from tilec.codegen.lower.addresses import Place, locate, promise_inside
 from tilec.codegen.lower.casts import constant
 from tilec.codegen.lower.context import Context, lowers
-from tilec.codegen.lower.shared import addresses
+from tilec.codegen.lower.shared import addresses, apply
 from tilec.codegen.lower.values import SharedTile, register_type
 from tilec.codegen.machine import ops as machine
+from tilec.codegen.target import WARPGROUP
 from tilec.codegen.thread import packing
 from tilec.codegen.thread.code import Reg, Touch
 from tilec.ir.bits import bits_of
@@ -23,12 +25,14 @@ INSTRUCTIONS = {
     machine.cp_async_wait_all: "cp.async.wait_all;",
     machine.cp_async_arrive: "cp.async.mbarrier.arrive.noinc.shared.b64 [$0];",
     machine.mbarrier_expect: "mbarrier.arrive.expect_tx.shared.b64 _, [$0], {bytes};",
+    machine.tma_commit: "cp.async.bulk.commit_group;",
     machine.tma_wait_read: "cp.async.bulk.wait_group.read 0;",
     machine.tma_wait_written: "cp.async.bulk.wait_group 0;",
 }
 # A bounded wait traps once the high word of the nanosecond clock has advanced so far: after 4 to
 # 9 seconds. The number of attempts is no measure, as PTX leaves the length of one to the system.
 MOST_TICKS = 2
+TURN_BARRIERS = 3  # The first of two. Those before them are the block's and the partitions'.
 
 
 @lowers(*INSTRUCTIONS)
@@ -43,7 +47,7 @@ def _barrier(cx: Context, op: Op) -> None:
 
 @lowers(machine.elect)
 def _elect(cx: Context, op: Op) -> None:
-    cx.as_one_thread(lambda: cx.run(op.blocks[0]))
+    cx.as_one_thread(lambda: cx.run(op.blocks[0]), of_each_warp=op.attrs["of_each_warp"])
 
 
 @lowers(machine.touch)
@@ -55,6 +59,33 @@ def _touch(cx: Context, op: Op) -> None:
 @lowers(machine.address)
 def _address(cx: Context, op: Op) -> Reg:
     return cx.f.address_of(op.attrs["buffer"])
+
+
+@lowers(machine.warp_number)
+def _warp_number(cx: Context, op: Op) -> Reg:
+    return cx.warp
+
+
+@lowers(machine.map_bits)
+def _map_bits(cx: Context, op: Op) -> Reg:
+    return apply(op.attrs["layout"], cx.scalar(op["x"]))
+
+
+@lowers(machine.first_turn, machine.await_turn, machine.pass_turn, machine.last_turn)
+def _turn(cx: Context, op: Op) -> None:
+    """The second warpgroup gives the first its first turn, and the first takes up its last one."""
+    f, group, threads = cx.f, cx.warp >> 2, 2 * WARPGROUP
+    for buffer, owner in op.attrs.get("reads", ()):
+        f.touch(buffer, writes=False, owner=owner)
+    own, other = group + TURN_BARRIERS, (group ^ 1) + TURN_BARRIERS
+    sync = partial(f.asm, f"bar.sync $0, {threads};", own)
+    arrive = partial(f.asm, f"bar.arrive $0, {threads};", other)
+    if op.kind is machine.first_turn:
+        f.branch(f.compare("ne", group, 0), arrive)
+    elif op.kind is machine.last_turn:
+        f.branch(f.compare("eq", group, 0), sync)
+    else:
+        (sync if op.kind is machine.await_turn else arrive)()
 
 
 @lowers(machine.stage)
@@ -129,7 +160,8 @@ def _arrive(cx: Context, op: Op) -> None:
 
 @lowers(machine.mbarrier_wait)
 def _wait(cx: Context, op: Op) -> None:
-    test = "mbarrier.try_wait.parity.shared.b64 done, [$0], $1;"
+    scope = ".acquire.cluster" if op.attrs["across_blocks"] else ""
+    test = f"mbarrier.try_wait.parity{scope}.shared.b64 done, [$0], $1;"
     code = f"{{\n.reg .pred done;\nagain:\n{test}\n@!done bra again;\n}}"
     if cx.module.options.bounded_waits:
         code = (

@@ -131,7 +131,9 @@ def _from_shared(cx: Context, op: Op) -> Fragment:
 @lowers(machine.to_shared)
 def _to_shared(cx: Context, op: Op) -> SharedTile:
     x = cx.tile(op["x"])
-    tile = SharedTile(op.attrs["buffer"], op.attrs["swizzled"].layout, x.type)
+    tile = SharedTile(
+        op.attrs["buffer"], op.attrs["swizzled"].layout, x.type, owner=op.attrs["owner"]
+    )
     write(cx, tile, x)
     if op.attrs["fence"]:
         cx.f.asm("fence.proxy.async.shared::cta;")

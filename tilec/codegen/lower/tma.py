@@ -1,15 +1,16 @@
 """Copies of whole tiles by the tensor memory accelerator, which tests the bounds itself."""
 
-from tilec.codegen.layout.linear import Layout, span
-from tilec.codegen.layout.shared import swizzle
-from tilec.codegen.lower.addresses import origin, promise_inside
+from tilec.codegen.layout.linear import span
+from tilec.codegen.lower import promises
+from tilec.codegen.lower.addresses import origin
+from tilec.codegen.lower.cluster import first_peer
 from tilec.codegen.lower.context import Context, lowers
 from tilec.codegen.lower.values import ListRef
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.program import MAP_BYTES
 from tilec.codegen.thread import packing
 from tilec.codegen.thread.code import Reg
-from tilec.ir.bits import axis_bits, log2
+from tilec.ir.bits import bits_of
 from tilec.ir.core import Op
 
 
@@ -38,54 +39,40 @@ def _prefetch(cx: Context, op: Op) -> None:
 @lowers(machine.acquire_map)
 def _acquire(cx: Context, op: Op) -> None:
     cx.features.use("tensor maps in memory")
-    code = f"fence.proxy.tensormap::generic.acquire.sys [$0], {MAP_BYTES};"
-    address = _map_address(cx, op)
-    cx.as_one_thread(lambda: cx.f.asm(code, address))
+    cx.f.asm(f"fence.proxy.tensormap::generic.acquire.sys [$0], {MAP_BYTES};", _map_address(cx, op))
 
 
-def _boxes(cx: Context, op: Op) -> list[tuple[int, list[Reg]]]:
-    """For each instruction, its offset in shared memory and its coordinates, innermost first."""
-    swizzled = op.attrs["swizzled"]
-    shape, size = swizzled.shape, 1 << len(swizzled.order)
-    promise_inside(cx, op, shape, cx.f.true)
-    extents = (cx.f.resize(n, "i32", signed=False) for n in cx.array(op["array"]).extents)
-    starts = [origin(cx, *axis) for axis in zip(op.rest, shape, extents, strict=True)]
-    beyond = (
-        bit for axis, n in enumerate(swizzled.box) for bit in axis_bits(shape, axis)[log2(n) :]
-    )
-    along = [Layout(axis_bits(shape, axis)).inverse(size) for axis in range(len(shape))]
-    return [
-        (
-            swizzle(swizzled.layout(key), swizzled.width),
-            [starts[axis] + along[axis](key) for axis in reversed(swizzled.axes)],
-        )
-        for key in span(tuple(beyond))
-    ]
+@lowers(machine.window_start)
+def _window_start(cx: Context, op: Op) -> Reg:
+    extent = cx.f.resize(cx.scalar(op["extent"]), "i32", signed=False)
+    return origin(cx, op["index"], op.attrs["size"], extent)
+
+
+@lowers(machine.promise_below)
+def _promise(cx: Context, op: Op) -> None:
+    promises.inside(*map(cx.scalar, op.operands))
 
 
 @lowers(machine.tma_load)
 def _load(cx: Context, op: Op) -> None:
-    tensor_map, rank = _map_address(cx, op), len(op.rest)
-    name = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    code = f"{name} [$0], [$1, {packing.operand_list(3, rank, braces=True)}], [$2];"
-    target, mbarrier = cx.scalar(op["target"]), cx.scalar(op["mbarrier"])
-    for offset, coordinates in _boxes(cx, op):
-        cx.f.asm(code, target + offset, tensor_map, mbarrier, *coordinates)
+    corner = [cx.scalar(x) for x in reversed(op.rest)]
+    inputs = [cx.scalar(op["target"]), _map_address(cx, op), cx.scalar(op["mbarrier"]), *corner]
+    name = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global"
+    name += ".mbarrier::complete_tx::bytes"
+    operands = f"[$0], [$1, {packing.operand_list(3, len(corner), braces=True)}], [$2]"
+    if bits := op.attrs["multicast"]:
+        cx.features.use("multicast")
+        name, operands = f"{name}.multicast::cluster", f"{operands}, ${len(inputs)}"
+        receivers = cx.f.i32(sum(1 << x for x in span(tuple(bits_of(bits)))))
+        inputs.append(cx.f.resize(receivers << first_peer(cx, bits), "i16", signed=False))
+    cx.f.asm(f"{name} {operands};", *inputs)
 
 
 @lowers(machine.tma_store)
 def _store(cx: Context, op: Op) -> None:
-    f, buffer = cx.f, cx.shared(op["tile"]).buffer
-    tensor_map, rank = _map_address(cx, op), len(op.rest)
-    name = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group"
-    code = f"{name} [$0, {packing.operand_list(2, rank, braces=True)}], [$1];"
-    f.touch(buffer, writes=False)
-    boxes = _boxes(cx, op)
-
-    def issue() -> None:
-        for offset, coordinates in boxes:
-            allowed = f.all_of(f.compare("sle", f.i32(0), x) for x in coordinates)
-            f.asm(code, tensor_map, f.address_of(buffer) + offset, *coordinates, when=allowed)
-        f.asm("cp.async.bulk.commit_group;")
-
-    cx.as_one_thread(issue)
+    f, corner = cx.f, [cx.scalar(x) for x in reversed(op.rest)]
+    name = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group"
+    code = f"{name} [$0, {packing.operand_list(2, len(corner), braces=True)}], [$1];"
+    source = f.address_of(cx.shared(op["tile"]).buffer) + cx.scalar(op["offset"])
+    allowed = f.all_of(f.compare("sle", f.i32(0), x) for x in corner)
+    f.asm(code, _map_address(cx, op), source, *corner, when=allowed)

@@ -9,6 +9,7 @@ from tilec.codegen.machine.allocate import allocate
 from tilec.codegen.machine.multistage import fetch_ahead
 from tilec.codegen.machine.placing import place_tiles
 from tilec.codegen.machine.protocols import expand_protocols
+from tilec.codegen.machine.protocols.turns import take_turns
 from tilec.codegen.machine.specialise import specialise
 from tilec.codegen.machine.stage import stage
 from tilec.codegen.machine.waits import place_waits
@@ -53,6 +54,8 @@ def _passes(info: KernelInfo, schedule: Schedule) -> Iterator[tuple[str, Kernel]
         yield "multistage", (kernel := eliminate_dead_code(fetch_ahead(kernel)))
     if WGMMA in schedule.families:
         yield "waits", (kernel := place_waits(kernel))
-    if schedule.products or schedule.pipelines:
+    if schedule.products or schedule.pipelines or info.gathers:
         yield "protocols", (kernel := expand_protocols(kernel, schedule))
-    yield "placing", place_tiles(kernel, schedule.threads)
+    yield "placing", (kernel := place_tiles(kernel, schedule.threads))
+    if schedule.takes_turns:
+        yield "turns", take_turns(kernel)

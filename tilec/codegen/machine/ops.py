@@ -7,8 +7,8 @@ from tilec.ir.core import Effect, Op, OpDef
 from tilec.ir.types import TileType
 
 
-def _statement(declaration: str, effect: Effect = Effect.OTHER) -> OpDef:
-    return OpDef(declaration, lambda op: [], effect=effect)
+def _statement(declaration: str, effect: Effect = Effect.OTHER, **defaults: object) -> OpDef:
+    return OpDef(declaration, lambda op: [], effect=effect, defaults=defaults)
 
 
 def _plain(op: Op) -> TileType:
@@ -18,6 +18,10 @@ def _plain(op: Op) -> TileType:
 def _given(op: Op) -> TileType:
     found: TileType = op.attrs["type"]
     return found
+
+
+def _int32(op: Op) -> TileType:
+    return TileType(dtypes.int32)
 
 
 def _swizzled(op: Op) -> SharedType:
@@ -30,8 +34,10 @@ load, store, gather, scatter, atomic, atomic_cas = GLOBAL.values()
 # Elements whose numbers differ only in the `equal_bits` are known to have one result.
 UNIFORM = {x: x.refined(f"uniform.{x}", "equal_bits") for x in (ops.lt, ops.le, ops.floordiv)}
 
-# Shared memory. With `fence`, the async proxy may read what `to_shared` wrote.
-to_shared = OpDef("to_shared(x; swizzled, fence)", _swizzled, defaults={"buffer": None})
+# Shared memory. With `fence`, the async proxy may read what `to_shared` wrote. With a `layout`, it
+# takes its tile in that one. For `owner`, see `thread.code`.
+_UNSET = dict.fromkeys(("buffer", "owner", "layout"))
+to_shared = OpDef("to_shared(x; swizzled, fence)", _swizzled, defaults=_UNSET)
 from_shared = OpDef("from_shared(x)", _plain)
 # Any of `reshape`, `permute` and `broadcast`, by its map to the bits of `x`.
 view = OpDef("view(x; bits, type)", _given, base=ops.reshape)
@@ -63,13 +69,17 @@ acquire = _statement("pipeline.acquire(; pipeline)")
 _COPY = "pipeline, tile, access, check_bounds"
 copy_window = _statement(f"pipeline.copy_window(enabled, array, *index; {_COPY})")
 copy_gather = _statement(f"pipeline.copy_gather(enabled, array, mask, *index; {_COPY})")
-commit = _statement("pipeline.commit(; pipeline, in_prologue)")
+# One box by TMA, to `offset` in the stage. It lands in every block whose rank differs from this
+# one's only in the bits of `multicast`.
+copy_box = _statement("pipeline.copy_box(array, offset, *corner; pipeline, map, multicast)")
+promise_below = _statement("promise_below(x, limit, enabled)")  # For the simulator to check.
+commit = _statement("pipeline.commit(; pipeline)", in_prologue=False, tma_bytes=0)
 # With a single stage, `pending` later groups of copies may stay in flight, or with None, none.
 wait = _statement("pipeline.wait(; pipeline, pending)")
 stage_tile = OpDef("pipeline.tile(; pipeline, tile, type)", _given, effect=Effect.OTHER)
 release = _statement("pipeline.release(; pipeline)")
 COPIES = (copy_window, copy_gather)
-FILLING = (acquire, *COPIES, commit)
+FILLING = (acquire, *COPIES, copy_box, promise_below, commit)
 # Around a loop whose copies run ahead. A `fresh` pipeline starts at its first stage.
 open_ = _statement("pipeline.open(; pipeline, fresh)")
 close = _statement("pipeline.close(; pipeline)")
@@ -78,20 +88,29 @@ release_previous = _statement("pipeline.release_previous(; pipeline)")
 release_last = _statement("pipeline.release_last(; pipeline)")
 # Repeats the last `wait`. That passes at once, but ptxas moves nothing across it.
 wait_again = _statement("pipeline.wait_again(; pipeline)")
-store_later = _statement("store_later(array, tile, *index; swizzled, check_bounds)", Effect.WRITE)
+# Its block is given the tile in shared memory, and stores it. With a `layout`, each warp does so.
+store_later = _statement("store_later(tile; swizzled, layout)")
 # Its blocks run at once, each on the warps of one of `partitions`. Unless `entry_registers` is
 # None, each thread starts with so many, and then takes its partition's share.
 specialise = _statement("specialise(; partitions, entry_registers)")
 
 # What the protocols are made of. Addresses and phases are int32 scalars.
-address = OpDef("address(; buffer)", lambda op: TileType(dtypes.int32))
+address = OpDef("address(; buffer)", _int32)
+warp_number = OpDef("warp_number()", _int32)  # Within its partition.
+map_bits = OpDef("map_bits(x; layout)", _int32)
+# The first coordinate of a window. That of a far one stays outside the array.
+window_start = OpDef("window_start(extent, index; size)", _int32)
 # The tile at `offset + index * unit` in a buffer. For `owner` and `touch`, see `thread.code`.
 stage = OpDef("stage(index; buffer, offset, unit, owner, type)", _given, pinned=True)
 touch = _statement("touch(; buffer, writes, owner, finishes)")
 barrier = _statement("barrier()")
 warp_sync = _statement("warp_sync()")
 proxy_fence = _statement("proxy_fence()")
-elect = _statement("elect()")  # One thread runs its block.
+elect = _statement("elect(; of_each_warp)")  # One thread runs its block.
+
+# Taking turns. Any barrier that the buffers in `reads` need must come before the turn.
+first_turn, last_turn = _statement("first_turn()"), _statement("last_turn()")
+await_turn, pass_turn = _statement("await_turn(; reads)"), _statement("pass_turn()")
 
 
 def _locate(declaration: str) -> OpDef:
@@ -109,13 +128,19 @@ cp_async_wait_all = _statement("cp_async_wait_all()")
 cp_async_arrive = _statement("cp_async_arrive(mbarrier)")  # Once this thread's copies have landed.
 
 mbarrier_init = _statement("mbarrier_init(; buffers, counts)")
-mbarrier_wait = _statement("mbarrier_wait(mbarrier, phase)")
+mbarrier_wait = _statement("mbarrier_wait(mbarrier, phase)", across_blocks=False)
 mbarrier_arrive = _statement("mbarrier_arrive(mbarrier, enabled)")  # Once for each warp.
 mbarrier_expect = _statement("mbarrier_expect(mbarrier; bytes)")
 
-_TMA = "map, swizzled, check_bounds"
-tma_load = _statement(f"tma_load(target, mbarrier, array, *index; {_TMA})")
-tma_store = _statement(f"tma_store(array, tile, *index; {_TMA})", Effect.WRITE)
+# In a cluster. These reach the blocks whose ranks differ from this one's only in the bits `ranks`.
+rank = OpDef("rank()", _int32)
+cluster_arrive, cluster_wait = _statement("cluster_arrive()"), _statement("cluster_wait()")
+arrive_at_peers = _statement("arrive_at_peers(mbarrier, enabled; ranks)")  # Once for each warp.
+send = _statement("send(x, address, mbarrier; ranks)")  # A dense tile, counted on the mbarrier.
+
+tma_load = _statement("tma_load(array, target, mbarrier, *corner; map, multicast)")
+tma_store = _statement("tma_store(array, tile, offset, *corner; map, by_warps)", Effect.WRITE)
+tma_commit = _statement("tma_commit()")
 tma_wait_read = _statement("tma_wait_read()")  # Until the stores have read their tiles.
 tma_wait_written = _statement("tma_wait_written()")
 prefetch_maps = _statement("prefetch_maps()")

@@ -40,7 +40,7 @@ class _Placer:
     def __init__(self, body: Block, threads: int, values: dict[Value, Value]) -> None:
         self.threads, self.values, self.flow = threads, values, Flow(body)
         read = (op.result for op in self.flow.ops if op.kind is machine.from_shared)
-        self.on_demand = rematerialised_tiles(self.flow.ops).union(read)
+        self.on_demand = rematerialised_tiles(self.flow.ops).union(filter(is_unplaced, read))
         is_divided = any(op.kind is machine.specialise for op in body.ops)
         self.advice = {} if is_divided else advise_layouts(self.flow, threads, self.on_demand)
         self.made: dict[tuple[Value, Layout], Value] = {}  # In the blocks that are open.
@@ -92,7 +92,8 @@ class _Placer:
             result = layout if op.kind is ops.scan else layout.then(reduced(op))
             return [layout] * count, [result] * count
         if op.kind is machine.to_shared:
-            return [self._own_layout([op["x"]]) or self._for_writing(op)], [None]
+            chosen = op.attrs["layout"] or self._own_layout([op["x"]])
+            return [chosen or self._for_writing(op)], [None]
         if op.kind is machine.locate_gather:
             return [op.attrs["layout"]] * count, [None]
         if op.kind.elementwise:

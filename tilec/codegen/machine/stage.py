@@ -6,6 +6,7 @@ The result is right as it stands, but nothing in it runs ahead yet.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.values import VIEWS, size_of, through_views, to_operand, viewed
@@ -14,11 +15,13 @@ from tilec.codegen.layout.descriptors import describe_operand
 from tilec.codegen.layout.linear import Layout
 from tilec.codegen.layout.shared import SwizzledLayout
 from tilec.codegen.machine import ops as machine
+from tilec.codegen.machine.corners import corners
 from tilec.codegen.machine.types import SharedType, shared_type, type_in
-from tilec.codegen.schedule.copies import layout_for
-from tilec.codegen.schedule.schedule import Fill, MmaChoice, Pipeline, Schedule
+from tilec.codegen.schedule.boxes import before_slicing, layout_for
+from tilec.codegen.schedule.copies import store_boxes
+from tilec.codegen.schedule.schedule import Fill, MmaChoice, Pipeline, Schedule, StageTile
 from tilec.ir import build, dtypes, ops
-from tilec.ir.core import Block, Kernel, Op, Value
+from tilec.ir.core import Block, Builder, Kernel, Op, Value, build_block
 from tilec.ir.passes.cse import merge_common_ops
 from tilec.ir.passes.hoist import hoist_invariants
 from tilec.ir.rewrite import Rewriter
@@ -76,8 +79,7 @@ class _Stager(Rewriter):
     def _other(self, op: Op, operands: list[Value]) -> Op:
         info = self.info
         if op in self.schedule.tma_stores:
-            swizzled, checks = layout_for(info.accesses[op]), op.attrs["check_bounds"]
-            return machine.store_later.emit(*operands, swizzled=swizzled, check_bounds=checks)
+            return self._tma_store(op)
         new = self.clone(op, operands)
         if op.kind in machine.GLOBAL:
             read_only = not (info.has_order or info.arrays.is_written(op["array"]))
@@ -95,13 +97,41 @@ class _Stager(Rewriter):
             machine.acquire.emit(pipeline=pipeline)
             for load in fill.loads:
                 self._copy(load)
-            machine.commit.emit(pipeline=pipeline, in_prologue=False)
+            size = sum(x.swizzled.bytes for x in fill.tiles.values() if x.boxes)
+            machine.commit.emit(pipeline=pipeline, tma_bytes=size)
         return machine.stage_tile(pipeline=pipeline, tile=tile, type=type_in(pipeline, tile))
 
     def _copy(self, load: Op) -> None:
-        (pipeline, tile), is_window = self.schedule.staged[load], load.kind is ops.load
+        pipeline, tile = self.schedule.staged[load]
+        with Builder(Builder.current().block, load.loc):
+            if tile.boxes is None:
+                self._copy_by_threads(load, pipeline, tile)
+                return
+            whole, _ = before_slicing(self[load["array"]])
+            attrs: dict[str, Any] = {"map": tile.boxes.map, "multicast": tile.multicast}
+            for box in corners(load, tile.boxes, self, machine.rank, tile.offset):
+                machine.copy_box.emit(whole, *box, pipeline=pipeline, **attrs)
+
+    def _tma_store(self, op: Op) -> Op:
+        boxes, layout = store_boxes(self.info, self.schedule, op)
+        whole, tile = before_slicing(self[op["array"]])[0], _in_registers(self[op["tile"]])
+
+        def issue(shared: Value) -> list[Value]:
+            for corner in corners(op, boxes, self, machine.warp_number):
+                machine.tma_store.emit(whole, shared, *corner, map=boxes.map, by_warps=bool(layout))
+            return []
+
+        block = build_block(
+            [SharedType(tile.dtype, tile.shape, layout=boxes.swizzled.layout)], issue
+        )
+        return machine.store_later.emit(
+            tile, blocks=[block], swizzled=boxes.swizzled, layout=layout
+        )
+
+    def _copy_by_threads(self, load: Op, pipeline: Pipeline, tile: StageTile) -> None:
+        is_window = load.kind is ops.load
         operands = load.operands if is_window else [load["array"], load["mask"], *load.rest]
-        copy = (machine.copy_window if is_window else machine.copy_gather).emit(
+        (machine.copy_window if is_window else machine.copy_gather).emit(
             build.full(True, dtypes.bool_),
             *(self[x] for x in operands),
             pipeline=pipeline,
@@ -109,7 +139,6 @@ class _Stager(Rewriter):
             access=self.info.accesses[load],
             check_bounds=load.attrs["check_bounds"],
         )
-        copy.loc = load.loc
 
     def _product(self, op: Op) -> Value:
         choice = self.schedule.products[op]

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 from tilec.codegen.analysis.values import is_float8
 from tilec.codegen.layout.atoms import ATOMS, PTX_TYPES
-from tilec.codegen.prepare.ops import user_grid
 from tilec.codegen.target import Target
 from tilec.ir import build, dtypes, ops
-from tilec.ir.core import Block, Builder, Kernel, Op, Value, build_block
+from tilec.ir.core import Kernel, Op, Value
 from tilec.ir.rewrite import Rewriter
 
 
@@ -96,32 +95,3 @@ def _by_elements(op: Op, array: Value, tile: Value | None, index: list[Value]) -
         return ops.scatter.emit(array, everywhere, tile, *indices, **attrs).results
     padding = build.full(op.attrs["padding"], array.dtype, shape)
     return [ops.gather(array, everywhere, padding, *indices, **attrs)]
-
-
-def loop_over_grid(kernel: Kernel) -> Kernel:
-    """Make each launched block run many of the user's, so that the workspace stays small."""
-    body = Block([Value(x.type) for x in kernel.body.args])
-    with Builder(body):
-        extents = [user_grid(axis=axis) for axis in range(3)]
-        x, y, z = (build.cast(n, dtypes.int64) for n in extents)
-
-        def one_block(number: Value) -> list[Value]:
-            position = [number % x, number // x % y, number // x // y]
-            relocated = _Relocator([build.cast(p, dtypes.int32) for p in position], extents)
-            return relocated.inline(kernel.body, body.args)
-
-        first, step = (build.cast(kind(axis=0), dtypes.int64) for kind in (ops.bid, ops.num_blocks))
-        block = build_block([first.type], one_block)
-        ops.for_.emit(first, x * y * z, step, blocks=[block])
-    return Kernel(kernel.name, kernel.params, body)
-
-
-class _Relocator(Rewriter):
-    def __init__(self, position: list[Value], extents: list[Value]) -> None:
-        super().__init__()
-        self.replacements = {ops.bid: position, ops.num_blocks: extents}
-
-    def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.kind in self.replacements:
-            return [self.replacements[op.kind][op.attrs["axis"]]]
-        return self.clone(op, operands).results

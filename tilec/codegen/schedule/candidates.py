@@ -12,14 +12,14 @@ from functools import partial
 
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.pressure import Pressure
-from tilec.codegen.analysis.products import usable_atoms
-from tilec.codegen.layout.atoms import FMA, WGMMA, Atom, Product
+from tilec.codegen.analysis.products import is_only_accumulated, usable_atoms
+from tilec.codegen.layout.atoms import FMA, WGMMA, Atom, Family, Product
 from tilec.codegen.schedule import copies, pipelines, streams
 from tilec.codegen.schedule.cost import GREATEST_DEPTH, cost, wanted_depth
 from tilec.codegen.schedule.resources import may_fit
 from tilec.codegen.schedule.schedule import MmaChoice, Pipeline, Schedule
 from tilec.codegen.schedule.warps import divide_block, has_room, legal_warps, usual_warps
-from tilec.codegen.target import WARP
+from tilec.codegen.target import WARP, WARPGROUP
 from tilec.ir.core import Op
 
 USUAL_BLOCKS, MOST_BLOCKS = 2, 4  # With pipelines. Two hide each other's prologue and epilogue.
@@ -67,6 +67,9 @@ def _feeds(info: KernelInfo) -> Iterator[_Feed]:
     if info.target.has("warp specialisation"):
         tiles = copies.stage_tiles(info, loads, by_tma=True)
         if tiles and not any(map(info.producer_obstacle, tiles)):
+            shared = {op: copies.with_multicast(info, op, tile) for op, tile in tiles.items()}
+            if shared != tiles and info.target.has("multicast"):
+                yield _Feed(shared, True, depths(pipelines.from_a_producer(info, shared)))
             yield _Feed(tiles, True, depths(pipelines.from_a_producer(info, tiles)))
     if tiles := copies.stage_tiles(info, loads, by_tma=False):
         by_depth = depths(pipelines.in_the_same_warps(info, tiles, ahead=True))
@@ -92,7 +95,19 @@ def _drafts(
     products = {op: _choice(info, op, atom, warps) for op, atom in atoms.items()}
     for depth, staging in feed.by_depth.items():
         partitions, _ = divide_block(warps, staging, blocks=1)
-        yield Schedule(partitions, products, staging, depth, live_words=words)
+        cluster = info.split.blocks if info.gathers or any(x.multicast for x in staging) else 1
+        draft = Schedule(partitions, products, staging, depth, live_words=words, cluster=cluster)
+        if feed.has_producer and WARP * warps == 2 * WARPGROUP and _waits_in_a_loop(info, families):
+            yield replace(draft, takes_turns=True)
+        yield draft
+
+
+def _waits_in_a_loop(info: KernelInfo, families: dict[Op, Family]) -> bool:
+    """Whether some iteration needs the result of a `wgmma` for more than to add to it."""
+    return any(
+        family is WGMMA and info.flow.loops_around(op) and not is_only_accumulated(info, op)
+        for op, family in families.items()
+    )
 
 
 def _choice(info: KernelInfo, op: Op, atom: Atom | None, warps: int) -> MmaChoice:

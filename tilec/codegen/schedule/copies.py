@@ -1,30 +1,25 @@
 """Which accesses can go straight through shared memory, by `cp.async` or by TMA, or why not."""
 
 import math
+from dataclasses import replace
 
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.order import releases
 from tilec.codegen.analysis.values import bytes_of, size_of, through_views
-from tilec.codegen.layout.access import WINDOWS, Access
-from tilec.codegen.layout.shared import VECTOR_BYTES, SwizzledLayout
-from tilec.codegen.schedule.schedule import StageTile
-from tilec.codegen.target import TMA_BOX
+from tilec.codegen.layout.access import Access
+from tilec.codegen.layout.linear import LANE_BITS, Layout
+from tilec.codegen.layout.shared import VECTOR_BYTES
+from tilec.codegen.schedule.boxes import Boxes, before_slicing, boxes_for, layout_for
+from tilec.codegen.schedule.schedule import Schedule, StageTile
 from tilec.ir import dtypes, ops
 from tilec.ir.analysis.aliasing import divisor_of
-from tilec.ir.bits import axis_bits
+from tilec.ir.analysis.flow import controls
+from tilec.ir.bits import bits_of
 from tilec.ir.core import Op, Value
-from tilec.ir.types import ArrayType
 
 # A load that is broadcast into an operand, such as a row of scales, is not staged below this.
 LEAST_STAGED_BYTES = 1024
 LEAST_TMA_STORE = 1024  # Elements.
-
-
-def layout_for(access: Access) -> SwizzledLayout:
-    """Shared memory that is contiguous along the same axis as the array."""
-    shape, first = access.shape, access.order[0]
-    axis = next(axis for axis in range(len(shape)) if first in axis_bits(shape, axis))
-    return SwizzledLayout.along(axis, shape, access.itemsize)
 
 
 def copy_bits(access: Access) -> tuple[int, ...]:
@@ -62,11 +57,11 @@ def stage_tile(info: KernelInfo, op: Op, *, by_tma: bool) -> StageTile | str:
         return "its padding is not zero"
     if any(through_views(x)[0] is op.result for x in info.flow.block_of[op].results):
         return "its tile is carried out of the block that loads it"
-    if by_tma and tma_obstacle(info, op) is None:
-        return StageTile(dtype, layout_for(access), "TMA")
+    if by_tma and isinstance(boxes := boxes_for(info, op), Boxes):
+        return StageTile(dtype, boxes.swizzled, boxes)
     if (access.itemsize << len(copy_bits(access))) < 4:
         return "no 4 bytes of it are known to be contiguous, aligned and inside the array together"
-    return StageTile(dtype, layout_for(access), "cp.async")
+    return StageTile(dtype, layout_for(access))
 
 
 def stage_tiles(info: KernelInfo, loads: list[Op], *, by_tma: bool) -> dict[Op, StageTile]:
@@ -74,37 +69,16 @@ def stage_tiles(info: KernelInfo, loads: list[Op], *, by_tma: bool) -> dict[Op, 
     return {op: answer for op, answer in answers.items() if isinstance(answer, StageTile)}
 
 
-def argument_behind(array: Value) -> Value:
-    """The list that an array is taken from, or else the array."""
-    op = array.producer
-    return op["list"] if op and op.kind is ops.list_item else array
-
-
-def tma_obstacle(info: KernelInfo, op: Op) -> str | None:
-    array, layout = op["array"], layout_for(info.accesses[op])
-    assert isinstance(array.type, ArrayType)
-    facts, (*outer, inner) = info.arrays.facts_of(array), layout.axes
-    strides = list(map(divisor_of, facts.strides, facts.stride_divisors))
-    rows = [layout.shape[axis] for axis in outer if layout.shape[axis] > 1]
-    if op.kind not in WINDOWS:
-        return "it takes a tile of indices, or steps by other than its size"
-    if not op.attrs["allow_tma"]:
-        return "allow_tma is False"
-    if not info.options.tensor_maps:
-        return "the launcher passes no tensor maps"
-    if argument_behind(array) not in info.kernel.body.args or not facts.nonempty:
-        return "the array is a slice, is chosen by a branch, is empty or has a stride of 0"
-    if array.type.ndim > 5 or not (facts.small or array.type.index_dtype is dtypes.int32):
-        return "the array has more than 5 axes, or 64-bit extents"
-    if facts.strides[inner] != 1 or layout.width < VECTOR_BYTES:
-        return "the tile has no contiguous axis of 16 bytes"
-    if facts.alignment % VECTOR_BYTES:
-        return "the array's address is not a multiple of 16 bytes"
-    if any(strides[axis] * layout.itemsize % VECTOR_BYTES for axis in outer):
-        return "the row stride is not a multiple of 16 bytes"
-    if any(n > TMA_BOX for n in rows[1:]):
-        return f"a middle axis of the tile is longer than {TMA_BOX}"
-    return None
+def with_multicast(info: KernelInfo, op: Op, tile: StageTile) -> StageTile:
+    """Blocks that load the same tile fetch a share each, by the top bits of its shared layout."""
+    boxes, alike = tile.boxes, bits_of(info.alike_ranks(op))
+    while boxes and alike:
+        top = dict(zip(reversed(alike), reversed(boxes.swizzled.order), strict=False))
+        shares = Layout(tuple(top.get(bit, 0) for bit in bits_of(info.split.blocks - 1)))
+        if shared := boxes.shared_out(shares):
+            return replace(tile, boxes=shared)
+        alike.pop()
+    return tile
 
 
 def result_stores(info: KernelInfo) -> list[Op]:
@@ -132,4 +106,31 @@ def store_obstacle(info: KernelInfo, op: Op) -> str | None:
     row = divisor_of(facts.extents[inner], facts.extent_divisors[inner])
     if row * layout.itemsize % VECTOR_BYTES:
         return "the array's rows are not a multiple of 16 bytes"
-    return tma_obstacle(info, op)
+    return answer if isinstance(answer := boxes_for(info, op), str) else None
+
+
+def store_boxes(info: KernelInfo, schedule: Schedule, op: Op) -> tuple[Boxes, Layout | None]:
+    """With the layout of the tile, if each warp holds whole boxes in it and can store its own."""
+    boxes, product = boxes_for(info, op), _product_behind(info, op["tile"])
+    assert isinstance(boxes, Boxes)
+    # Tiles of slices may overlap in any way, and then only one thread keeps the stores in order.
+    overlaps = before_slicing(op["array"])[1] and info.flow.loops_around(op)
+    if product is None or overlaps:
+        return boxes, None
+    layout = schedule.products[product].accumulator
+    warps = Layout(layout.columns[LANE_BITS:])
+    own = boxes.shared_out(warps) if warps.mask and not warps.copies else None
+    return (own, layout) if own else (boxes, None)
+
+
+def _product_behind(info: KernelInfo, tile: Value) -> Op | None:
+    """A product from which each element of `tile` comes without moving."""
+    found = [tile]
+    for x in found:
+        op = x.producer
+        if op and op.kind is ops.mma:
+            return op
+        if op is None or op.kind.elementwise or op.kind is ops.reshape or controls(op):
+            inputs = dict.fromkeys(info.flow.inputs.get(x, ()))
+            found += [y for y in inputs if size_of(y) == size_of(tile) and y not in found]
+    return None

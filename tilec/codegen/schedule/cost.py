@@ -28,6 +28,8 @@ class Cost(NamedTuple):
     without_wgmma: bool
     unusual_warps: int  # 1 for more than usual, and 2 for fewer.
     feeding: Feeding
+    in_step: bool
+    without_multicast: bool
     exposed_latency: int  # The stages that are missing from `LEAST_DEPTH`.
     fewer_tma_stores: int
     fewer_blocks: int
@@ -45,6 +47,8 @@ def cost(info: KernelInfo, schedule: Schedule) -> Cost:
         without_wgmma=WGMMA not in families,
         unusual_warps=0 if warps == usual else 1 if warps > usual else 2,
         feeding=feeding(info, schedule),
+        in_step=not schedule.takes_turns,
+        without_multicast=not any(x.multicast for x in schedule.pipelines),
         exposed_latency=max(enough - depth, 0) if info.products else 0,
         fewer_tma_stores=-len(schedule.tma_stores),
         fewer_blocks=-schedule.blocks_per_sm,

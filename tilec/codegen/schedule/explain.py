@@ -8,6 +8,7 @@ from tilec.codegen.analysis.values import through_views, viewed
 from tilec.codegen.layout.atoms import WGMMA, Product
 from tilec.codegen.program import Remark, counted
 from tilec.codegen.schedule import copies
+from tilec.codegen.schedule.boxes import boxes_for
 from tilec.codegen.schedule.schedule import Schedule
 from tilec.ir import dtypes
 from tilec.ir.core import Op
@@ -24,12 +25,22 @@ def summary(schedule: Schedule) -> str:
     parts += [f"{counted(x.warps, 'warp')} to {x.job}" for x in schedule.partitions]
     for x in schedule.pipelines:
         parts.append(f"{counted(x.stages, 'stage')} by {' and '.join(sorted(x.methods))}")
+    if any(x.multicast for x in schedule.pipelines):
+        parts.append("multicast")
+    if schedule.takes_turns:
+        parts.append("taking turns")
     if schedule.tma_stores:
         parts.append(counted(len(schedule.tma_stores), "TMA store"))
     return ", ".join(dict.fromkeys([*parts, f"{counted(schedule.blocks_per_sm, 'block')} per SM"]))
 
 
 def explain(info: KernelInfo, schedule: Schedule) -> Iterator[Remark]:
+    if (blocks := info.split.blocks) > 1:
+        how = ", as a cluster" if schedule.cluster > 1 else ""
+        yield remark(f"{blocks} blocks share the tiles of each block of the grid{how}")
+    if info.split.obstacle:
+        asked = f"num_ctas is {info.options.num_ctas}"
+        yield remark(f"{asked}, but the kernel gets {blocks}: {info.split.obstacle}", declined=True)
     for op in info.products:
         yield from _product(info, schedule, op)
     compute, hinted = schedule.partition("compute"), info.options.num_worker_warps
@@ -37,9 +48,11 @@ def explain(info: KernelInfo, schedule: Schedule) -> Iterator[Remark]:
     reason = f"the live tiles take {registers} registers per thread"
     reason = f"num_worker_warps is {hinted}, and {reason}" if hinted else reason
     yield remark(f"{counted(compute.warps, 'warp')}: {reason}")
+    if schedule.takes_turns:
+        yield remark("two warpgroups take turns at the tensor cores")
     if schedule.pipelines and info.products:
-        blocks = counted(schedule.blocks_per_sm, "block")
-        yield remark(f"{counted(schedule.depth, 'stage')}, to fit {blocks} on an SM")
+        resident = counted(schedule.blocks_per_sm, "block")
+        yield remark(f"the pipelines leave room for {resident} on an SM")
     for op in () if info.products else (op for x in schedule.pipelines for op in x.loads):
         stages = counted(schedule.staged[op][0].stages, "stage")
         yield remark(f"copied by cp.async into a pipeline of {stages}", op)
@@ -96,8 +109,11 @@ def _loads(info: KernelInfo, schedule: Schedule) -> Iterator[Remark]:
             continue
         pipeline, tile = schedule.staged[op]
         how = f"{tile.method}, from a producer," if has_producer else tile.method
+        how += (
+            f" and multicast to {1 << tile.multicast.bit_count()} blocks," if tile.multicast else ""
+        )
         yield remark(f"copied by {how} into a pipeline of {counted(pipeline.stages, 'stage')}", op)
         if info.target.has("warp specialisation") and (obstacle := info.producer_obstacle(op)):
             yield remark(f"no producer warpgroup: this load {obstacle}", op, declined=True)
-        if info.target.has("tma") and (obstacle := copies.tma_obstacle(info, op)):
-            yield remark(f"no TMA: {obstacle}", op, declined=True)
+        if info.target.has("tma") and isinstance(cause := boxes_for(info, op), str):
+            yield remark(f"no TMA: {cause}", op, declined=True)

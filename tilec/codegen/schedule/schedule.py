@@ -10,12 +10,14 @@ The matmul of the README, on sm_90:
 """
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from typing import Literal
 
 from tilec.codegen.layout.atoms import FMA, Atom, Family
 from tilec.codegen.layout.linear import Layout
 from tilec.codegen.layout.shared import SwizzledLayout
+from tilec.codegen.schedule.boxes import Boxes
 from tilec.codegen.target import WARP
 from tilec.ir.core import Op
 from tilec.ir.dtypes import DType
@@ -57,9 +59,19 @@ class StageTile:
 
     dtype: DType
     swizzled: SwizzledLayout
-    method: CopyMethod
+    boxes: Boxes | None = None  # If TMA copies it.
     offset: int = 0
     padding: float = 0  # Only a pipeline that its readers fill can have another.
+
+    @property
+    def method(self) -> CopyMethod:
+        return "TMA" if self.boxes else "cp.async"
+
+    @property
+    def multicast(self) -> int:
+        """The bits of the rank in which the blocks that share this copy differ."""
+        columns = self.boxes.shares.columns if self.boxes else ()
+        return sum(1 << i for i, column in enumerate(columns) if column)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +107,11 @@ class Pipeline:
         return self.stages * self.stage_bytes
 
     @property
+    def multicast(self) -> int:
+        """The bits of the rank in which the blocks that fill each other's stages differ."""
+        return reduce(or_, (x.multicast for fill in self.fills for x in fill.tiles.values()))
+
+    @property
     def loads(self) -> list[Op]:
         return [op for fill in self.fills for op in fill.tiles]
 
@@ -110,7 +127,8 @@ class Schedule:
     blocks_per_sm: int = 1
     # With several partitions, the registers that each thread has until they take their shares.
     entry_registers: int | None = None
-    cluster: tuple[int, int, int] = (1, 1, 1)
+    cluster: int = 1  # Its blocks, which lie along x.
+    takes_turns: bool = False  # Whether two warpgroups start their products one after the other.
 
     @property
     def threads(self) -> int:

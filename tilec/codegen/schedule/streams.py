@@ -5,6 +5,7 @@ from dataclasses import replace
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.streams import MOST_AHEAD, padding_of, streams_of, trip_count
 from tilec.codegen.schedule import copies, pipelines
+from tilec.codegen.schedule.boxes import layout_for
 from tilec.codegen.schedule.schedule import Pipeline, StageTile
 from tilec.ir.core import Op
 
@@ -21,8 +22,8 @@ def _copy_bytes(info: KernelInfo, load: Op) -> int:
 
 
 def _tile(info: KernelInfo, load: Op) -> StageTile:
-    layout = copies.layout_for(info.accesses[load])
-    return StageTile(load.result.dtype, layout, "cp.async", padding=padding_of(load))
+    layout = layout_for(info.accesses[load])
+    return StageTile(load.result.dtype, layout, padding=padding_of(load))
 
 
 def stream_pipelines(info: KernelInfo, tiles: pipelines.Tiles) -> tuple[Pipeline, ...]:

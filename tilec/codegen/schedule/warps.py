@@ -91,7 +91,8 @@ def divide_block(
     producers = WARPGROUP if consumers >= WARPGROUP else WARP
     entry = given = taken = _granted(REGISTERS_PER_SM // ((consumers + producers) * blocks))
     if producers == WARPGROUP:
-        is_busy = any("cp.async" in pipeline.methods for pipeline in pipelines)
+        gathers = any(op.kind is ops.gather for pipeline in pipelines for op in pipeline.loads)
+        is_busy = gathers or any("cp.async" in pipeline.methods for pipeline in pipelines)
         given = min(BUSY_PRODUCER if is_busy else LEAN_PRODUCER, entry)
         taken = _granted(entry + (entry - given) * producers // consumers)
     compute = Partition("compute", 0, warps, taken, barrier=1)

@@ -86,7 +86,7 @@ def _view(op: Op, facts: ArrayFacts) -> ArrayFacts:
     if op.kind.name != "slice":
         return facts
     axis, (array, start, stop) = op.attrs["axis"], op.operands
-    first, last = _multiple(start), _multiple(stop)
+    first, last = multiple_of(start), multiple_of(stop)
     stride = divisor_of(facts.strides[axis], facts.stride_divisors[axis])
     extents, divisors = list(facts.extents), list(facts.extent_divisors)
     end = divisor_of(extents[axis], divisors[axis])  # The slice may be cut short there.
@@ -100,7 +100,7 @@ def _view(op: Op, facts: ArrayFacts) -> ArrayFacts:
     )
 
 
-def _multiple(bound: Value, depth: int = 6) -> int:
+def multiple_of(bound: Value, depth: int = 6) -> int:
     """A power of two that divides a slice bound, from the few ops that made it."""
     op = bound.producer
     if op is None or depth == 0 or not bound.dtype.is_integer:
@@ -110,7 +110,7 @@ def _multiple(bound: Value, depth: int = 6) -> int:
     name = op.kind.base.name
     if name not in ("add", "sub", "minimum", "maximum", "mul", "cast", "assume"):
         return 1
-    parts = [_multiple(x, depth - 1) for x in op.operands]
+    parts = [multiple_of(x, depth - 1) for x in op.operands]
     if name == "assume":
         return math.gcd(math.lcm(op.attrs["divisor"], *parts), 128)
     return math.gcd(math.prod(parts), 128) if name == "mul" else math.gcd(*parts)

@@ -229,6 +229,8 @@ class Patterns:
             case "permute" | "broadcast":
                 steps = (xs[0].steps[log2(bit)] if bit else 0 for bit in source_bits(op))
                 return Pattern(tuple(steps), xs[0].divisor)
+            case "gather" if op.attrs["order"] == "weak":
+                return _opaque(*xs[1:])
             case "extent" | "stride" as name:
                 facts, axis = self._arrays.facts_of(op["array"]), op.attrs["axis"]
                 fixed, divisors = getattr(facts, name + "s"), getattr(facts, name + "_divisors")

@@ -40,12 +40,15 @@ from tilec.ir.types import TileType
 _DEAREST_RECIPE = 32
 
 
-def split_large_tiles(kernel: Kernel, limit_bytes: int = 128 * 1024) -> Kernel:
-    """Leave no tile above the limit, and no `mma` whose operands take over three quarters of it.
+def split_large_tiles(
+    kernel: Kernel, limit_bytes: int = 128 * 1024, operand_bytes: int | None = None
+) -> Kernel:
+    """Leave no tile above the limit, and no `mma` whose operands take over `operand_bytes`.
 
-    Pieces take a quarter of the limit at most. A kernel that has neither is returned as it is.
+    Those are three quarters of the limit by default, and pieces take a quarter at most. A kernel
+    that has neither is returned as it is.
     """
-    splitter = _Splitter(limit_bytes)
+    splitter = _Splitter(limit_bytes, operand_bytes or limit_bytes * 3 // 4)
     if not any(map(splitter.concerns, kernel.body.walk())):
         return kernel
     splitter.survey(kernel)
@@ -90,9 +93,9 @@ def _zeros(shape: Shape) -> list[Value]:
 class _Splitter(Rewriter):
     """`self.sources` translates large values, and `self.values` all others."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, operand_limit: int) -> None:
         super().__init__()
-        self.limit = limit
+        self.limit, self.operand_limit = limit, operand_limit
         self.elements = 1 << log2(max(limit // 32, 1))  # Of a piece, at 8 bytes each.
         self.side = 1 << (log2(self.elements) // 2)
         self.allocations = Block()
@@ -105,7 +108,7 @@ class _Splitter(Rewriter):
         return _bytes(x) > self.limit
 
     def concerns(self, op: Op) -> bool:
-        if op.kind is ops.mma and 4 * sum(map(_bytes, (op["a"], op["b"]))) > 3 * self.limit:
+        if op.kind is ops.mma and _bytes(op["a"]) + _bytes(op["b"]) > self.operand_limit:
             return True
         return any(map(self.large, op.operands)) or any(map(self.large, op.results))
 

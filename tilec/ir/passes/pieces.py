@@ -222,3 +222,12 @@ def recipe(op: Op, operands: Sequence[Source | Value]) -> Source:
     cost = 1 + sum(x.cost for x in operands if isinstance(x, Source))
     found = TileType(op.result.dtype, op.result.shape)
     return Source(found, lambda index, shape: make(op, index, shape, *operands), cost)
+
+
+def recomputed(x: Value, new: Rewriter) -> Source | Value:
+    """The source that redoes all that `x` comes from, as far back as scalars."""
+    if not has_axes(x):
+        return new[x]
+    if math.prod(x.shape) == 1 or x.producer is None:
+        return Source(TileType(x.dtype, x.shape), lambda index, shape: new[x])
+    return recipe(x.producer, [recomputed(y, new) for y in x.producer.operands])

@@ -76,6 +76,9 @@ class Launcher:
             block_bytes=len(self.block),
             param_count=len(program.params),
             param_offsets=[GRID_BYTES + param.offset for param in program.params],
+            split=program.split,
+            resident=max(self._resident_blocks // program.split, 1),
+            grid_offset=next((GRID_BYTES + param.offset for param in self._params("grid")), 0),
             map_count=len(maps),
             maps=maps,
             fail=self._fail,
@@ -89,12 +92,12 @@ class Launcher:
 
     def _count_resident_blocks(self) -> int:
         program = self.program
-        if not program.workspace_bytes:
+        if not program.is_persistent:
             return 0
         with self.context.current():
             query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
             each: int = call(query, self.function, program.threads, program.shared_bytes)
-        affordable = MAX_WORKSPACE_BYTES // program.workspace_bytes
+        affordable = MAX_WORKSPACE_BYTES // max(program.workspace_bytes, 1)
         return max(min(each * self.context.gpu.multiprocessors, affordable), 1)
 
     def _configure(self, starts_early: bool) -> Any:
@@ -169,10 +172,7 @@ class Launcher:
         for param in self._params("workspace"):
             grid: Any = GRID.unpack_from(block)
             launched = parameters.launched_grid(self.program, grid, self._resident_blocks)
-            GRID.pack_into(block, 0, *launched)
             allocate(param, launched[0] * self.program.workspace_bytes)
-            for axis in self._params("grid"):
-                struct.pack_into("i", block, GRID_BYTES + axis.offset, grid[axis.index])
         return bytes(block)
 
     def _start_again(self, block: bytes, arrays: list[Any]) -> None:

@@ -96,6 +96,9 @@ class Table(NamedTuple):
     block_bytes: int
     param_count: int
     param_offsets: Sequence[int]
+    split: int  # These three are for `parameters.launched_grid`'s rule.
+    resident: int
+    grid_offset: int  # In the block, of the parameters that tell a persistent kernel the grid.
     map_count: int
     maps: Sequence[Map]
     fail: Callable[[int], None]
@@ -163,6 +166,12 @@ def append(words: Word, word: Word) -> None:
 def copy(target: Word, source: Word, count: Word) -> None:
     for i in range(count):
         target[i] = source[i]
+
+
+def at_most(number: Word, limit: Word) -> Word:
+    if number < limit:
+        return number
+    return limit
 
 
 def own(owned: Word, new: Word) -> Word:
@@ -599,8 +608,17 @@ def queue_in_context(owned: Word, table: Word, block: Word, stream: Word) -> Non
     # A CUlaunchConfig begins with the grid in 32-bit fields, and its fifth word is the stream.
     config = stack(CONFIG_WORDS)
     copy(config, table.config, CONFIG_WORDS)
-    config[0] = block[0] + block[1] * 2**32
-    config[1] += block[2]
+    x = block[0]
+    y = block[1]
+    z = block[2]
+    if table.grid_offset:
+        (block + table.grid_offset)[0] = x + y * 2**32
+        (block + table.grid_offset)[1] = z
+        x = at_most(x * y * z, table.resident)
+        y = 1
+        z = 1
+    config[0] = at_most(x * table.split, 2**32 - 1) + y * 2**32  # The driver refuses too many.
+    config[1] += z
     config[4] = stream
     thread = python.PyEval_SaveThread()  # The call waits while the stream's queue is full.
     status = cuda.cuLaunchKernelEx(config, table.function, pointers, 0)

@@ -18,12 +18,11 @@ _NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 
 
 def encode(recipe: TensorMapRecipe, array: View) -> bytes:
-    axes, rank, itemsize = recipe.axes[::-1], len(array.shape), array.dtype.itemsize
+    itemsize = array.dtype.itemsize
+    dimensions = recipe.dimensions(array.shape, array.strides, itemsize)
+    (extents, strides, box), rank = zip(*dimensions[::-1], strict=True), len(dimensions)
     wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
-    extents = wide(*[array.shape[axis] for axis in axes])
-    # The driver asks for aligned strides even where an extent of 1 leaves them unused.
-    strides = wide(*[array.strides[a] * itemsize if array.shape[a] > 1 else 16 for a in axes[1:]])
-    sizes = extents, strides, narrow(*recipe.box[::-1]), narrow(*[1] * rank)
+    sizes = wide(*extents), wide(*strides[1:]), narrow(*box), narrow(*[1] * rank)
     modes = _NO_INTERLEAVE, _SWIZZLES[recipe.swizzle], _PROMOTE_128_BYTES, _FILL_WITH_ZEROS
     room = _Room()
     aligned = ctypes.addressof(room) + -ctypes.addressof(room) % MAP_BYTES

@@ -7,11 +7,13 @@ loops carry them as they do the kernel's variables.
 from collections.abc import Sequence
 from functools import partial
 
+from tilec.codegen.analysis.cluster import all_gather
 from tilec.codegen.analysis.values import size_of
 from tilec.codegen.layout.shared import Buffer
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.machine.protocols import mbarrier, tma
 from tilec.codegen.machine.protocols.groups import Background, Groups, OneStage
+from tilec.codegen.machine.protocols.mailbox import Mailbox
 from tilec.codegen.machine.protocols.stages import Stages, in_one_thread
 from tilec.codegen.machine.types import pipeline_of
 from tilec.codegen.schedule.schedule import Partition, Pipeline, Schedule
@@ -25,6 +27,7 @@ def expand_protocols(kernel: Kernel, schedule: Schedule) -> Kernel:
     body = Block([Value(x.type) for x in kernel.body.args])
     expander = _Expander(kernel, schedule)
     with Builder(body):
+        expander.initialise()
         expander.partition(kernel.body, body.args)
     return Kernel(kernel.name, kernel.params, body)
 
@@ -33,21 +36,43 @@ class _Expander(Rewriter):
     def __init__(self, kernel: Kernel, schedule: Schedule) -> None:
         super().__init__()
         self.flow, self.background = Flow(kernel.body), Background()
-        self.maps = tma.TensorMaps(kernel)
         self.stages = {x: self._protocol(x, schedule) for x in schedule.pipelines}
-        self.stores_in_loops = 0
+        self.stores_in_loops: list[Op] = []
+        self.by_mbarriers = [x for x in self.stages.values() if isinstance(x, mbarrier.Mbarriers)]
+        gathers = [op for op in self.flow.ops if op.kind is all_gather]
+        self.mailboxes = {
+            ranks: Mailbox([op for op in gathers if op.attrs["ranks"] == ranks])
+            for ranks in dict.fromkeys(op.attrs["ranks"] for op in gathers)
+        }
+        self.in_a_cluster = schedule.cluster > 1
+        # Until this op nothing needs the other blocks to have started, so loads need not wait.
+        self.meeting = [gathers[0], *self.flow.around(gathers[0])][-1] if gathers else None
+
+    def initialise(self) -> None:
+        users: list[mbarrier.Mbarriers | Mailbox] = [*self.by_mbarriers, *self.mailboxes.values()]
+        if not users:
+            return
+        machine.prefetch_maps.emit()
+        buffers, counts = tuple(x.mbarriers for x in users), tuple(x.arrivals() for x in users)
+        machine.mbarrier_init.emit(buffers=buffers, counts=counts)
+        (machine.cluster_arrive if self.in_a_cluster else machine.barrier).emit()
+        if self.in_a_cluster and self.meeting is None:
+            machine.cluster_wait.emit()
+        for mailbox in self.mailboxes.values():
+            mailbox.start()
 
     def _protocol(self, pipeline: Pipeline, schedule: Schedule) -> Stages:
         if pipeline.protocol == "mbarrier":
-            return mbarrier.Mbarriers(pipeline, schedule, self.maps)
+            return mbarrier.Mbarriers(pipeline, schedule)
         kind = Groups if pipeline.protocol == "groups" else OneStage
         return kind(pipeline, schedule, self.background)
 
     def partition(self, old: Block, args: Sequence[Value] = ()) -> list[Value]:
         self.inline(old, args)
         if self.stores_in_loops:
-            in_one_thread(machine.tma_wait_written.emit)
-        self.stores_in_loops = 0
+            by_warps = any(op.attrs["layout"] for op in self.stores_in_loops)
+            in_one_thread(machine.tma_wait_written.emit, of_each_warp=by_warps)
+        self.stores_in_loops = []
         return []
 
     def inline(self, old: Block, args: Sequence[Value]) -> list[Value]:
@@ -55,14 +80,18 @@ class _Expander(Rewriter):
             return super().inline(old, args)
 
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op is self.meeting:
+            machine.cluster_wait.emit()
         if op.kind is machine.specialise:
             return self._specialised(op)
+        if op.kind is all_gather:
+            return self.mailboxes[op.attrs["ranks"]].gather(op, operands)
         if "pipeline" in op.attrs:
             return self.stages[op.attrs["pipeline"]].expand(op, operands)
         if op.kind is machine.store_later:
             repeats = bool(self.flow.loops_around(op))
-            self.stores_in_loops += repeats
-            tma.store(op, operands, self.maps, repeats=repeats)
+            self.stores_in_loops += [op] * repeats
+            tma.store(op, operands[0], lambda x: self.inline(op.blocks[0], [x]), repeats=repeats)
             return []
         if controls(op):
             self.background.issue()
@@ -76,37 +105,41 @@ class _Expander(Rewriter):
         if op.kind is machine.to_shared:
             new.attrs["buffer"] = Buffer(op.attrs["swizzled"].bytes, op.attrs["swizzled"].alignment)
         elif op.kind is ops.list_item:
-            self.maps.acquire(new.result, self.flow.users[op.result])
+            tma.acquire_maps(new.result, self.flow.users[op.result])
         return new.results
 
     def _specialised(self, op: Op) -> list[Value]:
-        protocols = [x for x in self.stages.values() if isinstance(x, mbarrier.Mbarriers)]
         gathers = any("cp.async" in pipeline.methods for pipeline in self.stages)
 
+        def produce(old: Block) -> None:
+            self.partition(old)
+            for protocol in self.by_mbarriers:
+                protocol.drain()
+
         def run(partition: Partition, old: Block) -> list[Value]:
-            for protocol in protocols:
+            for protocol in self.by_mbarriers:
                 protocol.start(partition.job)
             has_tiles = any(size_of(x) > 1 for inner in old.walk() for x in inner.results)
-            if partition.job == "load" and not (gathers or has_tiles):
-                in_one_thread(partial(self.partition, old))  # Then it needs no predicates.
-                return []
-            self.partition(old)
+            if partition.job != "load":
+                self.partition(old)
+            elif gathers or has_tiles:
+                produce(old)
+            else:
+                in_one_thread(partial(produce, old))  # Then it needs no predicates.
             if partition.job == "load" and gathers:
                 machine.cp_async_wait_all.emit()
             return []
 
-        machine.prefetch_maps.emit()
-        mbarrier.initialise(protocols)
         pairs = zip(op.attrs["partitions"], op.blocks, strict=True)
         blocks = [build_block([], partial(run, *pair)) for pair in pairs]
         return machine.specialise.emit(blocks=blocks, **op.attrs).results
 
     def _with_cursors(self, op: Op, operands: list[Value]) -> list[Value]:
         """A branch or a loop that also carries the cursors of the pipelines that it uses."""
-        used = {inner.attrs.get("pipeline") for inner in nested(op)}
-        cursors = [
-            (x.cursors, name) for key, x in self.stages.items() if key in used for name in x.cursors
-        ]
+        used = {inner.attrs.get("pipeline") or inner.attrs.get("ranks") for inner in nested(op)}
+        owners = [x.cursors for key, x in self.stages.items() if key in used]
+        owners += [x.cursors for ranks, x in self.mailboxes.items() if ranks in used]
+        cursors = [(values, name) for values in owners for name in values]
 
         def current() -> list[Value]:
             return [values[name] for values, name in cursors]

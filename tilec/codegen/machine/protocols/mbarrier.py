@@ -5,14 +5,17 @@ warp has released the stage. A wait names a phase, which flips each time that a 
 
     producer    wait empty; copy; arrive at full, which counts TMA's bytes too
     consumer    wait full; read; arrive at empty
+
+With multicast, each producer writes a share of the stage in every block. So `empty` counts the
+consumers of them all, and a producer ends by waiting for the last of these: its block must not exit
+while they may still signal it.
 """
 
-from collections.abc import Sequence
+from functools import partial
 
 from tilec.codegen.layout.shared import Buffer
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.machine.protocols.stages import Stages, in_one_thread
-from tilec.codegen.machine.protocols.tma import TensorMaps
 from tilec.codegen.schedule.schedule import Job, Pipeline, Schedule
 from tilec.ir import build, dtypes, ops
 from tilec.ir.core import Block, Builder, Op, Value
@@ -21,9 +24,9 @@ MBARRIER_BYTES = 8
 
 
 class Mbarriers(Stages):
-    def __init__(self, pipeline: Pipeline, schedule: Schedule, maps: TensorMaps) -> None:
+    def __init__(self, pipeline: Pipeline, schedule: Schedule) -> None:
         super().__init__(pipeline, schedule, unit=pipeline.stage_bytes)
-        self.buffer.from_start, self.maps = True, maps
+        self.buffer.from_start = True
         size = 2 * pipeline.stages * MBARRIER_BYTES  # The `full` ones, then the `empty` ones.
         self.mbarriers = Buffer(size, MBARRIER_BYTES, from_start=True, to_end=True)
         self.by_threads, self.by_tma = (x in pipeline.methods for x in ("cp.async", "TMA"))
@@ -34,7 +37,8 @@ class Mbarriers(Stages):
         pipeline, partition = self.pipeline, self.schedule.partition
         threads = partition(pipeline.producer).threads if self.by_threads else 0
         full = [threads + int(self.by_tma)] * pipeline.stages
-        empty = [partition(pipeline.consumer).warps] * pipeline.stages
+        blocks = 1 << pipeline.multicast.bit_count()
+        empty = [partition(pipeline.consumer).warps * blocks] * pipeline.stages
         return (*full, *empty) if pipeline.is_refilled else tuple(full)
 
     def start(self, job: Job) -> None:
@@ -53,35 +57,36 @@ class Mbarriers(Stages):
         wraps, phase = self.advance(cursor), self.cursors["phase"]
         self.cursors["phase"] = ops.where(wraps, phase ^ 1, phase)
 
+    def _await_empty(self) -> None:
+        machine.mbarrier_wait.emit(self._empty("fill"), self.cursors["phase"])
+
     def acquire(self, op: Op) -> None:
         # A thread that `full` does not count could fall a whole phase behind, so it does not wait.
         if self.pipeline.is_refilled and self.by_threads:
-            machine.mbarrier_wait.emit(self._empty("fill"), self.cursors["phase"])
+            self._await_empty()
 
     def copy_window(self, op: Op, *operands: Value) -> None:
-        tile, (_, array, *index) = op.attrs["tile"], operands
-        if tile.method == "cp.async":
-            machine.cp_async.emit(self.locate(op, *operands))
-            return
-        target = machine.address(buffer=self.buffer) + self.index("fill") * self.unit + tile.offset
-        full, attrs = self._full("fill"), self.maps.attributes(op, tile.swizzled)
-        with Builder(self.tma_loads):
-            machine.tma_load.emit(target, full, array, *index, **attrs)
+        machine.cp_async.emit(self.locate(op, *operands))
 
     copy_gather = copy_window
+
+    def copy_box(self, op: Op, array: Value, offset: Value, *corner: Value) -> None:
+        target = machine.address(buffer=self.buffer) + self.index("fill") * self.unit + offset
+        full, attrs = self._full("fill"), {name: op.attrs[name] for name in ("map", "multicast")}
+        with Builder(self.tma_loads):
+            machine.tma_load.emit(array, target, full, *corner, **attrs)
 
     def commit(self, op: Op) -> None:
         if self.by_threads:
             machine.cp_async_arrive.emit(self._full("fill"))
         if self.by_tma:
-            in_one_thread(self._issue_tma_loads)
+            in_one_thread(partial(self._issue_tma_loads, op.attrs["tma_bytes"]))
         self._step("fill")
 
-    def _issue_tma_loads(self) -> None:
+    def _issue_tma_loads(self, size: int) -> None:
         if self.pipeline.is_refilled and not self.by_threads:
-            machine.mbarrier_wait.emit(self._empty("fill"), self.cursors["phase"])
+            self._await_empty()
         loads, self.tma_loads = self.tma_loads.ops, Block()
-        size = sum(load.attrs["swizzled"].bytes for load in loads)
         machine.mbarrier_expect.emit(self._full("fill"), bytes=size)
         Builder.current().block.ops += loads
 
@@ -99,7 +104,17 @@ class Mbarriers(Stages):
             machine.warp_sync.emit()
             if self.by_tma:
                 machine.proxy_fence.emit()
-        machine.mbarrier_arrive.emit(empty, enabled or build.full(True, dtypes.bool_))
+        enabled = enabled or build.full(True, dtypes.bool_)
+        if ranks := self.pipeline.multicast:
+            machine.arrive_at_peers.emit(empty, enabled, ranks=ranks)
+        else:
+            machine.mbarrier_arrive.emit(empty, enabled)
+
+    def drain(self) -> None:
+        if self.pipeline.multicast and self.pipeline.is_refilled:
+            for _ in range(self.pipeline.stages):
+                in_one_thread(self._await_empty)
+                self._step("fill")
 
     def release(self, op: Op) -> None:
         if self.pipeline.is_refilled:
@@ -116,9 +131,3 @@ class Mbarriers(Stages):
         self._arrive(self.cursors["held"])
         self.cursors["held"] = build.full(0)
         self.touch(self.owner, writes=False, finishes=True)
-
-
-def initialise(protocols: Sequence[Mbarriers]) -> None:
-    buffers = tuple(protocol.mbarriers for protocol in protocols)
-    machine.mbarrier_init.emit(buffers=buffers, counts=tuple(x.arrivals() for x in protocols))
-    machine.barrier.emit()

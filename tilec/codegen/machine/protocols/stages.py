@@ -11,10 +11,10 @@ from tilec.ir import build, ops
 from tilec.ir.core import Block, Builder, Op, Value
 
 
-def in_one_thread(code: Callable[[], object]) -> None:
+def in_one_thread(code: Callable[[], object], *, of_each_warp: bool = False) -> None:
     with Builder(block := Block()):
         code()
-    machine.elect.emit(blocks=[block])
+    machine.elect.emit(blocks=[block], of_each_warp=of_each_warp)
 
 
 class Stages:

@@ -1,0 +1,160 @@
+"""Shares each block of the user's grid among several launched blocks, which take a piece each.
+
+With two, a product of 128x256 becomes two of 128x128. Both load the same A, which a schedule may
+then multicast. A row of 65,536 becomes two halves, which exchange their partial sums.
+
+Whatever is not cut, every block computes alike, and only the first writes. The blocks keep no
+order among their accesses to memory, so a kernel that needs one is left whole.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from tilec.codegen.analysis.cluster import Split, all_gather, rank_bit
+from tilec.codegen.analysis.order import acquires, releases
+from tilec.codegen.layout.access import WINDOWS, accessed_tile
+from tilec.codegen.layout.atoms import WARPGROUP_ROWS
+from tilec.codegen.prepare.cutting import Counts, Cutter, cut_shape
+from tilec.codegen.prepare.dimensions import Dimension, Dimensions
+from tilec.codegen.target import Target
+from tilec.ir import build, ops
+from tilec.ir.analysis.aliasing import Arrays
+from tilec.ir.bits import bits_of
+from tilec.ir.core import Effect, Kernel, Op, Value
+
+MOST_GATHERED_BYTES = 16 * 1024  # By one reduction. A block keeps room for twice as many.
+EXCHANGE_COST = 1024  # An exchange takes about as long as to handle so many bytes.
+
+
+def split_blocks(kernel: Kernel, target: Target, blocks: int) -> tuple[Kernel, Split]:
+    """Among up to `blocks`. Each doubling cuts the dimension that leaves a block the least work."""
+    chooser, counts, obstacle = _Chooser(kernel, target), Counts(), None
+    while math.prod(counts.values()) < blocks and obstacle is None:
+        options = sorted(chooser.doublings(counts), key=chooser.work)
+        options = [x for x in options if chooser.work(x) < 0.9 * chooser.work(counts)]
+        legal = next((x for x in options if chooser.obstacle(x) is None), None)
+        if legal is None:
+            obstacle = (
+                chooser.obstacle(options[0]) if options else "no axis of its tiles can be cut"
+            )
+        counts = legal or counts
+    if counts:
+        kernel = _Splitter(chooser.dimensions, counts).run(kernel)
+    return kernel, Split(math.prod(counts.values()), obstacle)
+
+
+class _Chooser:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.dimensions, self.arrays, self.target = Dimensions(kernel), Arrays(kernel), target
+        self.flow = self.dimensions.flow
+
+    def doublings(self, counts: Counts) -> Iterator[Counts]:
+        depths = {self.dimensions.joined_by(op) for op in self.flow.ops if op.kind is ops.mma}
+        for dimension, most in enumerate(self.dimensions.most_pieces):
+            if dimension not in depths and (count := 2 * counts.get(dimension, 1)) <= most:
+                yield counts | {dimension: count}
+
+    def _shapes(self, op: Op, counts: Counts) -> list[tuple[int, ...]]:
+        pairs = zip(op.operands + op.results, self.dimensions.signature(op), strict=True)
+        return [cut_shape(x.shape, axes, counts) if axes else () for x, axes in pairs]
+
+    def work(self, counts: Counts) -> int:
+        """About the bytes that a block handles. An inner loop counts for far more."""
+        total = 0
+        for op in self.flow.ops:
+            shapes = self._shapes(op, counts)
+            work = 4 * max(map(math.prod, shapes), default=0)
+            if op.kind is ops.mma:  # The tensor cores read all of B for every 64 rows.
+                (*batch, m, k), n = shapes[0], shapes[1][-1]
+                work += 2 * math.prod(batch) * -(-m // WARPGROUP_ROWS) * (n + WARPGROUP_ROWS) * k
+            elif self.dimensions.joined_by(op) in counts:
+                work += EXCHANGE_COST
+            total += work * 8 ** len(self.flow.loops_around(op))
+        return total
+
+    def obstacle(self, counts: Counts) -> str | None:
+        for op in self.flow.ops:
+            joined = self.dimensions.joined_by(op)
+            if acquires(op) or releases(op):
+                return "it has an acquire or a release"
+            if op.attrs.get("order") == "relaxed" and any(map(self.flow.users.get, op.results)):
+                return "it uses the result of an atomic access"
+            if op.kind is ops.scratch:
+                return "it keeps tiles in a workspace"
+            if joined is not None and joined in counts:
+                parts = counts[joined] * math.prod(self._shapes(op, counts)[-1])
+                if not self.target.has("clusters"):
+                    return "its blocks would have to exchange partial results"
+                if parts * sum(max(x.dtype.itemsize, 4) for x in op.results) > MOST_GATHERED_BYTES:
+                    return "its blocks would have to exchange too many partial results"
+        written, by_region = self.arrays.regions_of(self.arrays.writes), defaultdict(list)
+        for op in self.arrays.accesses:
+            for region in self.arrays.regions(op["array"]) & written:
+                by_region[region].append(op)
+        if not all(self._needs_no_order(group, counts) for group in by_region.values()):
+            return "one of its blocks might overwrite what another has yet to read or write"
+        return None
+
+    def _needs_no_order(self, accesses: list[Op], counts: Counts) -> bool:
+        """For all the accesses to some memory that is written."""
+        first, array = accesses[0], accesses[0]["array"]
+        if len(accesses) == 1 and not self.flow.loops_around(first):
+            return True
+        if all(op.kind is ops.atomic for op in accesses):  # Such updates commute.
+            kinds = {(op.attrs["combine"], op["array"].dtype) for op in accesses}
+            return len(kinds) == 1 and first.attrs["combine"] != "xchg"
+        # Whole tiles of one shape are the same or disjoint, so each element stays with one block.
+        maker = array.producer
+        moves = maker and maker.kind is not ops.list_item and self.flow.loops_around(maker)
+        is_variable = maker is None and array in self.flow.inputs
+        if moves or is_variable or self.arrays.facts_of(array).self_overlap:
+            return False
+        tilings = set()
+        for op in accesses:
+            if op.kind not in WINDOWS or op["array"] is not array:
+                return False
+            tile, axes = accessed_tile(op), self.dimensions.accessed_by(op)
+            cut = tuple(x if x in counts else None for x in axes)
+            is_read_by_several = op.results and not counts.keys() <= set(cut)
+            if is_read_by_several or op.attrs["steps"] != tile.shape:
+                return False
+            tilings.add((tile.shape, cut))
+        return len(tilings) == 1
+
+
+class _Splitter(Cutter):
+    def __init__(self, dimensions: Dimensions, counts: Counts) -> None:
+        super().__init__(dimensions, counts, held=1)
+        units = accumulate(counts.values(), int.__mul__, initial=1)
+        self.ranks = {
+            x: (n - 1) * unit for (x, n), unit in zip(counts.items(), units, strict=False)
+        }
+
+    def position(self, dimension: Dimension, number: int) -> Value:
+        bits = enumerate(bits_of(self.ranks[dimension]))
+        return sum((rank_bit(bit=bit) << i for i, bit in bits), build.full(0))
+
+    def all_parts(self, dimension: Dimension, own: list[list[Value]]) -> list[list[Value]]:
+        parts = all_gather.emit(*own[0], ranks=self.ranks[dimension]).results
+        return [parts[i : i + len(own[0])] for i in range(0, len(parts), len(own[0]))]
+
+    def uncut(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if not _is_done_once(op):
+            return super().uncut(op, operands)
+        self.cut(op)
+        return op.results
+
+    def cut(self, op: Op) -> None:
+        own = {axis for axes in self.dimensions.signature(op) for axis in axes}
+        copies = [self.position(x, 0) for x in self.counts if x not in own and _is_done_once(op)]
+        if copies:
+            is_first = ops.eq(sum(copies[1:], copies[0]), build.full(0))
+            build.branch(is_first, lambda: self.emit_piece(op, 0)[:0])
+        else:
+            super().cut(op)
+
+
+def _is_done_once(op: Op) -> bool:
+    return bool(op.kind.effect & Effect.WRITE) or op.kind is ops.print_
