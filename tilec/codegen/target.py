@@ -87,6 +87,7 @@ class Card:
     mma_sync_share: float = 1.0  # Of the tensor cores' rate, that `mma.sync` reaches.
     sustained_share: float = 1.0  # Of that rate, which the card has the power to keep up.
     dram_cycles: int = 600  # The latency of a load, while memory is idle.
+    l2_rate: float = 35.5  # Bytes for each SM in each cycle, while all of them read.
 
 
 # Only the A100 and the H100 have been checked against published timings.
@@ -104,7 +105,7 @@ CARDS = {
     86: Card("RTX 3090", 82, 1695, 936, 6, 256),
     87: Card("Jetson AGX Orin", 16, 1300, 205, 4, 1024),
     89: Card("RTX 4090", 128, 2520, 1008, 72, 256),
-    90: Card("H100", 132, 1830, 3352, 50, 2048, 1, 2, 0.629, 0.81, 688),
+    90: Card("H100", 132, 1830, 3352, 50, 2048, 1, 2, 0.629, 0.81, 688, 40.5),
     100: Card("B200", 148, 1860, 7700, 126, 4096, 1, 2, 0.25, 0.7, 800),
     103: Card("B300", 148, 1860, 7700, 126, 4096, 1, 64, 0.25, 0.7, 800),
     120: Card("RTX 5090", 170, 2407, 1792, 96, 256),
@@ -112,7 +113,6 @@ CARDS = {
 }
 # Bytes in each cycle, for one SM of any card.
 SHARED_RATE, LOAD_RATE, STORE_RATE = 128, 64, 32
-L2_RATE = 37  # While all of them read.
 SECTOR = 32  # The fewest bytes that move to or from L2.
 
 

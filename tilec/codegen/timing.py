@@ -18,7 +18,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tilec.codegen.target import L2_RATE, LOAD_RATE, STORE_RATE, Card
+from tilec.codegen.target import LOAD_RATE, STORE_RATE, Card
 
 # The units of an SM. Each scheduler has its own of the first six.
 ISSUE, FLOAT, INTEGER, SPECIAL = "issue", "float pipe", "integer pipe", "special functions"
@@ -34,17 +34,18 @@ Pace = Literal["lockstep", "free", "turns"]
 class Fitted:
     """The constants that `benchmarks.calibration` fits to published timings."""
 
-    block_cycles: float = 300  # To start a block, and to free its place.
-    drift: float = 3.0  # The `overlap` of `_together`, for warps or blocks that nothing orders.
-    queueing: float = 0.5  # Latencies that a load waits for more, when memory is half busy.
+    block_cycles: float = 470  # To start a block, and to free its place.
+    tensor_issue: float = 0.83  # The share of a product's cycles in which nothing else can issue.
+    queueing: float = 0.4  # The further latencies for which a load waits, when DRAM is half busy.
     dram_share: float = 0.93  # Of the rated bandwidth, that endless loads would reach.
-    copy_cycles: float = 200  # What a copy to shared memory and its signal add to the latency.
+    copy_cycles: float = 450  # What a copy to shared memory and its signal add to the latency.
 
 
 FITTED = Fitted()
 LAUNCH_US = 2.0  # From the end of one kernel until the next one's first blocks run.
-TURNS_OVERLAP = 12.0
-L2_LATENCY_SHARE = 0.4  # Of DRAM's latency.
+# For `_together`. With 3, two jobs that each hold a unit half of the time keep it 81% busy, as two
+# with random timing would. Blocks are free of each other.
+OVERLAP: dict[Pace, float] = {"lockstep": 1, "free": 3, "turns": 12}
 
 
 @dataclass(frozen=True)
@@ -110,13 +111,13 @@ def estimate(work: Work, card: Card, fitted: Fitted = FITTED) -> Estimate:
     return Estimate(microseconds, launch.bound(cycles), least[peak] / microseconds, peak)
 
 
-def _together(alone: float, need: float, count: float, overlap: float) -> float:
+def _together(alone: float, need: float, count: float, pace: Pace) -> float:
     """The time of `count` like jobs, when one takes `alone` and holds a common unit for `need`.
 
     At an `overlap` of 1 each waits for all the others' use of the unit. As it grows, the time nears
     the larger of `alone` and `count * need`.
     """
-    alone = max(alone, need)
+    alone, overlap = max(alone, need), OVERLAP[pace]
     if count <= 1 or not need:
         return alone
     return float(alone * (1 + (need / alone) ** overlap * (count**overlap - 1)) ** (1 / overlap))
@@ -141,17 +142,21 @@ class _Launch:
         self.busy: Counter[str] = Counter()  # For a whole block.
         for x in work.stretches:
             moved = {LOADS: x.loaded / LOAD_RATE, STORES: x.stored / STORE_RATE}
-            self.busy.update({unit: x.trips * n for unit, n in {**x.busy, **moved}.items()})
+            self.busy.update({unit: x.trips * n for unit, n in (self._busy(x) | moved).items()})
         self.need = max(self.busy.values(), default=0)
         self.computing = [self._computing(x) for x in work.stretches]
-        self.l2 = work.l2_bytes / (L2_RATE * card.multiprocessors)
+        self.l2 = work.l2_bytes / (card.l2_rate * card.multiprocessors)
         self.dram = work.dram_bytes * card.mhz / (card.dram_gb_s * 1e3 * fitted.dram_share)
+
+    def _busy(self, x: Stretch) -> dict[str, float]:
+        """A running product holds the ports of its scheduler's registers."""
+        held = self.fitted.tensor_issue * x.busy.get(TENSOR, 0)
+        return {**x.busy, ISSUE: x.busy.get(ISSUE, 0) + held}
 
     def _computing(self, x: Stretch) -> float:
         """A trip, with all loads at hand."""
-        overlap = {"lockstep": 1.0, "free": self.fitted.drift, "turns": TURNS_OVERLAP}[x.pace]
         warps = max(x.warps, 1)
-        own = _together(x.latency, max(x.busy.values(), default=0) / warps, warps, overlap)
+        own = _together(x.latency, max(self._busy(x).values()) / warps, warps, x.pace)
         return own if x.stores_behind else max(own, x.stored / STORE_RATE)
 
     def _block(self, latency: float) -> float:
@@ -165,13 +170,12 @@ class _Launch:
     def _all_blocks(self, latency: float) -> float:
         block, resident = self._block(latency), self.work.resident
         rounds, rest = divmod(self.turns, resident)
-        full, last = (_together(block, self.need, n, self.fitted.drift) for n in (resident, rest))
+        full, last = (_together(block, self.need, n, "free") for n in (resident, rest))
         return max(rounds * full + min(rest, 1) * last, self.longest * max(block, self.need))
 
     def _latency(self, cycles: float) -> float:
         """Of a load, if the launch takes so long."""
-        queues = L2_LATENCY_SHARE * self.l2 / (cycles - self.l2) + self.dram / (cycles - self.dram)
-        return self.card.dram_cycles * (1 + self.fitted.queueing * queues)
+        return self.card.dram_cycles * (1 + self.fitted.queueing * self.dram / (cycles - self.dram))
 
     def cycles(self) -> float:
         low = max(self._all_blocks(self.card.dram_cycles), 1.001 * max(self.l2, self.dram))
@@ -195,12 +199,11 @@ class _Launch:
         busiest = max(used, key=used.__getitem__)
         if used[busiest] >= 0.7 * cycles:
             return busiest
-        block, computing = self._block(self._latency(cycles)), self._block(0)
-        in_loops = sum(
-            x.trips * own
-            for x, own in zip(work.stretches, self.computing, strict=True)
-            if x.trips > 1
-        )
+        block = self._block(self._latency(cycles))
+        most = max(x.trips for x in work.stretches)
+        pairs = list(zip(work.stretches, self.computing, strict=True))
+        computing = self.fitted.block_cycles + sum(x.trips * own for x, own in pairs)
+        in_loops = sum(x.trips * own for x, own in pairs if x.trips > max(most / 4, 1))
         crowded = self.need * min(work.resident, self.turns) >= 0.7 * block
         losses = {
             "idle SMs": 1 - mean / max(self.turns, self.longest),

@@ -149,11 +149,12 @@ def disassemble(cubin: bytes) -> str:
     if (tool := find_disassembler()) is None:
         hint = "install the package nvidia-cuda-nvdisasm"
         raise TileCompilerExecutionError("nvdisasm was not found", hint=hint)
-    key = cache.digest(hashlib.sha256(cubin).hexdigest(), cache.file_stamp(tool))
+    flags = "-c", "-hex"
+    key = cache.digest(hashlib.sha256(cubin).hexdigest(), flags, cache.file_stamp(tool))
     if (entry := cache.read("sass", key)) is None:
         with _scratch_folder() as scratch:
             Path(scratch, "kernel.cubin").write_bytes(cubin)
-            listing = _run(tool, ["-c", "-hex", "-ndf", "kernel.cubin"], scratch)
+            listing = _run(tool, [*flags, "kernel.cubin"], scratch)
         cache.write("sass", key, entry := re.sub(r"[ \t]+", " ", listing).encode())
     return entry.decode()
 

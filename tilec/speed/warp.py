@@ -78,7 +78,6 @@ def demands(code: Sequence[Instruction], card: Card, warps: int) -> Counter[str]
             busy[unit] += cycles
         if x.name.endswith("GMMA"):
             busy[timing.SHARED] += _operand_cycles(x)
-            busy[timing.ISSUE] += cycles / 2  # Its accumulator holds the registers' ports.
     return Counter(
         {u: n * (warps if u == timing.SHARED else warps / SCHEDULERS) for u, n in busy.items()}
     )
@@ -144,10 +143,13 @@ class Timing:
 
 def time_once(code: Sequence[Instruction], card: Card, abreast: int) -> Timing:
     latency = _Warp(card, 0, abreast).run(code)
-    if not any(x.name in (*_GLOBAL_LOADS, *COPIES) for x in code):
+    loads = [i for i, x in enumerate(code) if x.name in (*_GLOBAL_LOADS, *COPIES)]
+    if not loads:
         return Timing(latency, 0, 1)
     waits, rest = divmod(_Warp(card, FAR, abreast).run(code), FAR)
-    return Timing(latency, max(waits, 1), min(rest / latency, 1))  # If not here, then just after.
+    if not waits:  # They are awaited just after this code, which runs on meanwhile.
+        waits, rest = 1, _Warp(card, 0, abreast).run(code[: loads[0]])
+    return Timing(latency, waits, min(rest / latency, 1))
 
 
 def time_loop(code: Sequence[Instruction], card: Card, abreast: int) -> Timing:

@@ -155,11 +155,11 @@ class _Reader:
     def _pace(self, code: Code) -> timing.Pace:
         if any(x.op.startswith("BAR.ARV") for x in code):
             return "turns"
-        for x in code:
-            if x.op.startswith(("BAR.SYNC", "BAR.RED")):
-                count = re.search(r", (0x\w+)", x.operands)
-                if not count or int(count[1], 16) >= WARP * self.warps:
-                    return "lockstep"
+        for i, x in enumerate(code):
+            count = re.search(r", (0x\w+)", x.operands) if x.name == "BAR" else None
+            is_for_all = x.name == "BAR" and not (count and int(count[1], 16) < WARP * self.warps)
+            if is_for_all and not _all_in_flight([*code[i:], *code[:i]]):
+                return "lockstep"
         return "free"
 
     def _straight(self, code: Code, trips: float) -> Stretch:
@@ -242,6 +242,16 @@ class _Reader:
             else:
                 total += region.read
         return total
+
+
+def _all_in_flight(code: Code) -> bool:
+    """Whether a trip ends with no wait for any of its `wgmma`s. A barrier there orders none."""
+    groups = 0
+    for x in code:
+        groups += x.name.endswith("GMMA") and "gsb" in x.operands
+        if x.op.startswith("WARPGROUP.DEPBAR") and int(x.operands.split()[-1], 16) < groups:
+            return False
+    return groups > 0
 
 
 def _offset(x: Instruction) -> int:

@@ -1,0 +1,1 @@
+"""Holds the model of time to published timings. `python -m benchmarks.calibration` prints them."""
