@@ -9,7 +9,13 @@ from itertools import pairwise
 from tilec.codegen.analysis.cluster import Split, all_gather, rank_bit
 from tilec.codegen.analysis.order import acquires, holds_loads_back, releases, waits_for_grids
 from tilec.codegen.analysis.slices import LoopSlice
-from tilec.codegen.analysis.values import VIEWS, rematerialised_tiles, size_of
+from tilec.codegen.analysis.values import (
+    VIEWS,
+    bytes_of,
+    rematerialised_tiles,
+    size_of,
+    through_views,
+)
 from tilec.codegen.layout.access import ACCESSES, describe_access
 from tilec.codegen.program import Options
 from tilec.codegen.target import Target
@@ -61,6 +67,15 @@ class KernelInfo:
                 found += [x for x in dict.fromkeys(op.operands) if x not in seen]
                 seen.update(op.operands)
         return found
+
+    def is_dequantised(self, operand: Value) -> bool:
+        """Whether a product's operand is computed from loads that are each smaller than it."""
+        found = self.feeding(operand)
+        sources = [x for x in found if x.producer in self.accesses]
+        is_computed = through_views(operand)[0] not in sources
+        if any(x.producer in self.product_numbers for x in found):
+            return False
+        return is_computed and 0 < 2 * max(map(bytes_of, sources), default=0) <= bytes_of(operand)
 
     def real_users(self, value: Value) -> list[Op]:
         """The ops that use `value` or a view of it."""

@@ -15,12 +15,22 @@ def peak(changes: Mapping[int, int]) -> int:
     return max(accumulate(changes[at] for at in sorted(changes)), default=0)
 
 
+def _is_passed_on(info: KernelInfo, value: Value) -> bool:
+    maker, users = value.producer, info.real_users(value)
+    is_near = maker and all(info.flow.block_of[x] is info.flow.block_of[maker] for x in users)
+    return bool(maker and maker.kind.elementwise and len(users) == 1 and is_near)
+
+
 class Pressure:
     """For each tile: the positions at which it is made and last used, and its 32-bit words."""
 
     def __init__(self, info: KernelInfo) -> None:
         self.info = info
         self.lives: dict[Value, tuple[int, int, int]] = {}
+        operands = (op[name] for op in info.products for name in "ab")
+        # The steps from packed weights to an operand are taken a few elements at a time.
+        steps = (info.feeding(x) for x in operands if info.is_dequantised(x))
+        self._fleeting = {x for step in steps for x in step if _is_passed_on(info, x)}
         for op in info.flow.ops:
             loops = info.flow.loops_around(op)
             for value in () if op.kind in VIEWS else op.results:
@@ -30,7 +40,7 @@ class Pressure:
 
     def _add(self, value: Value, born: int, loops: list[Op]) -> None:
         info, maker, users = self.info, value.producer, self.info.flow.users[value]
-        if size_of(value) == 1 or value in info.rematerialised:
+        if size_of(value) == 1 or value in info.rematerialised or value in self._fleeting:
             return
         if maker and maker.kind.elementwise and [user.kind for user in users] == [ops.reduce]:
             return  # Each element is consumed as soon as it is made.

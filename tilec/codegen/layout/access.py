@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import takewhile
 
 from tilec.codegen.layout.linear import Layout, thread_layout
@@ -24,7 +24,7 @@ from tilec.ir.analysis.aliasing import divisor_of
 from tilec.ir.analysis.contiguity import Patterns
 from tilec.ir.bits import axis_bits, bits_of, log2
 from tilec.ir.core import Op, Value
-from tilec.ir.types import ArrayFacts, TileType
+from tilec.ir.types import ArrayFacts, TileType, Type
 
 SECTOR_BYTES, LINE_BYTES = 32, 128
 WINDOWS = (ops.load, ops.store)
@@ -103,10 +103,15 @@ def in_row_major(type: TileType) -> Access:
     return Access(type.shape, order, len(order), vector, itemsize)
 
 
-def in_shared(type: TileType, layout: Layout) -> Access:
-    """For a tile in shared memory. A swizzle adds only lower bits to a column."""
-    order = tuple(sorted(bits_of(type.size - 1), key=layout))
-    return replace(in_row_major(TileType(type.dtype, type.shape)), order=order)
+def in_order_of(type: Type, places: Layout) -> Access:
+    """For a tile whose elements lie at `places`, without the bits that make no difference.
+
+    A swizzle adds only lower bits to a column, so it keeps their order.
+    """
+    assert isinstance(type, TileType)
+    order = tuple(sorted(filter(places, bits_of(type.size - 1)), key=places))
+    vector = min(len(order), log2(VECTOR_BYTES // type.dtype.itemsize))
+    return Access(type.shape, order, len(order), vector, type.dtype.itemsize)
 
 
 def accessed_tile(op: Op) -> TileType:

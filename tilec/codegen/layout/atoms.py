@@ -139,8 +139,10 @@ class Product:
         lanes = self.named(operand, getattr(atom, operand).split("/")[0])
         return Layout((*lanes, *carried.columns[LANE_BITS:]))
 
-    def accumulator_layout(self, atom: Atom | None, threads: int, whole_rows: bool) -> Layout:
-        """With `whole_rows`, each row stays in one warp if there are rows enough."""
+    def accumulator_layout(
+        self, atom: Atom | None, threads: int, whole_rows: bool, whole_columns: bool = False
+    ) -> Layout:
+        """With `whole_rows`, each row stays in one warp if there are rows enough; else likewise."""
         if atom is None:
             return self._scalar_layout(threads)
         chosen = list(self.named("c", atom.c.split("/")[0]))
@@ -150,7 +152,7 @@ class Product:
         while len(chosen) < log2(threads) and (batch or rows or columns):
             # Near-square warp tiles read the least from shared memory. A row bit is 16 rows, and
             # a column bit 8 columns.
-            by_rows = whole_rows or len(rows) + 1 >= len(columns)
+            by_rows = whole_rows or (len(rows) + 1 >= len(columns) and not whole_columns)
             chosen.append((batch or (rows if by_rows else columns) or rows or columns).pop())
         return thread_layout(chosen, threads)
 

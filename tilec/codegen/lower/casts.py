@@ -4,16 +4,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilec.codegen.lower import quantised
 from tilec.codegen.lower.values import register_type
 from tilec.codegen.target import UsedFeatures
 from tilec.codegen.thread.code import Reg
+from tilec.codegen.thread.fields import two_bytes
 from tilec.codegen.thread.integers import Emitter
-from tilec.codegen.thread.packing import as_integer, bitcast, pack, unpack
+from tilec.codegen.thread.packing import as_integer, bitcast, unpack
 from tilec.ir import dtypes
 from tilec.ir.dtypes import DType
 from tilec.ir.errors import TileUnsupportedFeatureError
 
 FLOAT8_NAMES = {dtypes.float8_e4m3fn: "e4m3", dtypes.float8_e5m2: "e5m2"}
+SIGNED_BYTES = (*FLOAT8_NAMES, dtypes.float4_e2m1fn)
+COMMON_FLOATS = (dtypes.float16, dtypes.bfloat16, dtypes.float32)
 INFINITY, MAGNITUDE = 0x7F800000, 0x7FFFFFFF
 
 
@@ -63,6 +67,8 @@ def cast(
     f = xs[0].scope.emitter
     if source is to:
         return xs
+    if to in COMMON_FLOATS and (exact := _from_small_integers(features, xs, source, to, rounding)):
+        return exact
     if source.is_float and source is not dtypes.float64:
         xs, source = _widen(features, xs, source, to)
         if source is to:
@@ -76,7 +82,28 @@ def cast(
     rounding = rounding or "rn"
     if to in (dtypes.float32, dtypes.float64):
         return [_to_wide_float(x, source, to, rounding) for x in xs]
-    return _narrow(features, [_to_odd_float32(x, source) for x in xs], to, rounding)
+    return _narrow(features, [_to_odd_float32(x, source, to) for x in xs], to, rounding)
+
+
+def _from_small_integers(
+    features: UsedFeatures, xs: list[Reg], source: DType, to: DType, rounding: str | None
+) -> list[Reg] | None:
+    """For integers that float32 holds exactly, or floats that were made from such."""
+    f = xs[0].scope.emitter
+    if source.is_float:
+        known = [x for x in map(quantised.integer_of, xs) if x]
+    elif source.bitwidth < 32:
+        known = [f.resize(x, "i32", signed=source.is_signed) for x in xs]
+    else:
+        known = [x for x in xs if source.is_signed or x.low >= 0]
+    if len(known) < len(xs) or source is dtypes.bool_ or any(x.is_constant for x in known):
+        return None
+    if exact := quantised.from_integers(features, known, register_type(to)):
+        return exact
+    if source.is_float or to is dtypes.float32:
+        return None
+    wide = quantised.from_integers(features, known, "float")
+    return wide and _narrow(features, wide, to, rounding or "rn")
 
 
 def nonzero(x: Reg) -> Reg:
@@ -96,16 +123,21 @@ def extend(x: Reg, type: str) -> Reg:
 def _widen(
     features: UsedFeatures, xs: list[Reg], source: DType, to: DType
 ) -> tuple[list[Reg], DType]:
-    """To float32, or to float16 if that is the aim and lies on the way. Both are exact."""
+    """To float32, or to a 16-bit float if that is the aim and lies on the way. All are exact."""
     f = xs[0].scope.emitter
     if source in FLOAT8_NAMES and features.use("float8 conversion"):
         code = f"cvt.rn.f16x2.{FLOAT8_NAMES[source]}x2 $0, $1;"
-        xs = unpack([f.compute("i32", code, *pack([xs[0], xs[-1]]))], "half", 2)[: len(xs)]
+        xs = unpack([f.compute("i32", code, two_bytes(xs[0], xs[-1]))], "half", 2)[: len(xs)]
+    elif source in SIGNED_BYTES and len(xs) > 1 and features.has("packed float16"):
+        format, is_direct = FORMATS[source.name], source is not dtypes.float8_e5m2
+        is_direct &= to is dtypes.bfloat16 and features.has("packed bfloat16")
+        type = "bfloat" if is_direct else "half"
+        xs = quantised.from_narrow_floats(xs, format.exponent, format.mantissa, type)
     elif source is dtypes.float8_e5m2:  # It is the upper byte of a float16.
         xs = [bitcast(f.resize(x, "i16", signed=False) << 8, "half") for x in xs]
     elif xs[0].type == "i8":
         xs = [_decode(f.resize(x, "i32", signed=False), FORMATS[source.name]) for x in xs]
-    if xs[0].type == "half" and to is dtypes.float16:
+    if to.itemsize == 2 and xs[0].type == register_type(to):
         return xs, to
     return [x if x.type == "float" else extend(x, "float") for x in xs], dtypes.float32
 
@@ -160,13 +192,17 @@ def _to_wide_float(x: Reg, source: DType, to: DType, rounding: str) -> Reg:
     return f.compute(type, f"cvt.{rounding}.{ptx_name(to)}.{ptx_name(source)} $0, $1;", x)
 
 
-def _to_odd_float32(x: Reg, source: DType) -> Reg:
+def _to_odd_float32(x: Reg, source: DType, to: DType) -> Reg:
     """Truncate, and set the last bit if any was lost: a second, coarser rounding is then right."""
     if source is dtypes.float32:
         return x
     f, near = x.scope.emitter, _to_wide_float(x, source, dtypes.float32, "rz")
     if source.bitwidth < 32:
         return near
+    if source.is_integer:  # It loses a bit only past 2**24, where a short exponent has overflowed.
+        is_exact = quantised.is_small(x) and (source.is_signed or x.low >= 0)
+        if is_exact or FORMATS[to.name].exponent <= 5:
+            return near
     if source.is_float:
         lost = f.pure("i1", "fcmp", "fcmp une double {}, {}", extend(near, "double"), x)
     else:

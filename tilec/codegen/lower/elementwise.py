@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from tilec.codegen.analysis.values import size_of
-from tilec.codegen.lower import arithmetic, promises
+from tilec.codegen.layout.linear import span
+from tilec.codegen.lower import arithmetic, promises, quantised
 from tilec.codegen.lower.arrays import no_array
 from tilec.codegen.lower.casts import cast, constant
 from tilec.codegen.lower.context import Context, lowers
+from tilec.codegen.lower.pairs import paired_first
 from tilec.codegen.lower.shared import apply
 from tilec.codegen.lower.values import Fragment, register_type
 from tilec.codegen.prepare.ops import fma
@@ -37,7 +39,7 @@ def _iota(cx: Context, op: Op) -> Fragment:
 @lowers(fma, *(kind for kind in ops.ALL if kind.elementwise))
 def _elementwise(cx: Context, op: Op) -> Fragment:
     layout, operands = cx.layout_of(op.result), list(map(cx.tile, op.operands))
-    keys = layout.registers(operands[0].size)
+    keys = span(tuple(paired_first(cx, op.result)))
     relevant = ~op.attrs.get("equal_bits", 0)
     rows = [tuple(x.regs[key & relevant] for x in operands) for key in keys]
     pairwise = _pairwise(cx.features, op) if len(keys) > 1 else None
@@ -63,12 +65,20 @@ def compute(features: UsedFeatures, op: Op, *xs: Reg) -> Reg:
     if op.kind is ops.bitcast:
         bits = packing.bitcast(xs[0], register_type(op.result.dtype))
         return bits & 15 if op.result.dtype.bitwidth == 4 else bits
+    if folded := _with_zero_point(features, op, xs):
+        return folded[0]
     if dtype.is_float:
         return arithmetic.float_op(features, name, dtype, op.attrs, *xs)
     return arithmetic.integer_op(name, dtype, *xs)
 
 
 Row = Sequence[Reg]
+
+
+def _with_zero_point(features: UsedFeatures, op: Op, *rows: Row) -> Row | None:
+    if op.kind not in (ops.add, ops.sub) or not arithmetic.is_native(op.kind.name, op.attrs):
+        return None
+    return quantised.shifted_integers(features, op.kind.name, *rows)
 
 
 def _pairwise(features: UsedFeatures, op: Op) -> Callable[[Row, Row], Row] | None:
@@ -79,6 +89,8 @@ def _pairwise(features: UsedFeatures, op: Op) -> Callable[[Row, Row], Row] | Non
         return cast(features, [*a, *b], source, dtype, op.attrs["rounding"])
 
     def computed(a: Row, b: Row) -> Row:
+        if folded := _with_zero_point(features, op, a, b):
+            return folded
         pairs = (packing.vector(pair) for pair in zip(a, b, strict=True))
         return packing.elements_of(arithmetic.native_op(op.kind.base.name, *pairs))
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tilec.codegen.layout.linear import Layout, span
 from tilec.codegen.layout.shared import Transfer, plan_transfer
 from tilec.codegen.lower.context import Context, lowers
+from tilec.codegen.lower.pairs import paired_first
 from tilec.codegen.lower.values import Fragment, SharedTile
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.thread import packing
@@ -125,7 +126,7 @@ def _instruction(move: Transfer, verb: str, type: str, words: int) -> str:
 @lowers(machine.from_shared)
 def _from_shared(cx: Context, op: Op) -> Fragment:
     tile, layout = cx.shared(op["x"]), cx.layout_of(op.result)
-    return Fragment(layout, tile.size, read(cx, tile, layout))
+    return Fragment(layout, tile.size, read(cx, tile, layout, paired_first(cx, op.result)))
 
 
 @lowers(machine.to_shared)

@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from tilec.codegen.analysis.values import VIEWS, size_of, to_operand
-from tilec.codegen.layout.access import Access, in_row_major, in_shared
+from tilec.codegen.layout.access import Access, in_order_of, in_row_major
 from tilec.codegen.layout.atoms import Product
 from tilec.codegen.layout.linear import Layout
 from tilec.codegen.machine import ops as machine
@@ -19,6 +19,8 @@ from tilec.ir.analysis.flow import Flow, merges
 from tilec.ir.bits import stretched_bits
 from tilec.ir.core import Op, Value
 from tilec.ir.types import TileType
+
+MOST_PACKED_BITS = 4  # A word has up to 16 parts.
 
 
 def advise_layouts(flow: Flow, threads: int, on_demand: set[Value]) -> dict[Value, Layout]:
@@ -99,29 +101,47 @@ def _anchors(flow: Flow, threads: int) -> Iterator[tuple[Value, Layout]]:
         if op.kind is machine.locate_gather:
             yield from ((x, op.attrs["layout"]) for x in op.operands if is_unplaced(x))
 
-    # Then the largest tiles. At each size, accesses go before the default, those in the deepest
-    # loop first, and of those the widest dtype.
-    ranked = []
+    # Then the largest tiles. At each size, accesses go first: those in the deepest loop, and of
+    # those the widest dtype. The default goes last.
+    ranked: list[tuple[tuple[int, ...], Value, Access, int | None]] = []
     for op in flow.ops:
         depth, args = len(flow.loops_around(op)), (x for block in op.blocks for x in block.args)
+        if packed := _packed_access(op, threads):
+            ranked.append(((-size_of(op.result), 1, 0), op.result, packed, 0))
         for x in filter(is_unplaced, (*op.results, *op.operands, *args)):
             assert isinstance(x.type, TileType)
-            access = op.attrs.get("access") or _staged_access(x)
-            rank = (-depth, -access.itemsize) if access else (1, 0)
+            access, value = op.attrs.get("access"), x
+            if op.kind.elementwise and x in op.operands:
+                # What is read from shared memory has no layout of its own to pass on.
+                access, value = _staged_access(x), op.result
+            rank = (-size_of(x), -depth, -access.itemsize) if access else (-size_of(x), 2, 0)
             prefer = None if op.kind in machine.GLOBAL.values() else 0
-            # A tile in shared memory has no layout of its own to pass on to the op that reads it.
-            is_read = op.kind.elementwise and _staged_access(x) and "access" not in op.attrs
-            value = op.result if is_read else x
-            ranked.append(((-size_of(x), *rank), value, access or in_row_major(x.type), prefer))
+            ranked.append((rank, value if access else x, access or in_row_major(x.type), prefer))
     for _, value, best, prefer in sorted(ranked, key=lambda row: row[0]):
         yield value, best.coalesced(threads, prefer)
 
 
-def _staged_access(x: Value) -> Access | None:
-    """For a tile that is read from shared memory."""
+def _source_map(x: Value) -> Layout | None:
+    """From the elements of a tile to where they come from, if that is a view or shared memory."""
     maker = x.producer
-    shared = shared_type(maker["x"]) if maker and maker.kind is machine.from_shared else None
-    return in_shared(shared, shared.layout) if shared and all(shared.layout.columns) else None
+    if maker and maker.kind is machine.from_shared and (shared := shared_type(maker["x"])):
+        return shared.layout
+    return to_operand(maker) if maker and maker.kind is ops.broadcast else None
+
+
+def _packed_access(op: Op, threads: int) -> Access | None:
+    """For a shift or a choice that unpacks words: a thread that has a word takes all its parts."""
+    unpacks = op.kind in (ops.shr, ops.where) and op.result.dtype.is_integer
+    source = _source_map(op["x"]) if unpacks else None
+    if source is None or not 0 < source.columns.count(0) <= MOST_PACKED_BITS:
+        return None
+    words = in_order_of(op["x"].type, source)
+    return words if words.size >= threads else None
+
+
+def _staged_access(x: Value) -> Access | None:
+    source = _source_map(x)
+    return in_order_of(x.type, source) if source and all(source.columns) else None
 
 
 def operand_layout(product: Op, name: str) -> Layout:

@@ -12,7 +12,7 @@ from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.values import VIEWS, size_of, through_views, to_operand, viewed
 from tilec.codegen.layout.atoms import FMA, MMA_SYNC, WGMMA, Product
 from tilec.codegen.layout.descriptors import describe_operand
-from tilec.codegen.layout.linear import Layout
+from tilec.codegen.layout.linear import LANE_BITS, Layout
 from tilec.codegen.layout.shared import SwizzledLayout
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.machine.corners import corners
@@ -167,7 +167,7 @@ class _Stager(Rewriter):
                 return new
             if not must_share:
                 return machine.from_shared(new)
-        elif not must_share and not self._is_better_shared(op, old):
+        elif not must_share and not self._is_better_shared(op, name, choice):
             return new
         self.wrote_operands, fence = True, self.schedule.reads_by_async_proxy
         root, views = through_views(new)
@@ -183,14 +183,17 @@ class _Stager(Rewriter):
         swizzled = SwizzledLayout.along(depth_axis, new.shape, itemsize)
         return machine.to_shared(_in_registers(new), swizzled=swizzled, fence=fence)
 
-    def _is_better_shared(self, op: Op, operand: Value) -> bool:
+    def _is_better_shared(self, op: Op, name: str, choice: MmaChoice) -> bool:
         """For an operand that could stay in registers."""
-        flow, root = self.info.flow, through_views(operand)[0]
+        flow, root = self.info.flow, through_views(op[name])[0]
         loops = flow.loops_around(op)
         if root in self.info.rematerialised or size_of(root) == 1:
             return False
         if loops and root.producer and loops[0] not in flow.around(root.producer):
             return True  # It would hold its registers through the whole loop.
+        copies = Product(op).operand_layout(choice.atom, name, choice.accumulator).copies
+        if copies >> LANE_BITS and self.info.is_dequantised(op[name]):
+            return True  # Several warps would each convert the same weights.
         return self._source_load(root) is not None
 
     def _source_load(self, value: Value) -> Op | None:

@@ -13,6 +13,7 @@ from tilec.codegen.prepare.operands import cut_operands
 from tilec.codegen.prepare.overlap import overlap_products
 from tilec.codegen.prepare.persistence import loop_over_grid
 from tilec.codegen.prepare.prefetch import prefetch_indices, prefetch_streams, unguard_streams
+from tilec.codegen.prepare.weights import weights_first
 from tilec.codegen.program import Options
 from tilec.codegen.target import CLUSTER_BLOCKS, Target
 from tilec.ir import ops
@@ -23,7 +24,14 @@ from tilec.ir.passes.pieces import has_axes
 
 LARGEST_TILES = (128 * 1024, 32 * 1024, 8 * 1024)  # In bytes. Larger ones go through a workspace.
 # Each gives None if it has nothing to do.
-REORDERINGS = (overlap_products, unguard_streams, prefetch_indices, prefetch_streams, load_early)
+REORDERINGS = (
+    weights_first,
+    overlap_products,
+    unguard_streams,
+    prefetch_indices,
+    prefetch_streams,
+    load_early,
+)
 LEAST_STAGES = 3  # That hide the latency of a load.
 
 

@@ -111,8 +111,14 @@ def _waits_in_a_loop(info: KernelInfo, families: dict[Op, Family]) -> bool:
 
 
 def _choice(info: KernelInfo, op: Op, atom: Atom | None, warps: int) -> MmaChoice:
-    whole_rows = op.result.shape in info.needs_whole_rows
-    return MmaChoice(atom, Product(op).accumulator_layout(atom, WARP * warps, whole_rows))
+    # A warp that shares its part of the weights with no other converts them in registers. But it
+    # then reads all of the other operand, which pays only while that is narrow.
+    *_, m, n = op.result.shape
+    of_a, of_b = (info.is_dequantised(op[name]) for name in "ab")
+    whole_rows = op.result.shape in info.needs_whole_rows or (of_a and not of_b and n <= m)
+    whole_columns = of_b and not of_a and m <= n
+    layout = Product(op).accumulator_layout(atom, WARP * warps, whole_rows, whole_columns)
+    return MmaChoice(atom, layout)
 
 
 def _tma_stores(info: KernelInfo, atoms: Atoms) -> list[frozenset[Op]]:

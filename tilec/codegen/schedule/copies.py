@@ -19,6 +19,7 @@ from tilec.ir.core import Op, Value
 
 # A load that is broadcast into an operand, such as a row of scales, is not staged below this.
 LEAST_STAGED_BYTES = 1024
+MOST_SIDE_BYTES = 4096  # Of any other load that shares a loop's pipeline with the operands.
 LEAST_TMA_STORE = 1024  # Elements.
 
 
@@ -40,9 +41,25 @@ def operand_loads(info: KernelInfo) -> list[Op]:
             is_whole = size_of(value) == size_of(operand)
             if op and is_loaded and (is_whole or bytes_of(value) >= LEAST_STAGED_BYTES):
                 found.add(op)
+    # Scales, and statistics of rows: small, but each iteration would wait for them.
+    for op, access in info.accesses.items():
+        is_small = 1 < access.size and access.size * access.itemsize <= MOST_SIDE_BYTES
+        if op.kind in (ops.load, ops.gather) and is_small and _joins_operands(info, op, found):
+            found.add(op)
     # A tile that decides where or whether another is loaded cannot wait in a pipeline itself.
     deciding = info.flow.sources(x for op in found for x in info.deciders(op))
     return sorted((op for op in found if op.result not in deciding), key=info.position.__getitem__)
+
+
+def _joins_operands(info: KernelInfo, load: Op, operands: set[Op]) -> bool:
+    """Whether a load can travel with the operands in its loop, and make none of them slower."""
+    block = info.flow.block_of[load]
+    if not any(info.flow.block_of[op] is block for op in operands) or not info.can_run_ahead(load):
+        return False
+    tile = stage_tile(info, load, by_tma=info.target.has("tma"))
+    if isinstance(tile, str) or not info.target.has("warp specialisation"):
+        return not isinstance(tile, str)
+    return tile.method == "TMA" and not info.producer_obstacle(load)
 
 
 def stage_tile(info: KernelInfo, op: Op, *, by_tma: bool) -> StageTile | str:

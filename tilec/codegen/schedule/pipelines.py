@@ -20,7 +20,8 @@ def from_a_producer(info: KernelInfo, tiles: Tiles) -> list[Pipeline]:
     """
     groups: dict[Op, Tiles] = {}
     for load, tile in tiles.items():
-        groups.setdefault(_started_with(info, _readers(info, [load])[0]), {})[load] = tile
+        reader = _dequantised_for(info, load) or _readers(info, [load])[0]
+        groups.setdefault(_started_with(info, reader), {})[load] = tile
     found: list[Pipeline] = []
     for group in groups.values():
         own = _pipeline(info, group, "load", streams=False)
@@ -55,6 +56,14 @@ def _readers(info: KernelInfo, loads: list[Op]) -> list[Op]:
     users = (user for load in loads for user in info.real_users(load.result))
     found = (next(x for x in (op, *flow.around(op)) if flow.block_of[x] is block) for op in users)
     return sorted(found, key=info.position.__getitem__)
+
+
+def _dequantised_for(info: KernelInfo, load: Op) -> Op | None:
+    """Packed weights and their scales are small, so they share a stage with the other operand."""
+    beside = (op for op in info.products if info.flow.block_of[op] is info.flow.block_of[load])
+    operands = ((op, op[name]) for op in beside for name in "ab")
+    fed = (op for op, x in operands if load.result in info.feeding(x) and info.is_dequantised(x))
+    return next(fed, None)
 
 
 def _started_with(info: KernelInfo, reader: Op) -> Op:

@@ -55,6 +55,7 @@ class Emitter(Function):
     def __init__(self, threads: int) -> None:
         super().__init__(Scope(self, Barrier(threads)))
         self._chains: dict[Reg, int] = {}  # How many operations in a row lead to each result.
+        self.integers: dict[Reg, Reg] = {}  # For a float, the integer that it is known to equal.
 
     def i32(self, value: int) -> Reg:
         return self.const("i32", value)

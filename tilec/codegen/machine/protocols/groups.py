@@ -97,7 +97,7 @@ class Groups(Stages):
     def commit(self, op: Op) -> None:
         with Builder(self.background.block):
             machine.cp_async_commit.emit()
-        if op.attrs["in_prologue"]:  # Then there is no product to hide behind.
+        if op.attrs["in_prologue"] or not self.schedule.products:  # There is none to hide behind.
             self.background.issue()
         self.advance("fill")
 
