@@ -76,8 +76,28 @@ def _gathered_read(w, dtype, shape, index, bound):
     return f"ct.gather({array}, {group(lines)}{options}{w.access_hints(tiled=False)})"
 
 
+def _unpacked(w, dtype, shape, index):
+    """Weights of two bits, packed along either axis, with a zero point and a scale."""
+    axis, word = w.choose(0, 1), w.choose("uint8", "int8", "int32", "int32", "uint32")
+    parts = min(shape[axis], 8 if "32" in word else w.choose(2, 4))
+    pitch = 8 * numpy_dtype(word).itemsize // max(parts, 2)
+    packed = tuple(n // parts if a == axis else n for a, n in enumerate(shape))
+    apart = (*packed[: axis + 1], 1, *packed[axis + 1 :])
+    words = f"ct.reshape({_tiled_read(w, word, packed, index, LIMIT[word])}, {apart})"
+    spread = tuple(parts if a == axis + 1 else 1 for a in range(3))
+    counts = f"ct.astype(ct.arange({parts}, dtype=ct.int32) * {pitch}, ct.{word})"
+    fields = f"ct.reshape(({words} >> ct.reshape({counts}, {spread})) & 3, {shape})"
+    row = tuple(1 if a == axis else n for a, n in enumerate(shape))
+    zero = w.choose(1, f"ct.astype({_tiled_read(w, 'uint8', row, index, SMALL)} & 3, ct.int32)")
+    text = f"ct.astype(ct.astype({fields}, ct.int32) - {zero}, ct.{dtype})"
+    text += f" * {_tiled_read(w, dtype, row, index, 1)}" * w.chance(0.7)
+    return w.let(text, dtype, shape, SMALL)
+
+
 def operand(w, dtype, shape, index, bound=SMALL):
     """A matrix within `bound`: the tile at `index` of a new array, perhaps computed on."""
+    if dtype in FLOATS and w.rng.random() < 0.1:
+        return w.tamed(_unpacked(w, dtype, shape, index), bound)
     stored = "float32" if dtype == "tfloat32" else dtype
     if w.chance(0.1):
         stored = w.choose("int8", "float16", "float32", "float8_e4m3fn")
