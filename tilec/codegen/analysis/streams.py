@@ -102,6 +102,8 @@ class Streams:
             return []
         deciding = self.slice_for(self.loads).values
         found = [op for op in self.loads if op.result not in deciding and self._suits_a_copy(op)]
+        if all(size_of(op.result) == 1 for op in found):
+            return []  # Scalars alone are not worth a barrier.
         room = self.info.target.chip.shared_bytes(self.info.options.occupancy or 1)
         # Two stages must fit, and leave a third's worth for changes of layout.
         return found if 3 * sum(bytes_of(op.result) for op in found) <= room else []
@@ -109,12 +111,15 @@ class Streams:
     def _suits_a_copy(self, load: Op) -> bool:
         access, info = self.info.accesses[load], self.info
         is_wide = access.ragged_axis is None and (access.itemsize << access.vector) >= 4
-        is_scattered = load.kind is ops.gather and not access.run  # It may well hit the L1 cache.
+        # Scattered elements would take a copy and a read each, in place of one load.
+        is_scattered = load.kind is ops.gather and access.size > 1 and not access.run
         has_padding = padding_of(load) is not None
         is_yielded = any(through_views(x)[0] is load.result for x in self.body.results)
-        fits = size_of(load.result) > 1 and load.result.dtype is not dtypes.bool_
+        fits = load.result.dtype is not dtypes.bool_ and bool(access.shape)
         is_late = is_yielded or info.is_released_before_use(load)
-        return is_wide and has_padding and fits and not (is_scattered or is_late)
+        outers = (x for user in info.real_users(load.result) for x in info.flow.around(user))
+        in_combiner = any(op.kind in (ops.reduce, ops.scan) for op in outers)
+        return is_wide and has_padding and fits and not (is_scattered or is_late or in_combiner)
 
 
 def padding_of(load: Op) -> Any:

@@ -40,6 +40,7 @@ class _Placer:
     def __init__(self, body: Block, threads: int, values: dict[Value, Value]) -> None:
         self.threads, self.values, self.flow = threads, values, Flow(body)
         read = (op.result for op in self.flow.ops if op.kind is machine.from_shared)
+        read = (x for x in read if size_of(x) > 1)
         self.on_demand = rematerialised_tiles(self.flow.ops).union(filter(is_unplaced, read))
         is_divided = any(op.kind is machine.specialise for op in body.ops)
         self.advice = {} if is_divided else advise_layouts(self.flow, threads, self.on_demand)

@@ -56,8 +56,8 @@ class Boxes:
 
 def layout_for(access: Access) -> SwizzledLayout:
     """Shared memory that is contiguous along the same axis as the array."""
-    shape, first = access.shape, access.order[0]
-    axis = next(axis for axis in range(len(shape)) if first in axis_bits(shape, axis))
+    shape, first = access.shape, next(iter(access.order), 0)
+    axis = next((axis for axis in range(len(shape)) if first in axis_bits(shape, axis)), 0)
     return SwizzledLayout.along(axis, shape, access.itemsize)
 
 

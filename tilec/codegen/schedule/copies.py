@@ -43,7 +43,7 @@ def operand_loads(info: KernelInfo) -> list[Op]:
                 found.add(op)
     # Scales, and statistics of rows: small, but each iteration would wait for them.
     for op, access in info.accesses.items():
-        is_small = 1 < access.size and access.size * access.itemsize <= MOST_SIDE_BYTES
+        is_small = access.size > 1 and access.size * access.itemsize <= MOST_SIDE_BYTES
         if op.kind in (ops.load, ops.gather) and is_small and _joins_operands(info, op, found):
             found.add(op)
     # A tile that decides where or whether another is loaded cannot wait in a pipeline itself.

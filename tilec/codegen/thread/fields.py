@@ -52,7 +52,7 @@ def _source(field: Field) -> Field | None:
     room = INTEGER_BITS[inner.word.type] - start - field.width
     if x.op in ("lshr", "ashr"):
         varying, fixed = split_constant(last)
-        is_inside = last.high <= room and fixed >= 0 and (not varying or 0 <= varying.low)
+        is_inside = last.high <= room and fixed >= 0 and (not varying or varying.low >= 0)
         is_inside &= not varying or varying.high + fixed <= room
         return replace(inner, start=start + fixed, skipped=varying) if is_inside else None
     if len(x.args) == 1:
