@@ -13,6 +13,7 @@ OTHER_GLOBAL = "xor.b32 %r0, %t, 32; mad.wide.u32 %d0, %r0, 4, %arg0;"
 COPY = "cp.async.ca.shared.global [%mine], [%at0], 4;"
 BARRIER, PROXY = "bar.sync 0;", "fence.proxy.async;"
 INIT = "@%thread0 mbarrier.init.shared.b64 [smem+8192], 128;"
+INIT_ONE = INIT.replace("128", "1")
 ARRIVE = "mbarrier.arrive.shared.b64 _, [smem+8192];"
 WAIT = "{ .reg .pred p; W: mbarrier.try_wait.parity.shared.b64 p, [smem+8192], 0; @!p bra W; }"
 FILL = "mad.lo.u32 %r0, %t, 16, %s; st.shared.v4.b32 [%r0], {0, 0, 0, 0};"
@@ -103,6 +104,19 @@ HAZARDS = {
     "mbarrier init": (INIT, BARRIER, ARRIVE, "race on an mbarrier|not been initialised"),
     "mbarrier wait": (INIT + BARRIER + STORE + ARRIVE, WAIT, LOAD_OTHER_WARP, "shared"),
     "mbarrier arrive": (INIT + BARRIER, ARRIVE, WAIT, "deadlock.*mbarrier.try_wait"),
+    "an arrival's phase": (INIT + BARRIER + ARRIVE, WAIT, ARRIVE, "counted in the phase before"),
+    "a wait that skips a phase": (
+        INIT_ONE + BARRIER + f"@%thread0 {ARRIVE}",
+        BARRIER,
+        f"@%thread0 {ARRIVE}" + WAIT.replace(", 0;", ", 1;"),
+        "pass a phase too early|race on an mbarrier.*hangs",
+    ),
+    "a wait that may miss its phase": (
+        INIT_ONE + BARRIER + f"@%thread0 {ARRIVE}" + WAIT,
+        BARRIER,
+        f"@%thread0 {ARRIVE}",
+        "that wait hangs|pass a phase too early",
+    ),
     "proxy fence": (FILL + BARRIER, PROXY, PRODUCT, "needs fence.proxy.async"),
     "first wgmma fence": (READY, FENCE, WGMMA, "wgmma.fence"),
     "later wgmma fence": (
@@ -124,7 +138,7 @@ HAZARDS = {
         "bar.warp.sync",
     ),
     "one lane arrives for its warp": (
-        INIT.replace("128", "1") + BARRIER + "@!%warp0 bra READ;" + STORE,
+        INIT_ONE + BARRIER + "@!%warp0 bra READ;" + STORE,
         "bar.warp.sync -1;",
         f"@%thread0 {ARRIVE} ret; READ: {WAIT} ld.shared.u32 %r0, [smem+4];",
         "race in shared",
@@ -249,6 +263,18 @@ def test_register_pool():
     run(body, threads=384, directives=".maxnreg 168")
     with pytest.raises(SimError, match="overdrawn"):
         run(body, threads=384, directives=".maxnreg 160")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("a wait that skips a phase", "too early"), ("a wait that may miss its phase", "hangs")],
+)
+def test_a_phase_that_is_right_only_by_luck_is_reported(name, message):
+    """With the warps in step, these kernels run to their end."""
+    before, _, after, _ = HAZARDS[name]
+    run(before + after, check=False)
+    with pytest.raises(SimError, match=message):
+        run(before + after)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -6,16 +6,16 @@ import random
 import pytest
 
 from tests.mutation import OutOfTime, cpu_limit, memory_limit, mutated_text
-from tests.sim import test_checks
-from tests.sim.kernels import kernel, words
+from tests.sim import test_checks, test_clusters, test_launch_control, test_tensor_memory
+from tests.sim.kernels import kernel, run, words
 from tests.sim.reference import stored_cases
 from tilec.sim import SimError, run_ptx
 
 
-def outcome(run):
+def outcome(action):
     try:
         with cpu_limit(2):
-            run()
+            action()
     except SimError:
         return "refused"
     except OutOfTime:  # Damage can make a loop count to 2^32.
@@ -43,6 +43,26 @@ def damaged_hazard(seed):
     rng = random.Random(seed)
     before, synchronisation, after, _ = rng.choice(list(test_checks.HAZARDS.values()))
     test_checks.run_hazard(mutated_text(rng, before + synchronisation + after), 0)
+
+
+def damaged_blackwell(seed):
+    rng = random.Random(seed)
+    before, needed, _, after, _ = rng.choice(list(test_clusters.HAZARDS.values()))
+    pair = test_tensor_memory.PAIR.replace("cta_group::1", "cta_group::2")
+    launch, body = rng.choice(
+        [
+            (test_clusters.run_cluster, before + needed + after),
+            (test_tensor_memory.launch, test_tensor_memory.CORRECT),
+            (lambda x: test_tensor_memory.launch(x, blocks=2, cluster=(2,)), pair),
+            (lambda x: run(x, words(), words(), threads=1, blocks=4), test_launch_control.WORKER),
+        ]
+    )
+    launch(mutated_text(rng, body.replace(";", ";\n")))
+
+
+@pytest.mark.parametrize("seeds", campaign(60, 1500))
+def test_damaged_clusters_and_tensor_memory(seeds):
+    check([outcome(lambda seed=seed: damaged_blackwell(seed)) for seed in seeds])
 
 
 @pytest.mark.parametrize("seeds", campaign(40, 800))

@@ -5,7 +5,10 @@ cluster is named by its *shift*: its rank less one's own, modulo the cluster's s
 use one shift reach different blocks from different blocks, so they can be served together.
 """
 
+import functools
 from typing import NamedTuple
+
+import numpy as np
 
 from tilec.sim.lanes import Array
 
@@ -25,17 +28,23 @@ class Blocks(NamedTuple):
     def cluster_warps(self) -> int:
         return self.warps * self.per_cluster
 
-    def rank(self, warp: Array) -> Array:
-        return warp // self.warps % self.per_cluster
-
     def of(self, warp: Array, shift: int | Array = 0) -> Array:
         """Each warp's own block, or the one at a shift from it."""
-        block = warp // self.warps
-        if self.per_cluster == 1:
-            return block
-        return block - block % self.per_cluster + (block + shift) % self.per_cluster
+        return _tables(self)[0].take(warp + shift * self.total * self.warps)
+
+    def rank(self, warp: Array, shift: int = 0) -> Array:
+        """The rank of that block."""
+        return _tables(self)[1][shift].take(warp)
 
     def name(self, warp: int) -> str:
         """A warp, for a message."""
         where = f" of rank {self.rank(warp)}" if self.per_cluster > 1 else ""
         return f"warp {warp % self.warps}{where}"
+
+
+@functools.lru_cache(maxsize=64)
+def _tables(blocks: Blocks) -> tuple[Array, Array]:
+    """The block and its rank, by shift and warp. To look them up is faster than to divide."""
+    own, shift = np.arange(blocks.total).repeat(blocks.warps), np.arange(blocks.per_cluster)
+    rank = (own + shift[:, None]) % blocks.per_cluster
+    return own - own % blocks.per_cluster + rank, rank

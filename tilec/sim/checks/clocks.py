@@ -27,6 +27,7 @@ THREADS, CP_ASYNC, WGMMA = "threads", "cp.async", "wgmma"
 TCGEN05 = "tcgen05"  # its products and copies
 BULK_READ, BULK_WRITE = "TMA store's read", "TMA store's write"
 MAX_GROUPS = 64  # the most that a `wait_group` may leave pending
+USES = "uses of mbarriers"  # columns that even a relaxed arrival passes on; see `phases`
 AT_FENCE = "at fence"  # the table of what each warp had to release at its last fence
 _FLAG_BUCKETS = 17
 
@@ -96,7 +97,18 @@ class Clocks:
         """Who acts for each warp. `shift` says which block's mbarrier is meant."""
         if isinstance(kind, str):
             return self.column(kind) + warps % self.team
-        return self.column(kind) + self.blocks.of(warps, shift) % self.blocks.per_cluster
+        return self.column(kind) + self.blocks.rank(warps, shift)
+
+    def part(self, clocks: Array, kind: Hashable) -> Array:
+        """A view of the `ORDERED` columns of a kind that has one for each warp."""
+        return clocks[:, ORDERED, self.columns[kind] :][:, : self.team]
+
+    def advance(self, kind: str, site: Site, warps: Array) -> Array:
+        """Move each warp's own column of a kind to a new time, and return those agents."""
+        self.mark(site)
+        agents = self.agents(kind, warps)
+        self.known[warps, ORDERED, agents] = self.now
+        return agents
 
     def describe(self, agent: int) -> tuple[Hashable, str]:
         """An agent's kind, and its name in a message."""
@@ -141,7 +153,10 @@ class Clocks:
         If only the lanes `by` signal, the latest access of those above them is left out.
         """
         if not how.release:
-            return self.table(AT_FENCE, self.warp_count)[warps]
+            clocks = self.table(AT_FENCE, self.warp_count)[warps]
+            if USES in self.columns:
+                self.part(clocks, USES)[:] = self.part(self.known, USES)[warps]
+            return clocks
         released = self.release(warps, also)
         if by and not by.whole_warps:
             own = warps % self.team

@@ -29,21 +29,17 @@ class ClusterClocks(Clocks):
         self.known[warps, ORDERED, self.agents(INITIALISED, warps)] = 1
         self._neighbours = blocks.rank(warps)[:, None] == blocks.rank(warps[: self.team])
 
-    def _part(self, clocks: Array, kind: str) -> Array:
-        """A view of one kind's columns."""
-        return clocks[:, ORDERED, self.columns[kind] :][:, : self.team]
-
     def signal(
         self, warps: Array, how: Signal, also: str | None = None, by: Lanes | None = None
     ) -> Array:
         clocks = super().signal(warps, how, also, by)
-        offered, visible = self._part(clocks, OFFERED), self._part(clocks, VISIBLE)
+        offered, visible = self.part(clocks, OFFERED), self.part(clocks, VISIBLE)
         if not how.release:
-            self._part(clocks, INITIALISED)[:] = self._part(self.known, INITIALISED)[warps]
+            self.part(clocks, INITIALISED)[:] = self.part(self.known, INITIALISED)[warps]
         elif how.wide:
-            offered[:] = np.where(self._neighbours[warps], self._part(clocks, THREADS), visible)
+            offered[:] = np.where(self._neighbours[warps], self.part(clocks, THREADS), visible)
         else:
-            offered[:] = self._part(self.table(AT_FENCE, self.warp_count), OFFERED)[warps]
+            offered[:] = self.part(self.table(AT_FENCE, self.warp_count), OFFERED)[warps]
         if how.shift != 0:
             visible[:] = 0
         if how.shift:  # whoever sees an arrival knows that it is over
@@ -52,7 +48,7 @@ class ClusterClocks(Clocks):
         return clocks
 
     def acquire_wide(self, warps: Array) -> None:
-        visible, offered = self._part(self.known, VISIBLE), self._part(self.known, OFFERED)
+        visible, offered = self.part(self.known, VISIBLE), self.part(self.known, OFFERED)
         visible[warps] = np.maximum(visible[warps], offered[warps])
         self._snapshot = None
 
@@ -60,7 +56,7 @@ class ClusterClocks(Clocks):
         """The stamp up to which a warp sees an agent's writes, if they are ordered before it."""
         owner = self.owners[agent]
         foreign = (owner >= 0) & ~self._neighbours[warp, owner]
-        return np.where(foreign, self._part(self.known, VISIBLE)[warp, owner], self.now)
+        return np.where(foreign, self.part(self.known, VISIBLE)[warp, owner], self.now)
 
     def snapshot(self) -> Array:
         if self._snapshot is None:
@@ -72,12 +68,12 @@ class ClusterClocks(Clocks):
         self.known[warps, ORDERED, self.agents(INITIALISED, warps)] = self.now
 
     def knows_of_init(self, warps: Array, initialiser: Array, stamp: Array) -> Array:
-        fenced = stamp <= self._part(self.known, INITIALISED)[warps, initialiser]
+        fenced = stamp <= self.part(self.known, INITIALISED)[warps, initialiser]
         ordered = super().knows_of_init(warps, initialiser, stamp)
         return fenced | (ordered & (stamp <= self.seen(warps, initialiser)))
 
     def check_started(self, site: Site, warps: Array, ranks: Array) -> None:
-        heard = self._part(self.known, INITIALISED)[warps]
+        heard = self.part(self.known, INITIALISED)[warps]
         heard = heard.reshape(len(warps), -1, self.blocks.warps)[np.arange(len(warps)), ranks]
         if (unheard := ~heard.any(1)).any():
             raise SimError(
@@ -89,7 +85,4 @@ class ClusterClocks(Clocks):
         """The warps reach into the block at a shift from theirs."""
         targets = self.blocks.of(warps, shift)
         self.check_started(site, warps, targets % self.blocks.per_cluster)
-        self.mark(site)
-        agents = self.agents(TOUCHED, warps)
-        self.known[warps, ORDERED, agents] = self.now
-        self.owe(targets, agents)
+        self.owe(targets, self.advance(TOUCHED, site, warps))

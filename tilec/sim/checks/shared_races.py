@@ -63,8 +63,8 @@ class SharedRaces:
         for (kind, shift), stamps in self.reads.items():
             read = stamps.reshape(blocks.warps, -1, cells).take(piece, axis=1)
             # A row for each warp of the cluster, and each block that the readers may be in.
-            known = clocks.known[:, ORDERED, clocks.columns[kind] :][:, : clocks.team]
-            rank, rows = np.zeros_like(piece), access.warp
+            known = clocks.part(clocks.known, kind)
+            rank, rows = np.broadcast_to(0, piece.shape), access.warp
             if blocks.per_cluster > 1:
                 rank = (access.offset // self.block_bytes - shift) % blocks.per_cluster
                 rows = rows * blocks.per_cluster + rank
@@ -75,8 +75,6 @@ class SharedRaces:
                 self._judge(access, "writes", row, read[unordered], readers, "read")
         _fill(self.written, piece, cells, clocks.tick(access.site) + access.lane)
         _fill(self.writer, piece, cells, agents.astype(np.int16))
-        if not isinstance(access.kind, str):
-            clocks.owe(access.offset // self.block_bytes, agents)
 
     def _by_shift(self, access: Access) -> list[tuple[int, Array | slice]]:
         """Group the pieces by the block that they are in, and note those in other blocks."""

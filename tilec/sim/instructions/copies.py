@@ -90,6 +90,6 @@ def _arrive_when_copied(ins: Instruction) -> Step:
         for state, lanes, _ in mbarriers(batch, where, remote=False):
             state.track_cp_async(lanes)
             if counted:
-                state.arrive(lanes, None, Signal(release=False))
+                state.arrive(batch.site, lanes, None, Signal(release=False))
 
     return step

@@ -69,7 +69,7 @@ def deliver(batch: Batch, use: Use, place: Array, data: Array, async_proxy: bool
     offset = batch.shared.offsets(lanes.warp, place, size, shift)
     access = Access(batch.site, lanes.warp, lanes.lane, offset, size, state, async_proxy, shift)
     batch.shared.write(access, data)
-    state.complete_copy(lanes, size, shift)
+    state.complete_copy(lanes, size, shift, shift)
 
 
 def receivers(batch: Batch, lanes: Lanes, masks: Array) -> Iterator[tuple[int, Array]]:
@@ -126,7 +126,9 @@ def _arrive(ins: Instruction, wide: bool) -> Step:
             counts = lanes.pick(batch.registers[amount[0]]) if amount else None
             if expects and counts is not None:
                 state.expect(lanes, counts, shift)
-            state.arrive(lanes, None if expects else counts, Signal(release, wide, shift))
+            state.arrive(
+                batch.site, lanes, None if expects else counts, Signal(release, wide, shift)
+            )
 
     if name != "_":
         ins.reads.append(token)
@@ -144,11 +146,13 @@ def _wait(ins: Instruction, wide: bool, blocking: bool) -> Step:
     ins.transfers = True
 
     def step(batch: Batch) -> None:
-        following = batch.following
+        following, site = batch.following, batch.site
 
-        def finish(success: bool, lanes: Lanes) -> None:
+        def finish(state: Mbarrier, success: bool, lanes: Lanes) -> None:
             batch.assign(target, np.array([success]), lanes)
             batch.threads.polled |= not success
+            if success and state.phases:
+                state.phases.finish_wait(site, lanes.warps)
             if success and wide and batch.clocks:
                 batch.clocks.acquire_wide(lanes.warps)
             batch.threads.resume(following, lanes)
@@ -156,12 +160,15 @@ def _wait(ins: Instruction, wide: bool, blocking: bool) -> Step:
         for state, lanes, _ in mbarriers(batch, where, remote=False):
             over = batch.per_thread(state.phase & 1) != (batch.registers[awaited] & 1)
             if passed := lanes.where(over):
-                if batch.clocks:
+                if batch.clocks and state.phases:
+                    state.phases.start_wait(site, passed.warps, blocked=False)
                     batch.clocks.acquire_from(state.completed, passed.warps)
-                finish(True, passed)
+                finish(state, True, passed)
             if passed is not lanes:
                 rest = lanes.where(over, False)
-                wake, give_up = partial(finish, True), partial(finish, False)
+                if state.phases:
+                    state.phases.start_wait(site, rest.warps, blocked=True)
+                wake, give_up = partial(finish, state, True), partial(finish, state, False)
                 if blocking:
                     state.waiters.append(Waiter(batch.site, rest, wake, give_up))
                 else:

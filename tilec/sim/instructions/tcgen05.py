@@ -253,7 +253,7 @@ def commit(ins: Instruction) -> Step:
             for state, users, shift in part:
                 if races and (covering := users.select(races.issued_by(users))):
                     _cover(races, state, covering, shift)
-                state.arrive(users, None, Signal(shift=shift))
+                state.arrive(batch.site, users, None, Signal(shift=shift))
 
     return step
 

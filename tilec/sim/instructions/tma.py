@@ -113,7 +113,7 @@ def _load(
                 batch.shared.write(access, data[mine].reshape(-1, UNIT))
                 boxes.record(mine & unrecorded, use.state, use.shift)
                 unrecorded &= ~mine
-                use.state.complete_copy(use.lanes, boxes.units * boxes.piece, use.shift)
+                use.state.complete_copy(use.lanes, boxes.units * boxes.piece, use.shift, shift)
 
 
 def _store(batch: Batch, operands: _Operands, reduction: str | None) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from tilec.sim.blocks import Blocks
 from tilec.sim.checks.clocks import CP_ASYNC, Clocks, Signal
+from tilec.sim.checks.phases import Phases
 from tilec.sim.errors import SimError, Site
 from tilec.sim.lanes import WARP, Array, Lanes
 
@@ -143,6 +144,7 @@ class Mbarrier(Waitable):
         self.count, self.pending, self.bytes, self.phase = np.zeros((4, blocks.total), np.int64)
         self._init_stamp, self._init_warp = np.zeros((2, blocks.total), np.int64)
         self.completed = (self, "completed")  # names the clocks of the phases that have ended
+        self.phases = Phases(clocks, self) if clocks else None
 
     def initialise(self, site: Site, lanes: Lanes, count: Array) -> None:
         if count.min() < 1 or count.max() > MBARRIER_LIMIT:
@@ -154,6 +156,8 @@ class Mbarrier(Waitable):
             self._init_stamp[block], self._init_warp[block] = self.clocks.tick(site), warp
             for name in (self, self.completed):
                 self.clocks.table(name, self.blocks.total)[block] = 0
+        if self.phases:
+            self.phases.forget(block)
 
     def check_initialised(self, site: Site, lanes: Lanes, shift: int) -> None:
         block = self.blocks.of(lanes.warps, shift)
@@ -175,7 +179,9 @@ class Mbarrier(Waitable):
         if np.abs(self.bytes).max() > MBARRIER_LIMIT:
             raise SimError("an mbarrier's pending bytes must stay within 2^20 - 1")
 
-    def arrive(self, lanes: Lanes, counts: Array | None, how: Signal) -> None:
+    def arrive(self, site: Site, lanes: Lanes, counts: Array | None, how: Signal) -> None:
+        if self.phases:
+            self.phases.arrive(site, lanes.warps, how.shift or 0)
         self.pending -= self.per_block(lanes.warp, counts, how.shift or 0)
         if self.pending.min() < 0:
             raise SimError("more arrivals at the mbarrier in one phase than its count")
@@ -188,11 +194,12 @@ class Mbarrier(Waitable):
         if self.clocks:
             self.clocks.release_to(self, lanes.warps, also=CP_ASYNC)
 
-    def complete_copy(self, lanes: Lanes, size: int, shift: int) -> None:
-        """Each lane's copy has delivered `size` bytes."""
+    def complete_copy(self, lanes: Lanes, size: int, shift: int, receiver: int) -> None:
+        """Each lane's copy has delivered `size` bytes, to the block at the shift `receiver`."""
         self.expect(lanes, np.full(lanes.count, -size), shift)
         if clocks := self.clocks:
             agents = clocks.agents(self, lanes.warps, shift)
+            clocks.owe(self.blocks.of(lanes.warps, receiver), agents)
             clocks.release_to(self, lanes.warps, Signal(shift=shift))
             blocks = self.blocks.of(lanes.warps, shift)
             clocks.table(self, self.blocks.total)[blocks, :, agents] = clocks.now
@@ -206,6 +213,8 @@ class Mbarrier(Waitable):
             if self.clocks:
                 clocks = self.clocks.table(self, self.blocks.total)
                 self.clocks.table(self.completed, self.blocks.total)[done] = clocks[done]
+            if self.phases:
+                self.phases.end(done)
             self.wake(done, acquire=self.completed)
 
 

@@ -84,7 +84,7 @@ class TensorMemory:
 
     def free(self, site: Site, warp: int, start: int, size: int) -> None:
         """The first block of a pair to free columns takes them from both."""
-        block = self.blocks.of(warp)
+        block = warp // self.blocks.warps
         held, asked = ([x[:2] for x in lists[block]] for lists in (self._held, self._requests))
         if (start, size) not in held or (start, size) not in asked:
             raise SimError(f"the block has not allocated {size} columns at address {start:#x}")
