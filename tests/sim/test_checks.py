@@ -104,7 +104,7 @@ HAZARDS = {
     "mbarrier init": (INIT, BARRIER, ARRIVE, "race on an mbarrier|not been initialised"),
     "mbarrier wait": (INIT + BARRIER + STORE + ARRIVE, WAIT, LOAD_OTHER_WARP, "shared"),
     "mbarrier arrive": (INIT + BARRIER, ARRIVE, WAIT, "deadlock.*mbarrier.try_wait"),
-    "an arrival's phase": (INIT + BARRIER + ARRIVE, WAIT, ARRIVE, "counted in the phase before"),
+    "an arrival's phase": (INIT + BARRIER + ARRIVE, WAIT, ARRIVE, "phase before|more arrivals"),
     "a wait that skips a phase": (
         INIT_ONE + BARRIER + f"@%thread0 {ARRIVE}",
         BARRIER,
@@ -222,6 +222,7 @@ def test_checks_can_be_turned_off():
     [
         ("ld.global.u32 %r0, [%at0+4];", "out of bounds.*byte 256 from the start of argument 0"),
         ("st.global.u32 [%at0+-4], 0;", "store out of bounds"),
+        ("ld.u32 %r0, [%p0];", "too narrow"),
         ("ld.u32 %r0, [0];", "out of bounds at 0x0"),
         ("ld.global.v2.u32 {%r0, %r1}, [%at0];", "misaligned global"),
         ("st.shared.u32 [%mine+2], 0;", "misaligned shared"),
@@ -267,14 +268,18 @@ def test_register_pool():
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("a wait that skips a phase", "too early"), ("a wait that may miss its phase", "hangs")],
+    [
+        ("an arrival's phase", "phase before"),
+        ("a wait that skips a phase", "too early"),
+        ("a wait that may miss its phase", "hangs"),
+    ],
 )
 def test_a_phase_that_is_right_only_by_luck_is_reported(name, message):
     """With the warps in step, these kernels run to their end."""
     before, _, after, _ = HAZARDS[name]
-    run(before + after, check=False)
+    run(before + after, threads=128, check=False)
     with pytest.raises(SimError, match=message):
-        run(before + after)
+        run(before + after, threads=128)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -152,9 +152,9 @@ class Instruction(Modifiers):
         found = None if base[:1] in "0123456789-" else self.scope.find(base)
         if isinstance(found, Symbol) and space in ("generic", "param"):
             space = found.space
-        slot = self.source(base, f"b{found.bits}" if isinstance(found, Register) else "b64")
         if isinstance(found, Register) and found.bits not in (32, 64):
             raise SimError(f"`{base}` is too narrow or too wide for an address")
+        slot = self.source(base, f"b{found.bits}" if isinstance(found, Register) else "b64")
         return Address(space, slot, offset)
 
     def base_and_offset(self, text: str) -> tuple[str, int]:
