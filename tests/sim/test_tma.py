@@ -7,7 +7,7 @@ import pytest
 
 from tests.sim.kernels import aligned, map_in_memory, run
 from tests.stand_in import StandIn, Unavailable, library
-from tests.stand_in.tensor_maps import read_map
+from tests.stand_in.tensor_maps import PADDED_FP4, read_map
 from tilec.runtime.cuda import driver
 from tilec.sim import SimError, TensorMap
 
@@ -92,17 +92,34 @@ def encode_im2col(box, windows):
     return encode(*head, *sizes, *corners, *box[::-1], steps, 0, 0, 0, 0), out.tobytes()
 
 
-def test_the_stand_in_driver_encodes_and_refuses_the_same_im2col_maps():
+@pytest.fixture
+def gpu():
     try:
         library()
     except Unavailable as reason:
         pytest.skip(str(reason))
-    with StandIn("90"), driver.context_for([], 0).current():
-        status, raw = encode_im2col((32, 4), WINDOWS)
-        assert status == 0
-        assert bytes(read_map(raw)) == bytes(TensorMap(IMAGES, (32, 4), im2col=WINDOWS))
-        for box, change in BAD_IM2COL.values():
-            assert encode_im2col(box, WINDOWS | change)[0] == 1  # an invalid value
+    with StandIn("100"), driver.context_for([], 0).current():
+        yield
+
+
+def test_the_stand_in_driver_encodes_and_refuses_the_same_im2col_maps(gpu):
+    status, raw = encode_im2col((32, 4), WINDOWS)
+    assert status == 0
+    assert bytes(read_map(raw)) == bytes(TensorMap(IMAGES, (32, 4), im2col=WINDOWS))
+    for box, change in BAD_IM2COL.values():
+        assert encode_im2col(box, WINDOWS | change)[0] == 1  # an invalid value
+
+
+def test_the_stand_in_driver_counts_padded_fp4_in_elements(gpu):
+    packed, out = aligned(np.zeros((4, 128), np.uint8)), aligned(np.zeros(128, np.uint8), 64)
+    number, pointer, wide = ctypes.c_int, ctypes.c_void_p, ctypes.c_uint64 * 2
+    types = pointer, number, number, *[pointer] * 5, *[number] * 4
+    encode = driver.entry_point("cuTensorMapEncodeTiled", 12000, *types)
+    head = out.ctypes.data, PADDED_FP4, 2, packed.ctypes.data, wide(256, 4), wide(128)
+    for width, status in ((64, 1), (128, 0)):
+        assert encode(*head, (number * 2)(width, 4), (number * 2)(1, 1), 0, 3, 0, 0) == status
+    want = TensorMap(packed, (4, 128), 128, padded_fp4=True)
+    assert bytes(read_map(out.tobytes())) == bytes(want)
 
 
 @pytest.mark.parametrize(
