@@ -11,11 +11,8 @@ import argparse
 import itertools
 import math
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,10 +20,10 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import sass
-from benchmarks import triton_convolution as kernels
-from benchmarks.rows import Built, Row, build_tilec, build_triton, figure
-from benchmarks.triton_calls import Call, Descriptor
+from benchmarks.builds import Build, build_tilec, build_triton
+from benchmarks.rows import Row, counts, instruction_count
+from benchmarks.twins import convolution as kernels
+from benchmarks.twins.calls import Call, Descriptor
 from tilec.ops.convolution import directions
 from tilec.ops.convolution.settings import Settings
 from tilec.ops.execute import call_for
@@ -87,34 +84,32 @@ def triton_forms(
         )
 
 
-def measured(label: str, direction: str, sm: int, build: Callable[[Path], Built]) -> Row:
-    with tempfile.TemporaryDirectory() as folder:
-        built = build(cubin := Path(folder, "kernel.cubin"))
-        names = {"arch": f"sm_{sm}", "workload": direction, "compiler": label}
-        return names | asdict(sass.analyse(cubin, *built))
+def measured(label: str, direction: str, sm: int, built: Build) -> Row:
+    return {"arch": f"sm_{sm}", "workload": direction, "compiler": label} | counts(built)
 
 
 def compare(direction: str, sm: int, side: int, channels: int) -> tuple[Row, Row]:
     """tilec's row, and Triton's best."""
     launch, tile = planned(direction, sm, side, channels)
     work = SimpleNamespace(kernel=launch.kernel, args=launch.args)
-    ours = measured("tilec", direction, sm, partial(build_tilec, work, sm))
+    ours = measured("tilec", direction, sm, build_tilec(work, sm))
 
     image = np.empty((BATCH, side, side, channels), np.float16)
     out = np.empty(16, np.float32 if direction == "backward_weight" else np.float16)
     forms = triton_forms(direction, sm, image, np.empty((16, 16), np.float16), out, tile)
     rows = []
     for (label, call), warps, stages in itertools.product(forms, (4, 8), (3, 4)):
-        build = partial(build_triton, call, {"num_warps": warps, "num_stages": stages}, sm)
-        rows.append(measured(f"{label}-w{warps}-s{stages}", direction, sm, build))
-    return ours, min((row for row in rows if row["blocks_per_sm"]), key=figure)
+        built = build_triton(call, sm, {"num_warps": warps, "num_stages": stages})
+        rows.append(measured(f"{label}-w{warps}-s{stages}", direction, sm, built))
+    return ours, min((row for row in rows if row["blocks_per_sm"]), key=instruction_count)
 
 
 def misses(ours: Row, theirs: Row) -> list[str]:
     bars = {
         "uses no pipeline": {"LDGSTS", "UTMALDG"} & set(ours["features"]),
         "spills in its hot loop": not ours["loop"]["spill_accesses"],
-        "spends more other instructions than Triton": figure(ours) <= figure(theirs),
+        "spends more other instructions than Triton": instruction_count(ours)
+        <= instruction_count(theirs),
     }
     return [f"{ours['workload']} on {ours['arch']} {miss}" for miss, met in bars.items() if not met]
 
@@ -131,8 +126,12 @@ def main() -> int:
     missed = [miss for pair in pairs for miss in misses(*pair)]
     table = Table("arch", "direction", "compiler", "other/MFLOP", "loop spills", "uses", box=None)
     for row in itertools.chain(*pairs):
-        counts = f"{figure(row):.0f}", str(row["loop"]["spill_accesses"]), " ".join(row["features"])
-        table.add_row(row["arch"], row["workload"], row["compiler"], *counts)
+        shown = (
+            f"{instruction_count(row):.0f}",
+            str(row["loop"]["spill_accesses"]),
+            " ".join(row["features"]),
+        )
+        table.add_row(row["arch"], row["workload"], row["compiler"], *shown)
     Console(width=200).print(table, *missed, sep="\n")
     return bool(missed)
 

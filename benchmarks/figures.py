@@ -1,9 +1,11 @@
 """Measure every figure that tilec is held to, and print it beside its bar.
 
     python -m benchmarks.figures [--write]
+    python -m benchmarks.figures --quick [--only NAME ...] [--arch sm_90]
 
-A ratio is tilec's figure over the best of the peers' rows, from the same run. The exit status is 1
-if a bar is missed. It needs the `peers` extra and a C compiler, but no GPU.
+Times on a GPU are the model's estimates. The exit status is 1 if a bar is missed. It needs the
+`peers` extra and a C compiler, but no GPU. With --quick, only tilec compiles, and its times are set
+against those that `benchmarks.sweep` stored.
 """
 
 import argparse
@@ -11,94 +13,118 @@ import json
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import groupby
 from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks import compare, page
-from benchmarks.rows import Row, family, figure
-from benchmarks.workloads import CASES, FURTHER
+from benchmarks.bars import Bar, bars_table
+from benchmarks.builds import build_afresh
+from benchmarks.rows import Row, estimate_tilec, instruction_count, is_comparable, stored_peers
+from benchmarks.workloads import CASES, real
 
 LAUNCH = "from benchmarks.launch_cost import *; import json; print(json.dumps(measure()))"
 
 
 @dataclass(frozen=True)
 class Ratio:
-    """One measure of one workload on one target."""
+    """tilec's row for one workload on one target, and the peer's that is best by one measure."""
 
-    case: str
-    ours: float
-    best: float
-    peer: str
-
-    @property
-    def value(self) -> float:
-        return self.ours / self.best
-
-
-@dataclass(frozen=True)
-class Bar:
-    measure: str
-    figure: float
-    bar: float
-    at_least: bool = False
+    ours: Row
+    theirs: Row
+    value: float
 
     @property
-    def met(self) -> bool:
-        return self.figure >= self.bar if self.at_least else self.figure <= self.bar
+    def case(self) -> str:
+        return case_of(self.ours)
 
 
-def ratios(
-    rows: list[Row], measure: Callable[[Row], float | None], best: Callable = min
-) -> list[Ratio]:
+def case_of(row: Row) -> str:
+    return f"{row['workload']} {row['arch']}"
+
+
+def ratios(rows: list[Row], measure: Callable[[Row], float | None]) -> list[Ratio]:
     """A ratio for each case in which tilec and a peer have this measure."""
     found = []
-    for case, group in groupby(rows, lambda row: f"{row['workload']} {row['arch']}"):
-        figures = {row["compiler"]: x for row in group if (x := measure(row))}
-        if (ours := figures.pop("tilec", None)) and figures:
-            peer = best(figures, key=figures.get)
-            found.append(Ratio(case, ours, figures[peer], peer))
+    for _, group in groupby(rows, case_of):
+        measured = {row["compiler"]: row for row in group if measure(row)}
+        if (ours := measured.pop("tilec", None)) and measured:
+            theirs = min(measured.values(), key=measure)
+            found.append(Ratio(ours, theirs, measure(ours) / measure(theirs)))
     return found
 
 
+def time(row: Row) -> float | None:
+    return row["microseconds"] if is_comparable(row) else None
+
+
 def instructions(row: Row) -> float | None:
-    # Triton's exp and division are approximate, so its exact softmax does less work.
-    unlike = row["workload"] == "softmax" and family(row["compiler"]) == "triton"
-    return None if unlike else figure(row)
+    return instruction_count(row) if is_comparable(row) else None
 
 
-def tma_producer(row: Row) -> int:
-    return 0 if row["producer_gathers"] else row["producer_loop"]
+def compile_time(row: Row) -> float:
+    return row["compile_s"]
 
 
-def counted_bars(rows: list[Row]) -> list[Bar]:
-    ten = [row for row in rows if row["workload"] not in FURTHER]
-    ours = [row for row in rows if row["compiler"] == "tilec"]
-
-    def values(
-        among: list[Row], measure: Callable = instructions, best: Callable = min
-    ) -> list[float]:
-        return [ratio.value for ratio in ratios(among, measure, best)]
-
-    tensor = values([row for row in ten if row["loop"]])
-    streaming = values([row for row in ten if not row["loop"]])
-    further = values([row for row in rows if row["workload"] in FURTHER])
-    spills = sum(row["loop"]["spill_accesses"] for row in ours if row["loop"])
-    stack = sum(row["stack_bytes"] for row in ours if row["arch"] == "sm_90")
-    compiles = values(ten, lambda row: row["compile_s"])
-    in_flight = values(rows, lambda row: row["bytes_in_flight"], max)
+def mean_and_worst(measure: str, found: list[Ratio], mean: float, worst: float) -> list[Bar]:
+    values = [ratio.value for ratio in found]
     return [
-        Bar("Other instructions per MFLOP in the hot loop: mean", geometric_mean(tensor), 0.8),
-        Bar("Other instructions per MFLOP in the hot loop: worst row", max(tensor), 1),
-        Bar("Instructions per KB moved: worst row", max(streaming), 1),
-        Bar("Either count on the five further workloads: worst row", max(further), 1),
-        Bar("Spill accesses in hot loops", spills, 0),
-        Bar("Bytes of stack on sm_90", stack, 0),
-        Bar("CPU time from source to cubin: mean", geometric_mean(compiles), 0.7),
-        Bar("Length of a TMA producer's loop: worst row", max(values(rows, tma_producer)), 1),
-        Bar("Bytes in flight per SM: worst row", min(in_flight), 1, at_least=True),
+        Bar(f"{measure}: mean", geometric_mean(values), mean),
+        Bar(f"{measure}: worst row", max(values), worst),
     ]
+
+
+def model_bars() -> list[Bar]:
+    from benchmarks.calibration import results
+
+    error, in_order = results.figures()
+    return [
+        Bar("The model on published timings that it was not fitted to: mean error", error, 0.15),
+        Bar("Of their pairs that differ by 10%, the share in order", in_order, 0.9, at_least=True),
+    ]
+
+
+def time_bars(rows: list[Row]) -> list[Bar]:
+    return mean_and_worst("Time over the best peer's", ratios(rows, time), 0.95, 1.05)
+
+
+def compile_bars(rows: list[Row]) -> list[Bar]:
+    return mean_and_worst("Compile time over the best peer's", ratios(rows, compile_time), 0.7, 1)
+
+
+def peak_bars(rows: list[Row]) -> list[Bar]:
+    """Two workloads whose best published timings on an H100 are known."""
+    ours = {case_of(row): row["microseconds"] for row in rows if row["compiler"] == "tilec"}
+    return [
+        Bar(title, real(name, 90).flops / ours[f"{name} sm_90"] / 1e6, bar, at_least=True)
+        for title, name, bar in (
+            ("TFLOP/s of the 4096³ matmul workload on an H100", "matmul_128x256", 750),
+            ("TFLOP/s of the 16K attention workload on an H100", "attention_128x128", 620),
+        )
+    ]
+
+
+def full_rows() -> list[Row]:
+    """A cached compile was timed under another load, so each case's quickest is timed again."""
+    rows = []
+    for name, sm in CASES:
+        *peers, ours = compare.collect([(name, sm)])
+        if failed := [row for row in (*peers, ours) if "error" in row]:
+            sys.exit(compare.table(failed))
+        best = min(peers, key=compile_time)
+        best["compile_s"] = build_afresh(best["compiler"], name, sm, best["settings"]).compile_s
+        rows += [*peers, ours]
+    return rows
+
+
+def quick_rows(cases: list[tuple[str, int]]) -> list[Row]:
+    rows = []
+    for name, sm in cases:
+        by_label = stored_peers(name, sm) | {"tilec": asdict(estimate_tilec(name, sm))}
+        case = {"workload": name, "arch": f"sm_{sm}"}
+        rows += [case | {"compiler": label} | row for label, row in by_label.items()]
+    return rows
 
 
 def launch_times() -> dict[str, float]:
@@ -116,57 +142,60 @@ def launch_bars(times: dict[str, float]) -> list[Bar]:
     ]
 
 
-def bars_table(bars: list[Bar]) -> str:
+def times_table(found: list[Ratio]) -> str:
+    titles = "Workload", "Ratio", "tilec, µs", "Its bound", "Best peer", "Its µs", "Its bound"
     lines = [
         (
-            bar.measure,
-            f"{bar.figure:.3f}" if bar.bar else f"{bar.figure:.0f}",
-            f"{bar.bar:.2f} or {'more' if bar.at_least else 'less'}" if bar.bar else "0",
-            "met" if bar.met else "MISSED",
+            *(r.case, f"{r.value:.2f}", f"{r.ours['microseconds']:.1f}", r.ours["bound"]),
+            *(r.theirs["compiler"], f"{r.theirs['microseconds']:.1f}", r.theirs["bound"]),
         )
-        for bar in bars
+        for r in found
     ]
-    return page.table(("Measure", "Figure", "Bar", "Result"), lines)
+    return page.table(titles, lines)
 
 
-def ratios_table(rows: list[Row]) -> str:
-    columns = {
-        "Compile time": ratios(rows, lambda row: row["compile_s"]),
-        "Producer": ratios(rows, tma_producer),
-        "In flight": ratios(rows, lambda row: row["bytes_in_flight"], max),
-    }
-    cells = [{ratio.case: f"{ratio.value:.2f}" for ratio in column} for column in columns.values()]
-    lines = [
-        (
-            *(r.case, f"{r.ours:.1f}", f"{r.best:.1f}", r.peer, f"{r.value:.3f}"),
-            *(column.get(r.case, "") for column in cells),
-        )
-        for r in ratios(rows, instructions)
-    ]
-    return page.table(("Workload", "tilec", "Best peer", "Its row", "Ratio", *columns), lines)
+def losses(rows: list[Row]) -> str:
+    """The rows that miss the bars for the worst row."""
+    slower = [r for r in ratios(rows, time) if r.value > 1.05]
+    later = [f"{r.case} ({r.value:.1f})" for r in ratios(rows, compile_time) if r.value > 1]
+    table = times_table(sorted(slower, key=lambda r: -r.value)) if slower else "No row is slower."
+    return table + (f"\n\nA peer compiles these sooner: {', '.join(later)}." if later else "")
+
+
+def diagnosis(rows: list[Row]) -> str:
+    mean = geometric_mean(ratio.value for ratio in ratios(rows, instructions))
+    return f"tilec's instruction counts are {mean:.2f} of the leanest of these rows, in the mean."
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--write", action="store_true", help="also update docs/performance.md")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--write", action="store_true", help="also update docs/performance.*")
+    mode.add_argument("--quick", action="store_true", help="only the times against the peers'")
+    compare.add_case_options(parser)
     options = parser.parse_args()
-    rows = compare.collect(CASES)
-    if failed := [row for row in rows if "error" in row]:
-        sys.exit(compare.table(failed))
-    times = launch_times()
-    bars = counted_bars(rows) + launch_bars(times)
-    launches = [(name, f"{microseconds:.2f}") for name, microseconds in times.items()]
+    cases = compare.chosen_cases(options)
+    if options.quick:
+        rows = quick_rows(cases)
+        print(times_table(ratios(rows, time)), bars_table(bars := time_bars(rows)), sep="\n\n")
+        return not all(bar.met for bar in bars)
+    if cases != CASES:
+        parser.error("--only and --arch need --quick")
+    rows, launches = full_rows(), launch_times()
+    bars = [*model_bars(), *time_bars(rows), *peak_bars(rows)]
+    bars += [*compile_bars(rows), *launch_bars(launches)]
     parts = {
-        "rows": f"```text\n{compare.describe(rows)}\n\n{compare.LEGEND}\n```",
-        "ratios": ratios_table(rows),
-        "launches": page.table(("Case", "Microseconds"), launches),
+        "losses": losses(rows),
+        "counts": diagnosis(rows),
+        "launches": page.table(("Case", "µs"), [(k, f"{us:.2f}") for k, us in launches.items()]),
         "bars": bars_table(bars),
     }
-    print(*parts.values(), sep="\n\n")
+    print(times_table(ratios(rows, time)), *parts.values(), sep="\n\n")
     if options.write:
-        page.write(parts, {ratio.case: ratio.value for ratio in ratios(rows, instructions)})
+        chart = {ratio.case: ratio.value for ratio in ratios(rows, time)}
+        page.write(parts, chart, [compare.cells(row) for row in rows])
     return not all(bar.met for bar in bars)
 
 

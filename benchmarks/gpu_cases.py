@@ -10,12 +10,12 @@ import torch
 
 import tilec
 from benchmarks import gpu_problems
-from benchmarks.rows import Settings, family, hinted_for_cutile
-from benchmarks.workloads import ALL
+from benchmarks.builds import Settings, cutile_workload, family
+from benchmarks.workloads import ALL, MAKERS, real_sizes
 from tests.random_kernels import campaign
 from tests.random_kernels.check import failures
 from tests.random_kernels.generate import generate
-from tests.workloads import Workload
+from tests.workloads import Workload, arrays_in
 from tilec.runtime.cuda import driver
 
 STREAM = 0  # The default stream, which torch and Triton use too.
@@ -43,23 +43,24 @@ def check_random_kernels(seeds: range) -> dict[str, Any]:
 
 
 def time_problem(
-    name: str, label: str, settings: Settings, size: int, runs: int, device: str
+    name: str, label: str, settings: Settings, small: bool, runs: int, device: str
 ) -> dict[str, Any]:
     """The label "library" stands for torch's own call."""
     torch.zeros(1, device=device)  # torch makes the context that the others share.
     context = driver.context_for([], STREAM)
     with context.current():
-        problem = gpu_problems.Maker(name, size, device, context.gpu.multiprocessors).problem()
+        sizes = {} if small else real_sizes(context.gpu.multiprocessors)[name]
+        problem = gpu_problems.problem(name, work := MAKERS[name](**sizes), device)
         if label == "library":
             start = problem.baseline
         else:
             start = launcher(name, label, settings, problem.work)
             start()
-            gpu_problems.check(problem.work.out, problem.baseline())
+            gpu_problems.check(problem.work, problem.baseline())
         times = event_times(start, runs, flush_bytes=2 * context.gpu.l2_bytes)
     seconds = statistics.median(times)
     amount, unit = (
-        (problem.flops / 1e12, "TFLOP/s") if problem.flops else (problem.bytes_moved / 1e9, "GB/s")
+        (work.flops / 1e12, "TFLOP/s") if work.flops else (work.bytes_moved / 1e9, "GB/s")
     )
     rate = {"seconds": seconds, "rate": amount / seconds, "unit": unit, "runs": times}
     return rate | ({"library": problem.library} if label == "library" else {})
@@ -71,7 +72,7 @@ def launcher(name: str, label: str, settings: Settings, work: Workload) -> Calla
     if family(label) == "cutile":
         import cuda.tile as ct
 
-        kernel = hinted_for_cutile(work.kernel, settings)
+        kernel = cutile_workload(name, 90, settings).kernel  # The same on every target.
         return partial(ct.launch, STREAM, work.grid, kernel, work.args)
     return tilec.bind(STREAM, work.grid, work.kernel, work.args)
 
@@ -80,20 +81,22 @@ def triton_launcher(name: str, label: str, settings: Settings, work: Workload) -
     import triton
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    from benchmarks.triton_calls import Descriptor, forms
+    from benchmarks.twins import FORMS
+    from benchmarks.twins.calls import Descriptor, arguments
 
-    device = (work.out[0] if isinstance(work.out, list) else work.out).device
+    device = arrays_in(*work.outputs)[0].device
 
     def argument(arg: Any) -> Any:
+        if isinstance(arg, tuple):
+            return tuple(map(argument, arg))
         if isinstance(arg, Descriptor):
             return TensorDescriptor.from_tensor(arg.array, list(arg.block))
         return torch.from_numpy(arg).to(device) if isinstance(arg, np.ndarray) else arg
 
     # Descriptors that are built on the device need scratch memory.
     triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=device))
-    call = forms(name, work, settings.get("flatten", False))[label]
-    options = {key: settings[key] for key in ("num_warps", "num_stages")}
-    return partial(call.kernel[work.grid], *map(argument, call.args), **options)
+    call = FORMS[name](work)[label]
+    return partial(call.kernel[work.grid], *argument(arguments(call, settings)), **settings)
 
 
 def event_times(start: Callable[[], Any], runs: int, flush_bytes: int) -> list[float]:

@@ -33,8 +33,9 @@ from rich.table import Table
 if not __package__:  # Run as a file.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-# The workloads are imported late, as each child must first choose the module that compiles them.
-from benchmarks.rows import MODULES, family, stored_settings
+from benchmarks.builds import MODULES, family
+from benchmarks.rows import stored_settings
+from benchmarks.workloads import ALL
 
 Result = dict[str, Any]
 LEVELS = (0, 1, 2, 3)
@@ -88,12 +89,11 @@ def perform(case: Case, options: argparse.Namespace, machine: Machine) -> Result
         return gpu_cases.check_example(case.workload)
     if case.step == "random":
         return gpu_cases.check_random_kernels(range(*map(int, case.workload.split(":"))))
-    sizes = options.size, options.runs, machine.torch_device
+    sizes = options.small, options.runs, machine.torch_device
     return gpu_cases.time_problem(case.workload, case.compiler, case.settings, *sizes)
 
 
 def child(case: Case, options: argparse.Namespace, machine: Machine, parent: Connection) -> None:
-    os.environ["TILE_LANG"] = "cuda.tile" if family(case.compiler) == "cutile" else "tilec"
     os.environ["TILEC_DEVICE"] = "cuda"
     os.environ["TILEC_MAX_OPT_LEVEL"] = str(
         max(LEVELS) if case.opt_level is None else case.opt_level
@@ -128,7 +128,7 @@ class Runner:
         with self._lock:
             print(f"{case}: {result['status']}", result.get("detail", ""), file=sys.stderr)
             self.results.append(asdict(case) | result)
-            saved = {"format": FORMAT, "size": self.options.size, "cases": self.results}
+            saved = {"format": FORMAT, "small": self.options.small, "cases": self.results}
             self.options.json.write_text(json.dumps(saved, indent=1) + "\n")
         return result
 
@@ -212,7 +212,7 @@ def parse(argv: Sequence[str] | None, workloads: Sequence[str]) -> argparse.Name
     add = parser.add_argument
     add("--only", nargs="+", choices=workloads, default=workloads, metavar="WORKLOAD")
     add("--levels", nargs="+", type=int, choices=LEVELS, default=LEVELS)
-    add("--size", type=int, default=4096, help="a timed matrix's side (default: 4096)")
+    add("--small", action="store_true", help="time the small examples, not the real sizes")
     add("--runs", type=int, default=30, help="timed runs of each case (default: 30)")
     add("--limit", type=float, default=45, help="seconds for one case (default: 45)")
     add("--budget", type=float, default=530, help="seconds for the whole run (default: 530)")
@@ -221,15 +221,13 @@ def parse(argv: Sequence[str] | None, workloads: Sequence[str]) -> argparse.Name
     add("--no-peers", dest="peers", action="store_false", help="leave out Triton and cuTile")
     add("--json", type=Path, default=Path("gpu_check.json"), help="(default: gpu_check.json)")
     options = parser.parse_args(argv)
-    if options.size < 128 or options.size % 128 or min(options.runs, options.jobs) < 1:
-        parser.error("--size must be a positive multiple of 128, and --runs and --jobs at least 1")
+    if min(options.runs, options.jobs) < 1:
+        parser.error("--runs and --jobs must be at least 1")
     return options
 
 
 def main(argv: Sequence[str] | None = None, machine: Machine | None = None) -> int:
     started = time.monotonic()
-    from benchmarks.workloads import ALL
-
     options = parse(argv, list(ALL))
     # The cases share what they compile, and leave nothing in the user's cache.
     with tempfile.TemporaryDirectory(prefix="tilec-gpu-check-") as options.cache:

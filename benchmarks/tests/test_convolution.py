@@ -15,7 +15,7 @@ from tilec.sim import run_ptx
 import_peer("triton")
 
 from benchmarks import convolution  # noqa: E402
-from benchmarks.triton_calls import compile_call  # noqa: E402
+from benchmarks.twins.calls import compile_call  # noqa: E402
 
 
 @long
@@ -38,9 +38,9 @@ def test_every_triton_form_is_right(direction):
     matrix = other.reshape(-1, 64) if right == "weight" else other.reshape(64, -1)
     tile = (64, 128, 32) if right == "weight" else (64, 64, 32)
     for _, call in convolution.triton_forms(direction, 90, image, matrix, out, tile):
-        compiled = compile_call(call, 90, 4, 3)
+        compiled = compile_call(call, 90, settings := {"num_warps": 4, "num_stages": 3})
         out.fill(math.nan)
-        args, shared = parameters(call, compiled.metadata), compiled.metadata.shared
+        args, shared = parameters(call, settings, compiled.metadata), compiled.metadata.shared
         run_ptx(
             compiled.asm["ptx"],
             grid=grid,

@@ -1,54 +1,72 @@
 """The arithmetic from rows to bars, the SASS reader on worked listings, and the page."""
 
+import csv
+import math
 import shutil
 from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import figures, page, sass
-from benchmarks.rows import family, stored_settings
+from benchmarks import builds, figures, page, sass
+from benchmarks.bars import bars_table
+from benchmarks.rows import stored_settings
 from benchmarks.workloads import CASES
+from tests.peers import import_peer
 
 
-def row(workload, compiler, count, **changes):
-    tensor = "matmul" in workload
-    return {
-        "workload": workload,
-        "arch": "sm_90",
-        "compiler": compiler,
-        "loop": {"other_per_mflop": count, "spill_accesses": 0} if tensor else None,
-        "warp_instructions_per_kb": None if tensor else count,
-        "bytes_in_flight": None if tensor else 1000,
-        "producer_loop": 40 * tensor,
-        "producer_gathers": False,
-        "stack_bytes": 0,
-        "compile_s": 0.1 if compiler == "tilec" else 0.2,
-    } | changes
+def row(workload, compiler, microseconds, compile_s=0.2):
+    names = {"workload": workload, "arch": "sm_90", "compiler": compiler, "bound": "DRAM"}
+    return names | {"microseconds": microseconds, "compile_s": compile_s}
 
 
 def test_bars_compare_with_the_best_peer_by_each_measure():
     rows = [
-        row("softmax", "cutile", 200, bytes_in_flight=2000),
-        row("softmax", "triton", 100, compile_s=0.05),  # Its count is not of the same arithmetic.
-        row("softmax", "tilec", 150),
-        row("matmul_128x256", "cutile", 900, producer_loop=20),
-        row("matmul_128x256", "triton-ws", 100),
-        row("matmul_128x256", "tilec", 110, stack_bytes=8),
-        row("matmul_128x128", "cutile", 110),
-        row("matmul_128x128", "tilec", 25),
-        row("fp8_matmul", "triton", 50),
-        row("fp8_matmul", "tilec", 50),
+        row("softmax", "cutile", 200),
+        row("softmax", "triton", 100, 0.05),  # Its time is not of the same arithmetic.
+        row("softmax", "tilec", 100, 0.1),
+        row("matmul_128x256", "cutile", 900),
+        row("matmul_128x256", "triton-ws", 100, 1.0),
+        row("matmul_128x256", "tilec", 128, 0.025),
     ]
-    bars = figures.counted_bars(rows)
-    expected = [0.5, 1.1, 0.75, 1, 0, 8, 0.5 ** (1 / 3), 2, 0.5]
-    assert [bar.figure for bar in bars] == pytest.approx(expected)
-    assert [i for i, bar in enumerate(bars) if not bar.met] == [1, 5, 6, 7, 8]
-    assert figures.bars_table(bars).count("MISSED") == 5
+    bars = figures.time_bars(rows) + figures.compile_bars(rows)
+    assert [bar.figure for bar in bars] == pytest.approx([0.8, 1.28, 0.5, 2])
+    assert [bar.met for bar in bars] == [True, False, True, False]
+    assert bars_table(bars).count("MISSED") == 2
+    slower, later = figures.losses(rows).split("\n\n")
+    assert "triton-ws" in slower and "softmax" not in slower and "softmax sm_90 (2.0)" in later
 
 
 def test_every_case_has_rows_from_both_peers():
     for name, sm in CASES:
-        assert {*map(family, stored_settings(name, sm))} == {"cutile", "triton", "tilec"}
+        assert {*map(builds.family, stored_settings(name, sm))} == {"cutile", "triton", "tilec"}
+
+
+def test_the_search_returns_to_a_setting_after_another_has_changed():
+    import_peer("triton")
+    from benchmarks.sweep import descend
+
+    times = {(3, 4): 12, (2, 4): 10, (4, 4): 11, (2, 8): 9, (3, 8): math.inf, (4, 8): 7}
+    priced = []
+
+    def cost(point):
+        priced.append((point["stages"], point.get("warps", 4)))
+        return times[priced[-1]]
+
+    assert descend({"stages": (3, 2, 4), "warps": (None, 8)}, cost) == {"stages": 4, "warps": 8}
+    assert sorted(priced) == sorted(times)
+
+
+def test_a_peer_s_cache_key_follows_the_functions_that_its_kernel_calls(monkeypatch):
+    import_peer("triton")
+    from benchmarks.twins import attention
+
+    def key(name):
+        return repr(builds.recipe("triton", name, 90, {})[1])
+
+    before = key("attention_128x64"), key("matmul_128x128")
+    assert key("attention_128x128") != before[0]
+    monkeypatch.setattr(attention, "reweigh", attention.score_gradient)
+    assert key("attention_128x64") != before[0] and key("matmul_128x128") == before[1]
 
 
 def program(text):
@@ -87,12 +105,13 @@ def test_a_load_is_in_flight_until_it_is_used():
 
 
 def test_writing_replaces_only_the_generated_parts(tmp_path):
-    file = tmp_path / "performance.md"
+    file, rows = tmp_path / "performance.md", [{"workload": "add", "bound": "L2, then DRAM"}]
     shutil.copy(page.DOCS / file.name, file)
     for text in ("first figures", r"second \1 figures"):
-        parts = dict.fromkeys(("bars", "ratios", "launches", "rows"), text)
-        page.write(parts, {"add sm_80": 0.5, "add sm_90": 1.25}, tmp_path)
+        parts = dict.fromkeys(("bars", "losses", "launches", "counts"), text)
+        page.write(parts, {"add sm_80": 0.5, "add sm_90": 1.25}, rows, tmp_path)
     written = file.read_text()
     assert written.count(text) == 4 and "first figures" not in written and "## Method" in written
     bars = ElementTree.parse(tmp_path / "performance.svg").findall("{*}rect")[1:]
     assert [float(bar.get("width")) / page.UNIT for bar in bars] == [0.5, 1.25]
+    assert [*csv.DictReader((tmp_path / "performance.csv").read_text().splitlines())] == rows

@@ -15,8 +15,9 @@ import torch
 import tilec as ct
 from benchmarks import gpu_cases, gpu_check, gpu_problems
 from benchmarks.tests.machines import StandInMachine
-from benchmarks.workloads import ALL
+from benchmarks.workloads import MAKERS
 from tests.random_kernels.check import _with_output
+from tests.workloads import arrays_in
 from tilec.runtime.cuda import driver
 
 
@@ -24,7 +25,7 @@ from tilec.runtime.cuda import driver
 def run(stand_in, tmp_path):
     def run(arguments, troubles=()):
         file = tmp_path / "results.json"
-        argv = f"--size 128 --runs 2 --no-peers --random 0 --jobs 1 {arguments} --json".split()
+        argv = f"--small --runs 2 --no-peers --random 0 --jobs 1 {arguments} --json".split()
         status = gpu_check.main([*argv, str(file)], StandInMachine(dict(troubles)))
         cases = json.loads(file.read_text())["cases"][1:]
         return status, {(c["step"], c["workload"], c["compiler"], c["opt_level"]): c for c in cases}
@@ -43,7 +44,7 @@ def test_it_checks_then_times_beside_the_library(run, capsys):
     ]
     timed = cases["time", "matmul_128x128", "tilec", 3]
     assert len(timed["runs"]) == 2
-    assert timed["rate"] == pytest.approx(2 * 128**3 / 1e12 / timed["seconds"])
+    assert timed["rate"] == pytest.approx(2 * 272 * 304 * 336 / 1e12 / timed["seconds"])
     assert "cuBLAS" in capsys.readouterr().out
 
 
@@ -99,17 +100,22 @@ def test_each_timed_run_follows_a_flush_and_lies_between_events(stand_in):
     assert run * (gpu_cases.WARM_UP + 4) + "cuStreamSynchronize" in calls and len(times) == 4
 
 
-@pytest.mark.parametrize("name", ALL)
+QUICK = ["layer_norm", "grouped_matmul", "latent_decode"]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[] if x in QUICK else pytest.mark.long) for x in MAKERS]
+)
 def test_each_problem_agrees_with_torch_and_a_wrong_value_does_not(name):
-    problem = gpu_problems.Maker(name, 128 if "conv" in name else 256, "cpu", 3).problem()
-    work = problem.work
+    problem = gpu_problems.problem(name, MAKERS[name](), "cpu")
+    work, expected = problem.work, problem.baseline()
     with ct.device("interpreter"):
         ct.launch(None, work.grid, work.kernel, work.args)
-    gpu_problems.check(work.out, problem.baseline())
-    last = work.out[-1] if isinstance(work.out, list) else work.out
+    gpu_problems.check(work, expected)
+    last = arrays_in(*work.outputs)[-1]
     last.view(-1)[-1] += torch.amax(last.abs()) / 20
     with pytest.raises(AssertionError, match=r"^1 of"):
-        gpu_problems.check(work.out, problem.baseline())
+        gpu_problems.check(work, expected)
 
 
 def test_it_starts_from_a_plain_checkout(tmp_path):

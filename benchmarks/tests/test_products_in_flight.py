@@ -116,7 +116,7 @@ def launches(name):
 
 
 QUICK = ["attention_128x64"]
-OTHERS = [name for name in ALL if "matmul" in name]
+OTHERS = [name for name in ALL if "matmul" in name and name != "int4_matmul_16"]
 OTHERS += ["attention_128x128", "conv3x3", "ops.attention", "its gradients"]
 
 

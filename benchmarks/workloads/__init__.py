@@ -76,14 +76,6 @@ def real(name: str, sm: int) -> Workload:
     return MAKERS[name](**real_sizes(MULTIPROCESSORS[sm])[name])
 
 
-EXAMPLES = {name: partial(shared.example, make) for name, make in MAKERS.items()}
-FURTHER = (
-    "silu_and_multiply",
-    "decode_attention",
-    "persistent_matmul",
-    "grouped_matmul",
-    "fp8_matmul",
-)
-ALL = {name: EXAMPLES[name] for name in (*shared.MAKERS, *FURTHER)}  # Those with Triton twins.
+ALL = {name: partial(shared.example, make) for name, make in MAKERS.items()}
 # Every workload with every target that has its instructions.
 CASES = [(name, sm) for sm in (80, 90) for name in ALL if (name, sm) != ("fp8_matmul", 80)]
