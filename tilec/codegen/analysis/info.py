@@ -146,10 +146,28 @@ class KernelInfo:
             return "depends on a product, a float sum or written memory"
         return None
 
+    def loop_of(self, op: Op) -> Op | None:
+        """The loop in whose very body an op stands."""
+        loop = self.flow.parent.get(op)
+        return (
+            loop if loop and is_loop(loop) and self.flow.block_of[op] is loop.blocks[-1] else None
+        )
+
+    def can_start_early(self, load: Op) -> bool:
+        """Whether the same warps can start this load before the products that come first."""
+        if self.loop_of(load):
+            return self.can_run_ahead(load)
+        makers, parent = self._makers(load.operands), self.flow.parent.get(load)
+        is_plain = not any(op.blocks for op in makers) and not (parent and is_loop(parent))
+        return is_plain and not self._holds_loads_back and self.can_be_repeated(makers)
+
+    @cached_property
+    def _holds_loads_back(self) -> bool:
+        return any(map(holds_loads_back, self.flow.ops))
+
     def can_run_ahead(self, load: Op) -> bool:
         """Whether the same warps can start this load some iterations early."""
-        loop = self.flow.parent.get(load)
-        if loop is None or not is_loop(loop) or self.flow.block_of[load] is not loop.blocks[-1]:
+        if (loop := self.loop_of(load)) is None:
             return False
         needed = LoopSlice(loop, load.operands).ops
         return self.can_be_repeated(needed) and not any(map(holds_loads_back, nested(loop)))

@@ -1,16 +1,19 @@
 """Makes a pipeline's copies run ahead in the warps that read it.
 
-With S stages, a prologue starts the first S - 1 iterations. Each iteration then waits for its own
-stage, and refills the one that the iteration before it read. So one barrier serves both.
+With S stages, a prologue starts the first S - 1 fills. Each fill is then waited for in its turn,
+and the stage of the one before it is refilled. So one barrier serves both.
 
     for i in range(S - 1): fetch(i)
     for i in range(n): wait; fetch(i + S - 1); compute(i)
 
+An iteration may have several fills, and so may code that is no loop: `i` counts them all.
 A fetch for an iteration that does not exist copies nothing. In a loop over output tiles, the next
 tile's prologue moves up to the end of this tile's loop, so that its copies run in the epilogue.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain, islice
 
 from tilec.codegen.analysis.order import holds_loads_back
 from tilec.codegen.analysis.slices import LoopSlice
@@ -19,8 +22,8 @@ from tilec.codegen.prepare.lookahead import Lookahead, Replay, Values, exists_at
 from tilec.codegen.schedule.schedule import Pipeline
 from tilec.ir import build, dtypes, ops
 from tilec.ir.analysis.aliasing import Arrays
-from tilec.ir.analysis.flow import is_loop, nested
-from tilec.ir.core import Builder, Kernel, Op, Value, build_block
+from tilec.ir.analysis.flow import Flow, is_loop, nested
+from tilec.ir.core import Block, Builder, Kernel, Op, Value, build_block
 from tilec.ir.rewrite import Rewriter
 
 
@@ -28,27 +31,48 @@ def fetch_ahead(kernel: Kernel) -> Kernel:
     return _Prefetcher(Arrays(kernel)).run(kernel)
 
 
+def _fills(block: Sequence[Op], pipeline: Pipeline) -> list[list[Op]]:
+    """The copies of each."""
+    fills: list[list[Op]] = []
+    for op in (op for op in block if op.attrs.get("pipeline") is pipeline):
+        if op.kind is machine.acquire:
+            fills.append([])
+        elif op.kind in machine.COPIES:
+            fills[-1].append(op)
+    return fills
+
+
+def _copy(copies: list[Op], iteration: Replay) -> Values:
+    for copy in copies:
+        iteration.clone(copy, [iteration.exists, *(iteration[x] for x in copy.operands[1:])])
+    return []
+
+
 class _Fetch:
-    """A loop's copies into one pipeline, for another iteration."""
+    """A loop's copies into one pipeline, for other iterations. Each fill has a state of its own."""
 
     def __init__(self, loop: Op, pipeline: Pipeline) -> None:
         self.loop, self.body, self.pipeline = loop, loop.blocks[-1], pipeline
-        copies = (op for op in self.body.ops if op.kind in machine.COPIES)
-        self.copies = [op for op in copies if op.attrs["pipeline"] is pipeline]
-        self.ahead = Lookahead(loop, (x for op in self.copies for x in op.operands), self._copy)
+        fills = _fills(self.body.ops, pipeline)
+        self.copies = [op for copies in fills for op in copies]
+        self.fills = [
+            Lookahead(loop, (x for op in copies for x in op.operands), partial(_copy, copies))
+            for copies in fills
+        ]
 
-    def _copy(self, iteration: Replay) -> Values:
-        for copy in self.copies:
-            iteration.clone(copy, [iteration.exists, *(iteration[x] for x in copy.operands[1:])])
-        return []
-
-    def prologue(self, outer: Rewriter, wanted: Value) -> Values:
-        state: Values = self.ahead.first_state(outer, wanted)
-        for iteration in range(self.pipeline.stages - 1):
-            state, _ = self.ahead.before_loop(outer, state, iteration, wanted)
+    def prologue(self, outer: Rewriter, wanted: Value) -> list[Values]:
+        states: list[Values] = [fill.first_state(outer, wanted) for fill in self.fills]
+        for number in range(self.pipeline.stages - 1):
+            iteration, i = divmod(number, len(self.fills))
+            states[i], _ = self.fills[i].before_loop(outer, states[i], iteration, wanted)
             # An empty group counts too.
             machine.commit.emit(pipeline=self.pipeline, in_prologue=True)
-        return state
+        return states
+
+
+def _regrouped(values: Values, like: list[Values]) -> list[Values]:
+    rest = iter(values)
+    return [list(islice(rest, len(group))) for group in like]
 
 
 def _inside(loop: Op) -> set[Value]:
@@ -69,18 +93,35 @@ class _Prefetcher(Rewriter):
     def __init__(self, arrays: Arrays) -> None:
         super().__init__()
         self.arrays = arrays
-        # For a loop whose prologue has run: its state, and what starts the next prologue.
-        self.started: dict[Op, tuple[Sequence[Value], Callable[[], None]]] = {}
+        # For a loop whose prologue has run: its states, and what starts the next prologue.
+        self.started: dict[Op, tuple[list[Values], Callable[[], None]]] = {}
+        # For each pipeline that is open: what follows each of its releases that are yet to come.
+        self.steps: dict[Pipeline, Iterator[Callable[[], object]]] = {}
+
+    def ops(self, block: Sequence[Op]) -> None:
+        starts = (i for i, op in enumerate(block) if _runs_ahead(op))
+        first = next(
+            (i for i in starts if block[i].attrs["pipeline"] not in self.steps), len(block)
+        )
+        super().ops(block[:first])
+        if block[first:]:
+            self._unrolled(block[first:], block[first].attrs["pipeline"])
 
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if _runs_ahead(op) and op.kind in (*machine.FILLING, machine.wait):
+            return []
+        if _runs_ahead(op) and op.kind is machine.release:
+            self.clone(op, operands)
+            next(self.steps[op.attrs["pipeline"]], lambda: None)()
             return []
         if fetch := _fetch_of(op):
             return self._with_pipeline(fetch, operands)
         body = op.blocks[0].ops if op.kind is ops.for_ else []
         inner = list(filter(None, map(_fetch_of, body)))
         if len(inner) == 1 and not any(map(holds_loads_back, nested(op))):
-            part = LoopSlice(op, inner[0].ahead.part.values - _inside(inner[0].loop))
+            part = LoopSlice(
+                op, {x for f in inner[0].fills for x in f.part.values} - _inside(inner[0].loop)
+            )
             is_pure = part.is_harmless and not any(x.kind.effect for x in part.ops)
             if is_pure and not part.carried and not self._reads_stores(inner[0]):
                 return self._over_tiles(op, operands, inner[0], part)
@@ -90,23 +131,61 @@ class _Prefetcher(Rewriter):
         """Whether the copies may read what the kernel has written before their loop."""
         return any(self.arrays.is_written(copy["array"]) for copy in fetch.copies)
 
+    def _unrolled(self, block: Sequence[Op], pipeline: Pipeline) -> None:
+        """For ops that are no loop's body, from the first that uses a pipeline."""
+        fills, ahead = _fills(block, pipeline), pipeline.stages - 1
+        flow, always = Flow(Block(ops=list(block))), build.full(True, dtypes.bool_)
+        position = {op: i for i, op in enumerate(block)}
+
+        def fetch(number: int) -> None:
+            for copies in fills[number : number + 1]:
+                needed = flow.sources(x for op in copies for x in op.operands)
+                makers = {x.producer for x in needed if x not in self.values}
+                early = Replay(needed, self.values.copy(), always)
+                early.ops(sorted((op for op in makers if op), key=position.__getitem__))
+                _copy(copies, early)
+            machine.commit.emit(pipeline=pipeline, in_prologue=number < ahead)
+
+        def step(number: int) -> None:
+            if number == len(fills):
+                machine.close.emit(pipeline=pipeline)
+                return
+            machine.wait.emit(pipeline=pipeline, pending=ahead - 1)
+            fetch(number + ahead)
+
+        machine.open_.emit(pipeline=pipeline, fresh=True)
+        for number in range(ahead):
+            fetch(number)
+        self.steps[pipeline] = (partial(step, number + 1) for number in range(len(fills)))
+        step(0)
+        self.ops(block)
+
     def _with_pipeline(self, fetch: _Fetch, operands: list[Value]) -> list[Value]:
-        pipeline = fetch.pipeline
+        pipeline, (first, finish) = (
+            fetch.pipeline,
+            self.started.get(fetch.loop) or self._open(fetch),
+        )
 
-        def iteration(args: Values, state: Values) -> Values:
-            machine.wait.emit(pipeline=pipeline, pending=pipeline.stages - 2)
-            following, _ = fetch.ahead.in_loop(self, state, args, pipeline.stages - 1)
-            machine.commit.emit(pipeline=pipeline, in_prologue=False)
-            return [*self.inline(fetch.body, args), *following]
+        def iteration(args: Values, carried: Values) -> Values:
+            states = _regrouped(carried, first)
 
-        state, finish = self.started.get(fetch.loop) or self._open(fetch)
-        results = fetch.ahead.rebuild(self, operands, state, iteration)
+            def step(number: int) -> None:
+                distance, i = divmod(number + pipeline.stages - 1, len(states))
+                machine.wait.emit(pipeline=pipeline, pending=pipeline.stages - 2)
+                states[i], _ = fetch.fills[i].in_loop(self, states[i], args, distance)
+                machine.commit.emit(pipeline=pipeline, in_prologue=False)
+
+            self.steps[pipeline] = (partial(step, number) for number in range(1, len(states)))
+            step(0)
+            return [*self.inline(fetch.body, args), *chain(*states)]
+
+        results = fetch.fills[0].rebuild(self, operands, list(chain(*first)), iteration)
         finish()
         return results
 
     def _open(
         self, fetch: _Fetch, wanted: Value | None = None, outer: Rewriter | None = None
-    ) -> tuple[Sequence[Value], Callable[[], None]]:
+    ) -> tuple[list[Values], Callable[[], None]]:
         # The prologue goes before the waits for the loop's other operands, to load beside them.
         emitted, waits = Builder.current().block.ops, []
         for op in emitted[::-1]:
@@ -144,13 +223,14 @@ class _Prefetcher(Rewriter):
             def start_next() -> None:
                 machine.open_.emit(pipeline=fetch.pipeline, fresh=False)
                 exists = exists_at(index, 1, stop, step)
-                following.extend(fetch.prologue(at(index + step, exists), exists))
+                following.extend(chain(*fetch.prologue(at(index + step, exists), exists)))
 
-            self.started[fetch.loop] = carried[len(first) :], start_next
+            self.started[fetch.loop] = _regrouped(carried[len(first) :], states), start_next
             return [*self.inline(body, [index, *carried[: len(first)]]), *following]
 
         exists = start < stop
-        ahead, close = self._open(fetch, exists, at(start, exists))
+        states, close = self._open(fetch, exists, at(start, exists))
+        ahead = list(chain(*states))
         block = build_block([x.type for x in (start, *first, *ahead)], tile)
         results = ops.for_.emit(*operands, *ahead, blocks=[block]).results
         close()

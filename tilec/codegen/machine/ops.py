@@ -86,6 +86,7 @@ close = _statement("pipeline.close(; pipeline)")
 # In place of `release`, to stay one stage behind; and after such a loop, to catch up.
 release_previous = _statement("pipeline.release_previous(; pipeline)")
 release_last = _statement("pipeline.release_last(; pipeline)")
+hold = _statement("pipeline.hold(; pipeline)")  # Steps on, and leaves the stage to `release_last`.
 # Repeats the last `wait`. That passes at once, but ptxas moves nothing across it.
 wait_again = _statement("pipeline.wait_again(; pipeline)")
 # Its block is given the tile in shared memory, and stores it. With a `layout`, each warp does so.

@@ -3,11 +3,12 @@
 A product is waited for before the first use of its result, other than as the next product's
 accumulator. The stages that it reads are released after that wait. A loop that only accumulates
 leaves its products in flight from one iteration to the next, and releases each stage one late.
+So does a run of products that has been unrolled.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from tilec.codegen.analysis.values import through_views
 from tilec.codegen.machine import ops as machine
@@ -28,6 +29,11 @@ def _tiles_read(product: Op) -> list[Value]:
     return [through_views(product[name])[0] for name in "ab" if shared_type(product[name])]
 
 
+def _is_deep(pipeline: Pipeline | None) -> bool:
+    """Whether its consumer can wait for one stage while it holds another."""
+    return pipeline is not None and pipeline.protocol == "mbarrier" and pipeline.stages > 1
+
+
 def _next_value(block: Block, value: Value) -> Value | None:
     """What takes the place of `value`, if the block is a loop's and carries it."""
     carried = block.args[-len(block.results) :] if block.results else []
@@ -40,6 +46,7 @@ class _Flight:
     tiles: list[Value]
     successor: Value | None  # The next iteration's A, if this one's is carried in registers.
     releases: list[Pipeline] = field(default_factory=list)
+    holds: list[Pipeline] = field(default_factory=list)  # As those, but they have stepped on.
 
 
 class _Waiter(Rewriter):
@@ -47,7 +54,8 @@ class _Waiter(Rewriter):
         super().__init__()
         self.flow = flow
         self.flights: list[_Flight] = []
-        self.held: list[Pipeline] = []  # Those that the loop being copied releases late.
+        # In a loop whose products stay in flight: for each release, those since the one before.
+        self.late: dict[Op, int] = {}
 
     def inline(self, old: Block, args: Sequence[Value]) -> list[Value]:
         outer, self.flights = self.flights, []
@@ -72,6 +80,8 @@ class _Waiter(Rewriter):
         for flight in landed:
             for pipeline in flight.releases:
                 machine.release.emit(pipeline=pipeline)
+            for pipeline in flight.holds:
+                machine.release_last.emit(pipeline=pipeline)
 
     def _changes_variable(self, result: Value) -> bool:
         """Whether a loop carries a sum on in another variable than the one that it came in.
@@ -92,8 +102,14 @@ class _Waiter(Rewriter):
         return alike and self.flow.users[op["acc"]] == [op]
 
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.kind is machine.release and op in self.late:
+            machine.wgmma_wait.emit(pending=self.late[op])
+            machine.release_previous.emit(pipeline=op.attrs["pipeline"])
+            return []
         if op.kind is machine.release and self._puts_off(op.attrs["pipeline"]):
             return []
+        if op.kind in (machine.wait, machine.stage_tile):
+            self._step_on(op.attrs["pipeline"])
         if op.kind is machine.wgmma and self._continues(op):
             for flight in self.flights:
                 flight.result = None if flight.result is op["acc"] else flight.result
@@ -110,9 +126,23 @@ class _Waiter(Rewriter):
     def _puts_off(self, pipeline: Pipeline) -> bool:
         """Whether a release must wait for a product, which will then do it."""
         readers = [x for x in self.flights if pipeline in map(pipeline_of, x.tiles)]
-        if readers and pipeline not in self.held:
+        if readers:
             readers[-1].releases.append(pipeline)
-        return bool(readers) or pipeline in self.held
+        return bool(readers)
+
+    def _step_on(self, pipeline: Pipeline) -> None:
+        """Go to the next stage with the last one still being read, if nothing needs the result."""
+        if not (self.flights and _is_deep(pipeline) and pipeline in self.flights[-1].releases):
+            return
+        last = self.flights[-1]
+        user = self.flow.users[last.result][0] if last.result else None
+        adds = user and user.kind is machine.wgmma and user["acc"] is last.result
+        if user and adds and self._continues(user) and len(last.tiles) == 2:
+            holders = [i + 1 for i, x in enumerate(self.flights) if pipeline in x.holds]
+            self._land(max(holders, default=0))
+            machine.hold.emit(pipeline=pipeline)
+            last.releases.remove(pipeline)
+            last.holds.append(pipeline)
 
     def _land_before(self, op: Op) -> None:
         pipeline = op.attrs.get("pipeline")
@@ -137,11 +167,8 @@ class _Waiter(Rewriter):
         products, carried = {op for op in body.ops if op.kind is machine.wgmma}, []
         if not all(shared_type(op["a"]) for op in products):
             return []  # The next iteration would overwrite the registers that hold A.
-        waits = Counter(op.attrs["pipeline"] for op in body.ops if op.kind is machine.wait)
         for tile in (tile for op in products for tile in _tiles_read(op)):
-            pipeline = pipeline_of(tile)
-            is_deep = pipeline and pipeline.protocol == "mbarrier" and pipeline.stages > 1
-            if self._is_made_in(body, tile) and not (is_deep and waits[pipeline] == 1):
+            if self._is_made_in(body, tile) and not _is_deep(pipeline_of(tile)):
                 return []
         for i, (value, end) in enumerate(zip(body.args[1:], body.results, strict=True)):
             chain = []
@@ -155,6 +182,11 @@ class _Waiter(Rewriter):
                 carried.append(i)
         return [] if products or any(map(controls, body.ops)) else carried
 
+    def _releases(self, body: Block, pipeline: Pipeline) -> list[Op]:
+        return [
+            x for x in body.ops if x.kind is machine.release and x.attrs["pipeline"] is pipeline
+        ]
+
     def _is_made_in(self, block: Block, value: Value) -> bool:
         return value.producer is not None and self.flow.block_of[value.producer] is block
 
@@ -163,16 +195,18 @@ class _Waiter(Rewriter):
         products = [x for x in body.ops if x.kind is machine.wgmma]
         tiles = dict.fromkeys(tile for x in products for tile in _tiles_read(x))
         fixed = [self[tile] for tile in tiles if not self._is_made_in(body, tile)]
-        released = (x.attrs["pipeline"] for x in body.ops if x.kind is machine.release)
-        held = [pipeline for pipeline in released if pipeline in map(pipeline_of, tiles)]
+        held = [x for x in dict.fromkeys(map(pipeline_of, tiles)) if x and self._releases(body, x)]
+        started = dict(zip(body.ops, accumulate(x in products for x in body.ops), strict=True))
+        for releases in (self._releases(body, pipeline) for pipeline in held):
+            before = started[releases[-1]] - len(products)  # In the iteration before.
+            for release in releases:
+                self.late[release], before = started[release] - before, started[release]
 
         def iteration(*args: Value) -> list[Value]:
-            self.held = held
             results = Rewriter.inline(self, body, args)
-            self.held, self.flights = [], []
-            machine.wgmma_wait.emit(pending=len(products))
-            for pipeline in held:
-                machine.release_previous.emit(pipeline=pipeline)
+            self.flights = []
+            if not held:
+                machine.wgmma_wait.emit(pending=len(products))
             return results
 
         def whole_loop() -> list[Value]:

@@ -61,7 +61,11 @@ def _feeds(info: KernelInfo) -> Iterator[_Feed]:
     def depths(found: list[Pipeline]) -> dict[int, tuple[Pipeline, ...]]:
         repeats = any(fill.streams for pipeline in found for fill in pipeline.fills)
         listed = range(1, GREATEST_DEPTH + 1) if repeats else [wanted_depth(found)]
-        return {n: tuple(pipelines.deepened(info, x, n) for x in found) for n in listed}
+        by_stages: dict[tuple[int, ...], tuple[int, tuple[Pipeline, ...]]] = {}
+        for n in listed:
+            deep = tuple(pipelines.deepened(info, x, n) for x in found)
+            by_stages.setdefault(tuple(x.stages for x in deep), (n, deep))
+        return dict(by_stages.values())
 
     loads = copies.operand_loads(info) if info.target.has("cp.async") else []
     if info.target.has("warp specialisation"):
@@ -76,6 +80,8 @@ def _feeds(info: KernelInfo) -> Iterator[_Feed]:
         if 1 in by_depth:  # Nothing runs ahead then, so a load must not wait for a later one.
             by_depth[1] = tuple(pipelines.in_the_same_warps(info, tiles, ahead=False))
         yield _Feed(tiles, False, by_depth)
+        if found := pipelines.in_turn(info, tiles):
+            yield _Feed(tiles, False, {n: x for n, x in depths(found).items() if n > 1})
     if tiles := streams.stream_tiles(info):
         found = streams.stream_pipelines(info, tiles)
         yield _Feed(tiles, False, {max(x.stages for x in found): found})

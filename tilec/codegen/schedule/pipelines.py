@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import reduce
 
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.pressure import peak
@@ -48,6 +49,30 @@ def in_the_same_warps(info: KernelInfo, tiles: Tiles, *, ahead: bool) -> list[Pi
         _pipeline(info, group, "compute", streams=isinstance(key, Block))
         for key, group in groups.items()
     ]
+
+
+def in_turn(info: KernelInfo, tiles: Tiles) -> list[Pipeline]:
+    """As `in_the_same_warps`, but a block's products take a stage each, if they do not overlap.
+
+    Stages are then smaller, and products that are unrolled have a pipeline too.
+    """
+    by_block: dict[Block, list[Tiles]] = {}
+    ends: dict[Block, int] = {}
+    for load in filter(info.can_start_early, tiles):
+        block, readers = info.flow.block_of[load], _readers(info, [load])
+        if any(map(is_loop, readers)):
+            continue
+        if info.position[load] > ends.get(block, -1):
+            by_block.setdefault(block, []).append({})
+        by_block[block][-1][load] = tiles[load]
+        ends[block] = max(ends.get(block, -1), info.end_of(readers[-1]))
+    found = []
+    for groups in (groups for groups in by_block.values() if len(groups) > 1):
+        first, *others = (_pipeline(info, x, "compute", streams=True) for x in groups)
+        found.append(reduce(lambda x, y: _joined(x, y, y.fills[0]), others, first))
+    taken = {load for pipeline in found for load in pipeline.loads}
+    rest = {load: tile for load, tile in tiles.items() if load not in taken}
+    return found and [*found, *in_the_same_warps(info, rest, ahead=True)]
 
 
 def _readers(info: KernelInfo, loads: list[Op]) -> list[Op]:
@@ -112,12 +137,14 @@ def _joined(earlier: Pipeline, later: Pipeline, fill: Fill) -> Pipeline:
 
 
 def deepened(info: KernelInfo, pipeline: Pipeline, depth: int) -> Pipeline:
-    """With stages for so many iterations of the loop that takes the fewest on each."""
+    """With so many stages, if it can use them."""
     loads = [fill.loads[0] for fill in pipeline.fills if fill.streams]
     if not loads:
         return pipeline
-    per_loop = Counter(info.flow.block_of[op] for op in loads if info.flow.loops_around(op))
-    stages = depth * min(min(per_loop.values(), default=1), 2)
+    repeats = any(map(info.flow.loops_around, loads))
+    # Without a producer, one stage is always idle.
+    most = len(pipeline.fills) + (pipeline.protocol == "barrier")
+    stages = depth if repeats else min(depth, most)
     runs_ahead = pipeline.protocol == "barrier" and stages > 1
     return replace(pipeline, stages=stages, protocol="groups" if runs_ahead else pipeline.protocol)
 
@@ -129,11 +156,10 @@ def pipeline_bytes(info: KernelInfo, pipelines: tuple[Pipeline, ...]) -> int:
         fill = pipeline.fills[0]
         if pipeline.producer != pipeline.consumer:  # It may be filled at any time before its use.
             start, end = 0, pipeline.fills[-1].last
-        elif fill.streams:
-            end = info.flow.parent[fill.first]
-            start = info.position[end]
+        elif fill.streams and (loop := info.loop_of(fill.first)):
+            start, end = info.position[loop], loop
         else:
-            start, end = info.position[fill.loads[-1]], fill.last
+            start, end = info.position[fill.loads[-1]], pipeline.fills[-1].last
         changes[start] += pipeline.bytes
         changes[info.end_of(end) + 1] -= pipeline.bytes
     return peak(changes)

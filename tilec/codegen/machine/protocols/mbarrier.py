@@ -124,6 +124,9 @@ class Mbarriers(Stages):
     def release_previous(self, op: Op) -> None:
         held = self.cursors["held"]  # The address of its `empty` mbarrier, which is never 0.
         self._arrive(held, ops.ne(held, build.full(0)))
+        self.hold(op)
+
+    def hold(self, op: Op) -> None:
         self.cursors["held"] = self._empty("read")
         self._step("read")
 
