@@ -79,9 +79,9 @@ def _feeds(info: KernelInfo) -> Iterator[_Feed]:
         by_depth = depths(pipelines.in_the_same_warps(info, tiles, ahead=True))
         if 1 in by_depth:  # Nothing runs ahead then, so a load must not wait for a later one.
             by_depth[1] = tuple(pipelines.in_the_same_warps(info, tiles, ahead=False))
+        if in_turn := pipelines.in_turn(info, tiles):
+            yield _Feed(tiles, False, {n: x for n, x in depths(in_turn).items() if n > 1})
         yield _Feed(tiles, False, by_depth)
-        if found := pipelines.in_turn(info, tiles):
-            yield _Feed(tiles, False, {n: x for n, x in depths(found).items() if n > 1})
     if tiles := streams.stream_tiles(info):
         found = streams.stream_pipelines(info, tiles)
         yield _Feed(tiles, False, {max(x.stages for x in found): found})

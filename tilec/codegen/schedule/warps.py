@@ -5,7 +5,7 @@ from collections.abc import Collection
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.values import size_of
 from tilec.codegen.layout.access import WINDOWS
-from tilec.codegen.layout.atoms import FMA, Family
+from tilec.codegen.layout.atoms import FMA, WARPGROUP_ROWS, Family
 from tilec.codegen.schedule.schedule import Partition, Pipeline
 from tilec.codegen.target import (
     REGISTER_UNIT,
@@ -28,25 +28,28 @@ def legal_warps(families: Collection[Family], *, has_producer: bool) -> range:
     return range(least, min(most, MOST_CONSUMER_WARPS if has_producer else most) + 1)
 
 
-def has_room(warps: int, live_words: int) -> bool:
-    return live_words <= WARP * warps * (REGISTERS_PER_THREAD - FMA.spare_registers)
+def has_room(warps: int, live_words: int, spare: int = FMA.spare_registers) -> bool:
+    return live_words <= WARP * warps * (REGISTERS_PER_THREAD - spare)
 
 
 def usual_warps(info: KernelInfo, families: Collection[Family], words: int, legal: range) -> int:
     """Enough that the live tiles do not spill, and no more than have work."""
+    spare = FMA.spare_registers
     if set(families) - {FMA}:
         warps = 4 if info.largest_tile > 512 else 1
         if {op.result.shape for op in info.products} <= info.needs_whole_rows:
             # Warps that share rows would have to exchange every row's maximum, sum and weights.
             rows = min(size_of(op.result) // op.result.shape[-1] for op in info.products)
             warps = max(min(warps, rows // 16), 1)
+            if rows <= WARPGROUP_ROWS:  # To avoid that, it is worth filling every register.
+                spare = min(family.spare_registers for family in families)
     else:
         warps = min(max(info.largest_tile // (WARP * _elements_per_thread(info, words)), 1), 16)
         warps = max(warps, _warps_for_streams(info))
     if hinted := info.options.num_worker_warps:
         # Too few would give each thread more code than can be compiled in reasonable time.
         warps = max(hinted, warps // 2)
-    while warps < 8 and not has_room(warps, words):
+    while warps < 8 and not has_room(warps, words, spare):
         warps *= 2
     return min(max(warps, legal[0]), legal[-1])
 
