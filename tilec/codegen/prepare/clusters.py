@@ -16,13 +16,13 @@ from tilec.codegen.analysis.cluster import Split, all_gather, rank_bit
 from tilec.codegen.analysis.order import acquires, releases
 from tilec.codegen.layout.access import WINDOWS, accessed_tile
 from tilec.codegen.layout.atoms import WARPGROUP_ROWS
-from tilec.codegen.prepare.cutting import Counts, Cutter, cut_shape
-from tilec.codegen.prepare.dimensions import Dimension, Dimensions
 from tilec.codegen.target import Target
 from tilec.ir import build, ops
 from tilec.ir.analysis.aliasing import Arrays
 from tilec.ir.bits import bits_of
 from tilec.ir.core import Effect, Kernel, Op, Value
+from tilec.ir.passes.cutting import Counts, Cutter, cut_shape
+from tilec.ir.passes.dimensions import Dimension, Dimensions
 
 MOST_GATHERED_BYTES = 16 * 1024  # By one reduction. A block keeps room for twice as many.
 EXCHANGE_COST = 1024  # An exchange takes about as long as to handle so many bytes.

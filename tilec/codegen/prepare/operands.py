@@ -9,11 +9,11 @@ operand that an earlier product has computed, so no element moves.
 
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.values import VIEWS, bytes_of
-from tilec.codegen.prepare.cutting import Cutter
-from tilec.codegen.prepare.dimensions import Dimension, Dimensions
 from tilec.codegen.program import Options
 from tilec.ir import build, dtypes, ops
 from tilec.ir.core import Kernel, Op, Value
+from tilec.ir.passes.cutting import Cutter
+from tilec.ir.passes.dimensions import Dimension, Dimensions
 
 MOST_PIECES = 16  # For all the cuts together. Each is a copy of the code.
 LEAST_DEPTH_BYTES = 32  # What one instruction takes along K.

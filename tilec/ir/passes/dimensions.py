@@ -14,7 +14,6 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable
 
-from tilec.codegen.analysis.values import size_of
 from tilec.ir import ops
 from tilec.ir.analysis.flow import Flow, controls, merges, reachable
 from tilec.ir.core import Kernel, Op, Value
@@ -80,12 +79,12 @@ class Dimensions:
 
     def _connect(self, op: Op) -> None:
         for names, sources in merges(op):
-            for x in (x for x in names + sources if size_of(x) > 1 and x not in self.free):
+            for x in (x for x in names + sources if _is_divisible(x) and x not in self.free):
                 for axis in (axis for axis, n in enumerate(x.shape) if n > 1):
                     self._link((names[0], axis), (x, axis), x.shape[axis])
         values = op.operands + op.results
         is_free = any(x in self.free for x in op.results)
-        if controls(op) or is_free or max(map(size_of, values), default=1) == 1:
+        if controls(op) or is_free or not any(map(_is_divisible, values)):
             return
         self._labels[op] = []
         for x, labels in zip(values, _labels(op), strict=True):
@@ -97,12 +96,16 @@ class Dimensions:
                 self._link((op, label), member, 1 if label == WHOLE else extents[axis])
 
 
+def _is_divisible(x: Value) -> bool:
+    return has_axes(x) and max(x.shape) > 1
+
+
 def _free_tiles(everything: list[Op]) -> dict[Value, int]:
     """With the number of ops that each takes."""
     costs: dict[Value, int] = {}
     for op in everything:
-        if has_recipe(op) and not op.kind.effect and size_of(op.result) > 1:
-            cost = 1 + sum(costs.get(x, MOST_RECOMPUTED) for x in op.operands if size_of(x) > 1)
+        if has_recipe(op) and not op.kind.effect and _is_divisible(op.result):
+            cost = 1 + sum(costs.get(x, MOST_RECOMPUTED) for x in op.operands if _is_divisible(x))
             if cost <= MOST_RECOMPUTED:
                 costs[op.result] = cost
     return costs

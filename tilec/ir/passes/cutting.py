@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from itertools import islice
 
-from tilec.codegen.layout.access import WINDOWS, accessed_tile
-from tilec.codegen.prepare.dimensions import Axes, Dimension, Dimensions
 from tilec.ir import build, ops
 from tilec.ir.analysis.flow import controls
 from tilec.ir.core import Block, Builder, Kernel, Op, Value, build_block
 from tilec.ir.passes.cse import merge_common_ops
 from tilec.ir.passes.dce import eliminate_dead_code
+from tilec.ir.passes.dimensions import Axes, Dimension, Dimensions
 from tilec.ir.passes.fold import fold
 from tilec.ir.passes.hoist import hoist_invariants
 from tilec.ir.passes.pieces import Shape, combine_tiles, pieces, recomputed, window
@@ -97,8 +96,9 @@ class Cutter(Rewriter):
         with Builder(Builder.current().block, op.loc):
             pairs = zip(op.operands, signature, strict=False)
             operands = [self.piece(x, axes, number) for x, axes in pairs]
-            if op.kind in WINDOWS and self.is_cut(axes := self.dimensions.accessed_by(op)):
-                whole, named = accessed_tile(op).shape, len(op.kind.operands)
+            is_window = op.kind in (ops.load, ops.store)
+            if is_window and self.is_cut(axes := self.dimensions.accessed_by(op)):
+                whole, named = (op.results or [op["tile"]])[0].shape, len(op.kind.operands)
                 piece = self._index(axes, number), cut_shape(whole, axes, self.counts)
                 operands[named:], attrs = window(op, operands[0], operands[named:], whole, *piece)
             if "shape" in attrs and self.is_cut(signature[-1]):
