@@ -144,6 +144,7 @@ FEATURES = {
     "packed conversion": Feature(50, opt_level=1),
     "packed float16": Feature(70, opt_level=1),
     "packed bfloat16": Feature(80, opt_level=1),
+    "shared reciprocal": Feature(50, opt_level=1),
     "mma m8n8k4": Feature(70, 64, opt_level=1, last=72),
     "mma m16n8k8": Feature(75, 65, opt_level=1),
     "mma m8n8k16": Feature(75, 65, opt_level=1),

@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tilec.codegen.lower.casts import cast, ptx_name
 from tilec.codegen.target import UsedFeatures
 from tilec.codegen.thread.code import Reg
 from tilec.codegen.thread.integers import within
-from tilec.codegen.thread.packing import as_integer
+from tilec.codegen.thread.packing import as_integer, bitcast
 from tilec.ir import dtypes
 from tilec.ir.dtypes import DType
 from tilec.ir.errors import TileUnsupportedFeatureError
@@ -21,6 +23,7 @@ PREDICATES = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 SUFFIXES = {"half": "f16", "bfloat": "bf16", "float": "f32", "double": "f64"}
 DIRECTED = ("rz", "rm", "rp")
 LOG2_E = float.fromhex("0x1.715476p+0")  # As a float32.
+LOG2_E_REST = float(np.float32(math.log2(math.e) - LOG2_E))
 
 
 def integer_op(name: str, dtype: DType, x: Reg, *rest: Reg) -> Reg:
@@ -119,7 +122,31 @@ def float_op(
             return instruction("ex2.approx", native_op("mul", xs[0], f.const(type, LOG2_E)))
         if name == "tanh" and features.use("approximate tanh"):
             return instruction("tanh.approx", *xs)
+    if type == "float" and name == "exp":
+        return _exponential(*xs)
     return _library(name, *xs)
+
+
+def _exponential(x: Reg) -> Reg:
+    """As 2**n * 2**r, with n the whole number nearest to x * log2(e) that an exponent can hold.
+
+    It is too short and too common for a call. The error is that of `ex2`, on an r below a half.
+    """
+    f = x.scope.emitter
+
+    def fma(a: Reg, b: float, c: Reg | float) -> Reg:
+        return native_op("fma", a, f.const("float", b), c if isinstance(c, Reg) else number(c))
+
+    def number(value: float) -> Reg:
+        return f.const("float", float(np.float32(value)))
+
+    # Saturating clamps n to -126..127 at no cost, and adding 2**23 rounds it to the lowest bits.
+    code, slope, start = "fma.rn.sat.f32 $0, $1, $2, $3;", number(LOG2_E / 253), number(126 / 253)
+    biased = fma(f.compute("float", code, x, slope, start), 253, 2**23 + 1)
+    minus_n = native_op("sub", number(2**23 + 127), biased)
+    rest = fma(x, LOG2_E_REST, fma(x, LOG2_E, minus_n))
+    power = bitcast(as_integer(biased) << 23, "float")
+    return native_op("mul", f.compute("float", "ex2.approx.ftz.f32 $0, $1;", rest), power)
 
 
 def _library(name: str, *xs: Reg) -> Reg:

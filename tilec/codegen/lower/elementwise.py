@@ -1,21 +1,24 @@
 """Constants, `iota` and elementwise ops. Narrow floats are handled in pairs."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from tilec.codegen.analysis.values import size_of
 from tilec.codegen.layout.linear import span
-from tilec.codegen.lower import arithmetic, promises, quantised
+from tilec.codegen.lower import arithmetic, division, promises, quantised
 from tilec.codegen.lower.arrays import no_array
 from tilec.codegen.lower.casts import cast, constant
 from tilec.codegen.lower.context import Context, lowers
 from tilec.codegen.lower.pairs import paired_first
 from tilec.codegen.lower.shared import apply
 from tilec.codegen.lower.values import Fragment, register_type
+from tilec.codegen.machine import ops as machine
 from tilec.codegen.prepare.ops import fma
 from tilec.codegen.target import UsedFeatures
 from tilec.codegen.thread import packing
 from tilec.codegen.thread.code import Reg
-from tilec.ir import ops
+from tilec.ir import dtypes, ops
 from tilec.ir.core import Op
 from tilec.ir.types import TileType
 
@@ -46,9 +49,35 @@ def _elementwise(cx: Context, op: Op) -> Fragment:
     if pairwise:
         results = [x for pair in zip(rows[::2], rows[1::2], strict=True) for x in pairwise(*pair)]
     else:  # A broadcast operand repeats its rows.
-        distinct = {row: compute(cx.features, op, *row) for row in dict.fromkeys(rows)}
+        distinct = _shared_divisors(cx, op, rows) if op.kind is ops.div else {}
+        for row in rows:
+            distinct[row] = distinct.get(row) or compute(cx.features, op, *row)
         results = [distinct[row] for row in rows]
     return Fragment(layout, operands[0].size, dict(zip(keys, results, strict=True)))
+
+
+def _shared_divisors(
+    cx: Context, op: Op, rows: list[tuple[Reg, ...]]
+) -> dict[tuple[Reg, ...], Reg]:
+    """The quotients of those rows that have their divisor in common with enough others."""
+    features, dtype, found = cx.features, op.result.dtype, dict[tuple[Reg, ...], Reg]()
+    is_plain = op.attrs["rounding"] in (None, "rn") and not op.attrs["ftz"]
+    if not is_plain or dtype is dtypes.float64 or not features.has("shared reciprocal"):
+        return found
+    if any(x.kind is machine.wgmma for x in cx.flow.ops):  # A call would serialise those.
+        return found
+    dividends = defaultdict[Reg, list[Reg]](list)
+    for x, y in dict.fromkeys(rows):
+        dividends[y].append(x)
+    for y, xs in dividends.items():
+        is_power = y.is_constant and abs(math.frexp(y.value)[0]) == 0.5  # ptxas multiplies then.
+        if len(xs) >= division.LEAST_DIVIDENDS and not len(xs) % 2 and not is_power:
+            *wide, divisor = (cast(features, [x], dtype, dtypes.float32)[0] for x in (*xs, y))
+            exact = division.divide_all(wide, divisor)
+            pairs = (list(pair) for pair in zip(exact[::2], exact[1::2], strict=True))
+            narrow = (x for pair in pairs for x in cast(features, pair, dtypes.float32, dtype))
+            found.update(zip(((x, y) for x in xs), narrow, strict=True))
+    return found
 
 
 def compute(features: UsedFeatures, op: Op, *xs: Reg) -> Reg:

@@ -16,6 +16,8 @@ from tilec.codegen.target import (
     WARPGROUP,
 )
 from tilec.ir import ops
+from tilec.ir.core import Op
+from tilec.ir.ops.elementwise import APPROXIMATE
 
 # Registers for a producer that only issues TMA, and for one that computes addresses.
 LEAN_PRODUCER, BUSY_PRODUCER = 40, 88
@@ -72,7 +74,15 @@ def _elements_per_thread(info: KernelInfo, words: int) -> int:
     # Every warp pays for every reduction, and 64 narrow elements are only eight accesses.
     reduces = any(op.kind is ops.reduce for op in info.flow.ops)
     narrow = all(access.itemsize <= 2 for access in info.accesses.values() if access.order)
-    return 64 if reduces and narrow and words < 2.5 * largest else 32
+    # Beside long arithmetic that saves little, and it doubles the time to compile.
+    is_light = not any(_is_long(op) and size_of(op.result) == largest for op in info.flow.ops)
+    return 64 if reduces and narrow and is_light and words < 2.5 * largest else 32
+
+
+def _is_long(op: Op) -> bool:
+    """Whether an op takes many instructions for each element."""
+    is_exact = op.kind in (ops.div, ops.sqrt) or op.kind in APPROXIMATE - {ops.exp2, ops.rsqrt}
+    return is_exact and op.attrs.get("rounding") not in ("approx", "full")
 
 
 def _granted(registers: int) -> int:
