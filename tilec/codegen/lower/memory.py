@@ -14,6 +14,7 @@ from tilec.codegen.lower.values import Fragment, register_type
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.thread import packing
 from tilec.codegen.thread.code import ALL_GLOBAL_MEMORY, Reg
+from tilec.codegen.thread.integers import within
 from tilec.ir import ops
 from tilec.ir.bits import axis_bits, bits_of
 from tilec.ir.core import Effect, Op
@@ -112,22 +113,29 @@ def _load(cx: Context, op: Op) -> Fragment:
         regs: dict[int, Reg] = {}
         for covered, place in pieces(cx, op, layout, access, once=once):
             words = packing.pack([padding[key] for key in covered])
-            name = f"ld{_qualifiers(cx, op)}{packing.access_suffix(type, len(covered))}"
+            is_short = words[0].type == "i16"  # In half a register, it would have to be merged.
+            words = [cx.f.resize(words[0], "i32", signed=False)] if is_short else words
+            suffix = packing.access_suffix(type, len(covered)).replace(".b16", ".u16")
+            name = f"ld{_qualifiers(cx, op)}{suffix}"
             code = f"{name} {packing.operand_list(0, len(words))}, [${len(words)}+{place.offset}];"
             kind = "effect" if once else "read"
             if place.inside is cx.f.true:
                 words = cx.f.asm(code, place.pointer, gives=[x.type for x in words], kind=kind)
             else:
                 words = cx.f.asm(code, place.pointer, updates=words, kind=kind, when=place.inside)
+            if is_short:
+                most = 255 if suffix == ".u8" else 65535
+                words = [cx.f.resize(within(words[0], 0, most), "i16", signed=False)]
             regs.update(zip(covered, packing.unpack(words, type, len(covered)), strict=True))
-        return packing.to_carry([regs[key] for key in keys])
+        return [regs[key] for key in keys]
 
     with in_order(cx, op, layout):
-        wide = read(access)
-        cut = _has_cut_vector(cx, op, layout)
-        words = cx.f.branch(cut, lambda: read(access.without_cuts()), lambda: wide)
-    regs = dict(zip(keys, packing.from_carried(iter(words), type, len(keys)), strict=True))
-    return Fragment(layout, access.size, regs)
+        found, cut = read(access), _has_cut_vector(cx, op, layout)
+        if not cut.is_constant or cut.value:
+            wide, narrow = packing.to_carry(found), access.without_cuts()
+            words = cx.f.branch(cut, lambda: packing.to_carry(read(narrow)), lambda: wide)
+            found = packing.from_carried(iter(words), type, len(keys))
+    return Fragment(layout, access.size, dict(zip(keys, found, strict=True)))
 
 
 @lowers(machine.store, machine.scatter)

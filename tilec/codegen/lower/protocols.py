@@ -18,6 +18,7 @@ from tilec.ir.core import Op
 
 # The ops that are one instruction, of their operands ($0, $1) and their attributes.
 INSTRUCTIONS = {
+    machine.schedule_fence: "pmevent.mask 0;",  # That signals no event to a profiler.
     machine.warp_sync: "bar.warp.sync -1;",
     machine.proxy_fence: "fence.proxy.async.shared::cta;",
     machine.cp_async_commit: "cp.async.commit_group;",

@@ -105,6 +105,7 @@ window_start = OpDef("window_start(extent, index; size)", _int32)
 stage = OpDef("stage(index; buffer, offset, unit, owner, type)", _given, pinned=True)
 touch = _statement("touch(; buffer, writes, owner, finishes)")
 barrier = _statement("barrier()")
+schedule_fence = _statement("schedule_fence()")  # It does nothing, but ptxas keeps the order.
 warp_sync = _statement("warp_sync()")
 proxy_fence = _statement("proxy_fence()")
 elect = _statement("elect(; of_each_warp)")  # One thread runs its block.

@@ -10,11 +10,11 @@ What is replayed may mention values that were left out. They are dead: eliminate
 from collections.abc import Callable, Iterable, Sequence
 
 from tilec.codegen.analysis.slices import LoopSlice, variables
-from tilec.codegen.analysis.values import size_of
 from tilec.codegen.prepare.ops import assume_if
 from tilec.ir import build, dtypes, ops
 from tilec.ir.core import Block, Op, Value, build_block
 from tilec.ir.rewrite import Rewriter
+from tilec.ir.types import TileType
 
 Values = Sequence[Value]
 
@@ -64,13 +64,13 @@ Fetch = Callable[[Replay], Values]
 
 
 class Lookahead:
-    """`fetch` needs the values `wanted`, and gives a tile for each of `loads`."""
+    """`fetch` needs the values `wanted`, and gives tiles of these `types`."""
 
     def __init__(
-        self, loop: Op, wanted: Iterable[Value], fetch: Fetch, loads: Sequence[Op] = ()
+        self, loop: Op, wanted: Iterable[Value], fetch: Fetch, types: Sequence[TileType] = ()
     ) -> None:
         self.loop, self.part = loop, LoopSlice(loop, wanted)
-        self.fetch, self.loads = fetch, loads
+        self.fetch, self.types = fetch, types
 
     def first_state(self, outer: Rewriter, wanted: Value) -> list[Value]:
         state = [outer[self.loop.rest[i]] for i in self.part.carried]
@@ -132,11 +132,10 @@ class Lookahead:
             return [*(replay[body.results[i]] for i in self.part.carried), *self.fetch(replay)]
 
         def skip() -> list[Value]:
-            return [*carried, *(ops.undefined(type=op.result.type) for op in self.loads)]
+            return [*carried, *(ops.undefined(type=x) for x in self.types)]
 
-        # With no branch, copies can mingle with products. But without one, ptxas would save
-        # registers by moving a tile's load down to the end of the loop.
-        if self.part.is_harmless and all(size_of(op.result) == 1 for op in self.loads):
+        # With no branch, copies can mingle with products. A tile's mask might narrow its load.
+        if self.part.is_harmless and all(x.size == 1 for x in self.types):
             found = run(exists)
         else:
             found = build.branch(exists, lambda: run(_true()), skip)

@@ -12,13 +12,14 @@ from collections.abc import Callable, Sequence
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.pressure import Pressure
 from tilec.codegen.analysis.streams import Streams, streams_of
-from tilec.codegen.analysis.values import bytes_of
+from tilec.codegen.analysis.values import bytes_of, size_of
 from tilec.codegen.prepare.lookahead import Lookahead, Replay, Values, load_if
 from tilec.ir import build, dtypes, ops
 from tilec.ir.analysis.flow import Flow
 from tilec.ir.core import Block, Kernel, Op, Value
 from tilec.ir.passes.dce import eliminate_dead_code
 from tilec.ir.rewrite import Rewriter
+from tilec.ir.types import TileType
 
 MOST_WORDS = 40 * 1024  # Of a block's tiles. With more, a second copy of one would spill.
 
@@ -91,7 +92,9 @@ def _prefetch(info: KernelInfo, choose: Callable[[Streams], list[Op]]) -> Kernel
         if loads := choose(streams):
             room = MOST_WORDS - Pressure(info).words(streams.copied, ())
             for op in sorted(loads, key=lambda op: bytes_of(op.result)):
-                room -= bytes_of(op.result) // 4
+                room -= max(
+                    bytes_of(op.result) // 4, size_of(op.result) >> info.accesses[op].vector
+                )
                 if room >= 0 or not op.result.shape:
                     chosen.setdefault(streams.loop, []).append(op)
     return eliminate_dead_code(_Rotator(info, chosen).run(info.kernel)) if chosen else None
@@ -110,15 +113,37 @@ class _Rotator(Rewriter):
         loads = self.chosen[op]
 
         def fetch(replay: Replay) -> Values:
-            return [load_if(replay.exists, x, [replay[y] for y in x.operands]) for x in loads]
+            tiles = (load_if(replay.exists, x, [replay[y] for y in x.operands]) for x in loads)
+            return [_as_carried(x, type) for x, type in zip(tiles, types, strict=True)]
 
-        ahead = Lookahead(op, (x for load in loads for x in load.operands), fetch, loads)
+        types = list(map(self._carried_type, loads))
+        ahead = Lookahead(op, (x for load in loads for x in load.operands), fetch, types)
 
         def iteration(args: Values, extra: Values) -> Values:
             state, tiles = ahead.in_loop(self, extra[len(loads) :], args, 1)
-            self.fetched.update(zip(loads, extra, strict=False))
+            self.fetched |= {x: _as_loaded(y, x) for x, y in zip(loads, extra, strict=False)}
             return [*self.inline(op.blocks[-1], args), *tiles, *state]
 
         always = build.full(True, dtypes.bool_)
         state, tiles = ahead.before_loop(self, ahead.first_state(self, always), 0, always)
         return ahead.rebuild(self, operands, [*tiles, *state], iteration)
+
+    def _carried_type(self, load: Op) -> TileType:
+        """To pack elements that are loaded one by one into words would be to wait for them."""
+        access, dtype = self.info.accesses[load], load.result.dtype
+        is_single = not access.vector and access.size > 1 and dtype.bitwidth in (8, 16)
+        widens = is_single and dtype is not dtypes.bool_
+        return TileType(dtypes.uint32 if widens else dtype, access.shape)
+
+
+def _as_carried(x: Value, type: TileType) -> Value:
+    if x.type == type:
+        return x
+    return build.cast(ops.bitcast(x, dtype=dtypes.UNSIGNED[x.dtype.bitwidth]), type.dtype)
+
+
+def _as_loaded(x: Value, load: Op) -> Value:
+    if x.type == load.result.type:
+        return x
+    dtype = load.result.dtype
+    return ops.bitcast(build.cast(x, dtypes.UNSIGNED[dtype.bitwidth]), dtype=dtype)

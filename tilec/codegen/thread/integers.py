@@ -231,6 +231,9 @@ class Emitter(Function):
             return self.const(type, low)
         if x.op in ("sext", "zext") and x.args[0].type == type:
             return x.args[0]
+        whole = x.args[0] if x.op == "trunc" and not signed else x
+        if whole.type == type and 0 <= whole.low <= whole.high < 1 << INTEGER_BITS[x.type]:
+            return whole
         narrows = INTEGER_BITS[type] < INTEGER_BITS[x.type]
         op = "trunc" if narrows else "sext" if signed and x.type != "i1" else "zext"
         return within(self.pure(type, op, f"{op} {x.type} {{}} to {type}", x), low, high)

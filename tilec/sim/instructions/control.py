@@ -85,6 +85,13 @@ def first_thread(batch: Batch) -> str:
     return f"block {batch.block_position(block)}, thread {thread}"
 
 
+@rule("pmevent")
+def signal_profiler(ins: Instruction) -> Step:
+    ins.take("mask")
+    ins.source(ins.operands(1)[0], "u32")
+    return lambda batch: None
+
+
 @rule("nanosleep")
 def sleep(ins: Instruction) -> Step:
     ins.source(ins.operands(1)[0], ins.need("u32"))
