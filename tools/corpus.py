@@ -87,8 +87,8 @@ def programs(random_kernels):
         yield f"random {seed:04} {family}", device, partial(run_random_kernel, family, seed, level)
 
 
-def record(launches, device, variant, *_):
-    launches.append(variant.program(variant.options(device.sm)))
+def record(launches, device, variant, grid, *_):
+    launches.append(variant.program(variant.options(device.sm, grid, device.multiprocessors)))
 
 
 def write(folder, random_kernels, only):

@@ -22,7 +22,7 @@ def run(kernel, *args, sm=90, grid=(1,), seed=0):
     kernel = kernel if isinstance(kernel, ct.kernel) else ct.kernel(kernel)
     with ct.device(f"sim:sm_{sm}", seed=seed) as simulator:
         ct.launch(None, grid, kernel, args)
-    return ct.compile(kernel, args, arch=f"sm_{sm}"), simulator.counters
+        return ct.compile(kernel, args, grid=grid), simulator.counters
 
 
 def machine_kernel(compiled):

@@ -36,7 +36,7 @@ def test_the_default_target_is_the_device_s():
 def test_the_report_tells_of_spills_remarks_and_notes():
     remarks = (Remark("3 stages"), Remark("no TMA: odd stride", "k.py", 7, declined=True))
     program = replace(PROGRAM, remarks=remarks)
-    text = report.describe("k", program, Options(80), ptxas.Assembly(b"", LOG))
+    text = report.describe("k", program, Options(80), ptxas.Assembly(b"", LOG), {})
     assert "20 bytes, in a stack of 24" in text and "C7510" in text
     assert "Schedule\n  3 stages\nDeclined\n  k.py:7: no TMA: odd stride" in text
 

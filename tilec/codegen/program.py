@@ -2,12 +2,35 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Literal
 
 from tilec.ir.types import ArrayType, ListType, Type
 
 MAP_BYTES = 128
 RAGGED_EXTENT = 2**30
+
+
+class GridSize(IntEnum):
+    """How much of the GPU a grid fills, at one block on each SM. Each size is compiled apart."""
+
+    QUARTER = 0
+    HALF = 1
+    WHOLE = 2
+    LARGE = 3
+
+    @staticmethod
+    def limits(multiprocessors: int) -> tuple[int, ...]:
+        """The most blocks of each size but the last."""
+        return multiprocessors // 4, multiprocessors // 2, multiprocessors
+
+    @staticmethod
+    def of(blocks: int, multiprocessors: int) -> "GridSize":
+        return GridSize(sum(blocks > limit for limit in GridSize.limits(multiprocessors)))
+
+    def blocks(self, multiprocessors: int) -> int:
+        """Of a grid that stands for its size."""
+        return max((*GridSize.limits(multiprocessors), 12 * multiprocessors)[self], 1)
 
 
 @dataclass(frozen=True)
@@ -21,6 +44,7 @@ class Options:
     num_ctas: int | None = None
     plain_grid: bool = False  # Whether the launcher starts just one block for each of the grid.
     schedule: int | None = None  # The candidate to try first, counting from the cheapest.
+    grid_size: GridSize = GridSize.LARGE
     tensor_maps: bool = True  # False if the launcher passes none, as with exported kernels.
     bounded_waits: bool = False  # Trap instead of waiting for ever on an mbarrier.
     symbol: str | None = None  # The entry's name, if not derived from the kernel's.

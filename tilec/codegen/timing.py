@@ -13,7 +13,7 @@ A block of a 128x256x64 matmul, with K = 4096 and four stages, is about:
 
 import heapq
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -63,6 +63,7 @@ class Stretch:
     waits: float = 0
     apart: float = 1
     copies: bool = False  # Whether the loads go straight to shared memory.
+    hidden: float = 0  # Further bytes, whose loads are made so early that nothing waits for them.
     stored: float = 0
     stores_behind: bool = False  # Whether the block goes on while they leave.
 
@@ -95,13 +96,16 @@ class Estimate:
         return f"{self.microseconds:,.1f} us, {share}, bound by {self.bound}"
 
 
+def time_of(work: Work, card: Card) -> float:
+    """Only the microseconds, for a caller that prices many launches."""
+    launch = _Launch(work, card, FITTED)
+    return launch.microseconds(launch.cycles())
+
+
 def estimate(work: Work, card: Card, fitted: Fitted = FITTED) -> Estimate:
     launch = _Launch(work, card, fitted)
     cycles = launch.cycles()
-    # Busy tensor cores draw more power than the card has, and it slows its clock.
-    tensor = launch.busy[TENSOR] * work.blocks / card.multiprocessors
-    slowing = tensor * (1 / card.sustained_share - 1) * tensor / cycles
-    microseconds = LAUNCH_US + (cycles + slowing) / card.mhz
+    microseconds = launch.microseconds(cycles)
     tensor_rate = 2 * card.tensor_fmas * card.multiprocessors * card.mhz
     least = {
         "DRAM": work.least_bytes / (card.dram_gb_s * 1e3),
@@ -139,33 +143,35 @@ class _Launch:
         self.places = max(card.multiprocessors // work.cluster, 1) * work.cluster
         self.turns = _blocks_of_busiest(work, self.places)
         self.longest = max(work.lengths, default=1)
-        self.busy: Counter[str] = Counter()  # For a whole block.
-        for x in work.stretches:
-            moved = {LOADS: x.loaded / LOAD_RATE, STORES: x.stored / STORE_RATE}
-            self.busy.update({unit: x.trips * n for unit, n in (self._busy(x) | moved).items()})
+        self.busy: defaultdict[str, float] = defaultdict(float)  # For a whole block.
+        self.computing = [self._add(x) for x in work.stretches]
         self.need = max(self.busy.values(), default=0)
-        self.computing = [self._computing(x) for x in work.stretches]
         self.l2 = work.l2_bytes / (card.l2_rate * card.multiprocessors)
         self.dram = work.dram_bytes * card.mhz / (card.dram_gb_s * 1e3 * fitted.dram_share)
+        # A block's time is a fixed part, and for each stretch that waits, the larger of two.
+        self.fixed = fitted.block_cycles
+        self.waiting: list[tuple[float, float, float]] = []
+        for x, own in zip(work.stretches, self.computing, strict=True):
+            if x.waits:
+                copying = x.waits * x.copies * fitted.copy_cycles
+                rest = x.apart * own + copying + min(x.waits, 1) * x.loaded / LOAD_RATE
+                self.waiting.append((x.trips * own, x.trips * rest, x.trips * x.waits))
+            else:
+                self.fixed += x.trips * own
 
-    def _busy(self, x: Stretch) -> dict[str, float]:
-        """A running product holds the ports of its scheduler's registers."""
+    def _add(self, x: Stretch) -> float:
+        """Count its demands, and return the time of a trip with all loads at hand."""
+        # A running product holds the ports of its scheduler's registers.
         held = self.fitted.tensor_issue * x.busy.get(TENSOR, 0)
-        return {**x.busy, ISSUE: x.busy.get(ISSUE, 0) + held}
-
-    def _computing(self, x: Stretch) -> float:
-        """A trip, with all loads at hand."""
-        warps = max(x.warps, 1)
-        own = _together(x.latency, max(self._busy(x).values()) / warps, warps, x.pace)
-        return own if x.stores_behind else max(own, x.stored / STORE_RATE)
+        busy, warps = {**x.busy, ISSUE: x.busy.get(ISSUE, 0) + held}, max(x.warps, 1)
+        own = _together(x.latency, max(busy.values()) / warps, warps, x.pace)
+        busy[LOADS], busy[STORES] = (x.loaded + x.hidden) / LOAD_RATE, x.stored / STORE_RATE
+        for unit, cycles in busy.items():
+            self.busy[unit] += x.trips * cycles
+        return own if x.stores_behind else max(own, busy[STORES])
 
     def _block(self, latency: float) -> float:
-        total = self.fitted.block_cycles
-        for x, own in zip(self.work.stretches, self.computing, strict=True):
-            answer = latency + (self.fitted.copy_cycles if x.copies else 0)
-            arriving = x.waits * answer + min(x.waits, 1) * x.loaded / LOAD_RATE
-            total += x.trips * max(own, x.apart * own + arriving)
-        return total
+        return self.fixed + sum(max(own, rest + n * latency) for own, rest, n in self.waiting)
 
     def _all_blocks(self, latency: float) -> float:
         block, resident = self._block(latency), self.work.resident
@@ -187,6 +193,12 @@ class _Launch:
             else:
                 high = middle
         return high
+
+    def microseconds(self, cycles: float) -> float:
+        """Busy tensor cores draw more power than the card has, and it slows its clock."""
+        tensor = self.busy[TENSOR] * self.work.blocks / self.card.multiprocessors
+        slowing = tensor * (1 / self.card.sustained_share - 1) * tensor / cycles
+        return LAUNCH_US + (cycles + slowing) / self.card.mhz
 
     def bound(self, cycles: float) -> str:
         """What is nearest to its limit, or else what keeps everything so far from it."""

@@ -5,23 +5,28 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilec.codegen.program import Options
+from tilec.codegen.timing import Estimate
 from tilec.frontend.stack import stack_room
 from tilec.ir.text import to_text
-from tilec.runtime import devices, ptxas
+from tilec.runtime import devices, estimates, ptxas
 from tilec.runtime.arguments import AnyKernel, Dispatcher, read_arguments, resolve
 from tilec.runtime.cuda import driver
-from tilec.runtime.report import describe
+from tilec.runtime.parameters import Grid, read_grid
+from tilec.runtime.report import describe, time_lines
 from tilec.runtime.variants import Variant, variant_for
+from tilec.speed.problem import Problem
 
 
 class CompiledKernel:
     """A kernel compiled for one target and one kind of arguments.
 
-    `ptxas` runs only when `cubin`, `ptxas_log`, `assembly` or the report is asked for.
+    `ptxas` runs only when `cubin`, `ptxas_log`, `assembly`, `estimate` or the report is asked for.
     """
 
-    def __init__(self, variant: Variant, options: Options) -> None:
-        self._variant, self.options = variant, options
+    def __init__(
+        self, variant: Variant, options: Options, grid: Grid | None, args: Sequence[Any]
+    ) -> None:
+        self._variant, self.options, self._grid, self._args = variant, options, grid, args
         self.program = variant.program(options)
         self.llvm_ir, self.ptx = self.program.llvm_ir, self.program.ptx
         self.threads, self.shared_bytes = self.program.threads, self.program.shared_bytes
@@ -64,24 +69,44 @@ class CompiledKernel:
     def ptxas_log(self) -> str:
         return self.assembly.log
 
+    @functools.cached_property
+    def _estimated(self) -> tuple[Estimate, Problem]:
+        return estimates.estimate_variant(self._variant, self.options, self._grid, self._args)
+
+    @property
+    def estimate(self) -> Estimate:
+        """Of the launch's time: has `microseconds`, its `bound`, and its `share` of a `peak`."""
+        return self._estimated[0]
+
     def report(self) -> str:
-        """The kernel's resources and occupancy, and what the compiler chose or declined."""
-        return describe(self._variant.ir.name, self.program, self.options, self.assembly)
+        """The kernel's estimated time and resources, and what the compiler chose or declined."""
+        time = time_lines(*self._estimated, self.options, has_grid=self._grid is not None)
+        return describe(self._variant.ir.name, self.program, self.options, self.assembly, time)
 
 
 def compile(
-    kernel: AnyKernel | Dispatcher, args: Sequence[Any], arch: str | None = None
+    kernel: AnyKernel | Dispatcher,
+    args: Sequence[Any],
+    arch: str | None = None,
+    *,
+    grid: Sequence[int] | None = None,
 ) -> CompiledKernel:
     """Compile `kernel` as a launch with `args` would, without reading or writing their elements.
 
-    `arch` is a target such as "sm_90"; by default it is the current device's.
+    `arch` is a target such as "sm_90"; by default it is the current device's. Without a `grid`, the
+    code is that for a large one. With one, an estimate reads the host arrays that steer the kernel.
     """
-    sm = _current_target() if arch is None else devices.read_arch(arch)
+    extents = None if grid is None else read_grid(grid)
+    sm, multiprocessors = _current_gpu() if arch is None else (devices.read_arch(arch), 0)
     kernel, args = resolve(kernel, args)
-    variant = variant_for(kernel, read_arguments(kernel, args).specs)
-    return CompiledKernel(variant, variant.options(sm))
+    call = read_arguments(kernel, args)
+    variant = variant_for(kernel, call.specs)
+    kept = estimates.arguments(variant, call.leaves, readable=extents is not None)
+    return CompiledKernel(variant, variant.options(sm, extents, multiprocessors), extents, kept)
 
 
-def _current_target() -> int:
+def _current_gpu() -> tuple[int, int]:
+    """Its target, and its SMs."""
     device = devices.current_device()
-    return devices.target_for(driver.default_gpu()) if device.kind == "cuda" else device.sm
+    sm = devices.target_for(driver.default_gpu()) if device.kind == "cuda" else device.sm
+    return sm, device.multiprocessors

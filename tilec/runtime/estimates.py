@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tilec.codegen import timing
-from tilec.codegen.program import Program
+from tilec.codegen.program import Options
 from tilec.codegen.target import CARDS
 from tilec.codegen.timing import Estimate
 from tilec.frontend.stack import stack_room
@@ -16,12 +17,14 @@ from tilec.runtime import devices, ptxas
 from tilec.runtime.arguments import AnyKernel, Dispatcher, read_arguments, resolve
 from tilec.runtime.arrays import View
 from tilec.runtime.errors import TileArgumentError
-from tilec.runtime.parameters import Grid, Leaf, map_views, read_grid
+from tilec.runtime.parameters import Grid, Leaf, launched_grid, map_views, read_grid
 from tilec.runtime.variants import Variant, variant_for
 from tilec.speed import problem as problems
 from tilec.speed import sass, work
 from tilec.speed.lanes import Argument
 from tilec.speed.problem import Problem
+
+OLDEST_READABLE = 75
 
 
 def problem_of(kernel: AnyKernel | Dispatcher, grid: Sequence[int], args: Sequence[Any]) -> Problem:
@@ -53,17 +56,31 @@ def estimate_launch(
     """Compile `kernel` for a target such as "sm_90", and estimate this launch of it."""
     kernel, args = resolve(kernel, args)
     call = read_arguments(kernel, args)
-    variant = variant_for(kernel, call.specs)
-    program = variant.program(variant.options(devices.read_arch(arch)))
-    return estimate_program(variant, program, read_grid(grid), arguments(variant, call.leaves))
+    variant, extents = variant_for(kernel, call.specs), read_grid(grid)
+    options = variant.options(devices.read_arch(arch), extents)
+    return estimate_variant(variant, options, extents, arguments(variant, call.leaves))[0]
 
 
-def estimate_program(
-    variant: Variant, program: Program, grid: Grid, args: Sequence[Any]
-) -> Estimate:
-    cubin = ptxas.assemble(program.ptx, program.target).cubin
-    problem = _problem(variant, grid, args)
-    return estimate_cubin(cubin, problem, program.threads, program.shared_bytes)
+def estimate_variant(
+    variant: Variant, options: Options, grid: Grid | None, args: Sequence[Any]
+) -> tuple[Estimate, Problem]:
+    """`args` are as `arguments` gives them. With no grid, the first block stands for all."""
+    program, card = variant.program(options), CARDS[options.sm]
+    # The disassembler has dropped older targets, whose PTX is also valid for its oldest.
+    target = program.target if options.sm >= OLDEST_READABLE else f"sm_{OLDEST_READABLE}"
+    cubin = ptxas.assemble(program.ptx, target).cubin
+    binary = replace(read_cubin(cubin, program.threads, program.shared_bytes), sm=options.sm)
+    launched = problem = _problem(variant, grid, args) if grid else _guessed(variant, args)
+    if program.is_persistent:
+        resident = max(binary.blocks_per_sm, 1) * card.multiprocessors
+        launched = problem.shared_among(
+            launched_grid(program, (problem.blocks, 1, 1), resident)[0] // program.split
+        )
+    return timing.estimate(work.describe(binary, launched, program.split), card), problem
+
+
+def _guessed(variant: Variant, args: Sequence[Any]) -> Problem:
+    return _problem(variant, (1, 1, 1), args).until_all_is_written()
 
 
 def read_cubin(cubin: bytes, threads: int | None = None, dynamic_shared: int = 0) -> sass.Binary:

@@ -33,7 +33,7 @@ def _simulate(where: device, variant: Variant, grid: Grid, leaves: Sequence[Leaf
         shape, strides, box = zip(*dimensions, strict=True)
         return bytes(sim.TensorMap(view.numpy(), box, recipe.swizzle, shape=shape, strides=strides))
 
-    program = variant.program(variant.options(where.sm))
+    program = variant.program(variant.options(where.sm, grid, where.multiprocessors))
     memory = [view.numpy() for leaf in leaves for view in views_in(leaf)]
     launched = parameters.launched_grid(program, grid, where.multiprocessors)
     args: list[Any] = parameters.split(program.params, parameters.pack(program, leaves, grid))

@@ -3,16 +3,32 @@
 import re
 
 from tilec.codegen.program import Options, Program, Remark, counted
-from tilec.codegen.target import CHIPS
+from tilec.codegen.target import CARDS, CHIPS
+from tilec.codegen.timing import Estimate
 from tilec.runtime.ptxas import Assembly
+from tilec.speed.problem import Problem
 
 
-def describe(name: str, program: Program, options: Options, assembly: Assembly) -> str:
+def time_lines(
+    estimate: Estimate, problem: Problem, options: Options, *, has_grid: bool
+) -> dict[str, str]:
+    blocks = counted(problem.blocks, "block")
+    basis = f"the {CARDS[options.sm].name} and {blocks}"
+    if not has_grid:
+        basis += " like the first; pass compile() the grid for a true count"
+    if problem.guessed:
+        basis += "; some loop's trips depend on data, and are guessed"
+    return {"time": str(estimate), "estimated for": basis}
+
+
+def describe(
+    name: str, program: Program, options: Options, assembly: Assembly, time: dict[str, str]
+) -> str:
     chip = CHIPS[options.sm]
     blocks, limit = chip.occupancy(program.threads, assembly.registers, program.shared_bytes)
     warps = f"{blocks * program.threads // 32} of {chip.resident_warps} warps"
     when = " at entry" if program.entry_registers else ""
-    figures = {
+    figures = time | {
         "threads": f"{program.threads} per block",
         "registers": f"{assembly.registers} per thread{when}",
         "spills": f"{assembly.spill_bytes} bytes, in a stack of {assembly.stack_bytes}",

@@ -8,23 +8,34 @@ changed. Only its output is looked up on disk, so an edit can never bring back s
 import dataclasses
 import functools
 import json
+import math
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 from tilec import frontend
-from tilec.codegen.program import MAP_BYTES, Options, Parameter, Program, Remark, TensorMapRecipe
+from tilec.codegen.program import (
+    MAP_BYTES,
+    GridSize,
+    Options,
+    Parameter,
+    Program,
+    Remark,
+    TensorMapRecipe,
+)
+from tilec.codegen.target import CARDS
 from tilec.frontend.kernel import Hints
 from tilec.frontend.signature import ArraySpec, Leaf, ListSpec, ScalarSpec, Spec, leaves
 from tilec.frontend.stack import stack_room
-from tilec.ir import passes
+from tilec.ir import ops, passes
 from tilec.ir.analysis.aliasing import written_params
+from tilec.ir.analysis.flow import is_loop
 from tilec.ir.core import Kernel, Param
 from tilec.ir.text import to_text
 from tilec.ir.types import ListType, TileType, Type
 from tilec.runtime import cache, devices, forking
 from tilec.runtime.arguments import AnyKernel
-from tilec.runtime.parameters import room_left
+from tilec.runtime.parameters import Grid, room_left
 
 # Held while compiling or loading, so that racing threads do the work once.
 lock = threading.RLock()
@@ -45,9 +56,19 @@ class Variant:
     def optimised(self) -> Kernel:
         return passes.optimise(self.ir)
 
-    def options(self, sm: int) -> Options:
-        """What a launch on this target asks of the code generator, under the current settings."""
-        hints = self.hints.for_target(sm)
+    @functools.cached_property
+    def minds_the_grid(self) -> bool:
+        """Whether its best code can depend on the grid's size. Small grids of others end soon."""
+        return any(op.kind is ops.mma or is_loop(op) for op in self.ir.body.walk())
+
+    def options(self, sm: int, grid: Grid | None = None, multiprocessors: int = 0) -> Options:
+        """What a launch on this target asks of the code generator, under the current settings.
+
+        The grid is taken to be large if none is given.
+        """
+        hints, size = self.hints.for_target(sm), GridSize.LARGE
+        if grid and self.minds_the_grid:
+            size = GridSize.of(math.prod(grid), multiprocessors or CARDS[sm].multiprocessors)
         return Options(
             sm,
             opt_level=min(hints["opt_level"], devices.max_opt_level()),
@@ -55,6 +76,7 @@ class Variant:
             num_worker_warps=hints["num_worker_warps"],
             num_ctas=hints["num_ctas"],
             schedule=hints["schedule"],
+            grid_size=size,
             bounded_waits=devices.bounded_waits(),
         )
 

@@ -44,6 +44,12 @@ class Region:
     written: float = 0
     inner: list[Region] = field(default_factory=list)
 
+    def scaled(self, factor: float, outer: Region) -> Region:
+        sums = {name: factor * x for name, x in vars(self).items() if isinstance(x, int | float)}
+        region = Region(outer, **sums)  # type: ignore[arg-type]
+        region.inner = [x.scaled(factor, region) for x in self.inner]
+        return region
+
     def nest(self) -> Iterator[Region]:
         yield self
         for region in self.inner:
@@ -67,10 +73,32 @@ class Problem:
         """A field of `Region`, summed over a mean block."""
         return float(sum(getattr(region, measure) for region in self.body.nest()))
 
+    def until_all_is_written(self) -> Problem:
+        """As many times these blocks as would write the whole of some array."""
+        trace = self.trace
+        written = np.bincount(trace.source, trace.bytes * trace.stores, len(trace.sizes))
+        times = math.ceil(max(trace.sizes[written > 0] / written[written > 0], default=1))
+        return replace(
+            self,
+            blocks=self.blocks * times,
+            tensor_flops=self.tensor_flops * times,
+            trace=replace(trace, scale=trace.scale * times),
+            scratch_traffic=self.scratch_traffic * times,
+        )
+
+    def shared_among(self, workers: int) -> Problem:
+        """For a persistent kernel, each of whose blocks loops over every nth of the grid."""
+        rounds, body = self.blocks / workers, Region(trips=1)
+        body.inner.append(self.body.scaled(rounds, body))
+        lengths = np.resize(self.lengths or (1.0,), min(self.blocks, 1 << 20))
+        totals = np.bincount(np.arange(len(lengths)) % workers, lengths)
+        return replace(self, blocks=workers, body=body, lengths=tuple(totals / totals.mean()))
+
     def dram_bytes(self, concurrent: int, capacity: float) -> float:
         """With so many blocks running at once, and a cache of so many bytes."""
         scratch = self.scratch_bytes * min(concurrent, self.blocks)
         spilled = max(1 - capacity / scratch, 0) if scratch else 0
+        concurrent = min(concurrent, self.blocks)
         return self.trace.dram_bytes(concurrent, capacity) + spilled * self.scratch_traffic
 
 

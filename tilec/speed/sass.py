@@ -14,6 +14,7 @@ from tilec.codegen.target import CHIPS
 
 _INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]{4,}\*/\s+(@!?U?P\w+\s+)?([\w.]+)\s*([^;]*);")
 _SECOND_WORD = re.compile(r"\s*/\* (0x\w{16}) \*/")
+_CONSTANT = re.compile(r"R\d+, (?:RZ, RZ, )?(0x\w+)")
 NO_SCOREBOARD = 7
 # The shapes that `mma.sync` spells without a separator.
 _SHAPES = re.compile(r"[HIQD]MMA\.(?:SF\.)?(16|8)x?(8)x?(\d+)")
@@ -25,6 +26,7 @@ class Instruction:
     operands: str
     predicated: bool = False
     control: int = NO_SCOREBOARD << 5 | NO_SCOREBOARD << 8  # Its scheduling bits.
+    announced: int = 0  # The bytes, if it `expects` and they are a constant.
 
     @cached_property
     def name(self) -> str:
@@ -47,6 +49,11 @@ class Instruction:
     @property
     def awaited(self) -> list[int]:
         return [board for board in range(6) if self.control >> (11 + board) & 1]
+
+    @property
+    def expects(self) -> bool:
+        """Whether it tells an mbarrier how many bytes TMA will bring."""
+        return self.op.startswith("SYNCS.ARRIVE") and not self.operands.endswith("RZ")
 
     @property
     def labels(self) -> list[str]:
@@ -102,6 +109,13 @@ class Program:
             for i, x in enumerate(self.code)
         ]
         self.jumps = {i: labels[x.labels[0]] for i, x in enumerate(self.code) if x.labels}
+        constants: dict[str, int] = {}
+        for x in self.code:
+            if x.expects:
+                x.announced = constants.get(x.operands.rpartition(" ")[2], 0)
+            elif x.operands.startswith("R"):
+                match = _CONSTANT.fullmatch(x.operands) if x.name in ("MOV", "IMAD") else None
+                constants[x.operands.partition(",")[0]] = int(match[1], 16) if match else 0
 
     def _next(self, i: int) -> list[int]:
         return [i + 1] if self.code[i].falls_through else []

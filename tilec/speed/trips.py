@@ -5,7 +5,6 @@ loops are paired in their order, and each runs until it has done its partner's w
 """
 
 import functools
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,27 +22,25 @@ def measure(code: Sequence[Instruction], warps: int) -> dict[str, float]:
     loads = [x for x in code if x.name in ("LDG", "LD", "LDGSTS")]
     return {
         "flops": warps * sum(x.flops for x in code),
-        "loaded": threads * sum(x.bits // 8 for x in loads) + sum(expected_bytes(code)),
+        "loaded": threads * sum(x.bits // 8 for x in loads) + announced(code),
         "stored": threads * sum(x.bits // 8 for x in code if x.name in GLOBAL_STORES),
     }
 
 
-def expects(x: Instruction) -> bool:
-    """Whether it tells an mbarrier how many bytes TMA will bring."""
-    return x.op.startswith("SYNCS.ARRIVE") and not x.operands.endswith("RZ")
+def announced(code: Sequence[Instruction]) -> int:
+    """The bytes that TMA brings, or 0 unless all of them are known."""
+    sizes = [x.announced for x in code if x.expects]
+    return sum(sizes) if all(sizes) else 0
 
 
-def expected_bytes(code: Sequence[Instruction]) -> list[int]:
-    """Those that are announced by a constant in the same code. It has all of them, or none."""
-    constants: dict[str, int] = {}
-    found = []
-    for x in code:
-        if expects(x):
-            found.append(constants.get(x.operands.rpartition(" ")[2], 0))
-        elif x.name in ("MOV", "IMAD"):
-            match = re.fullmatch(r"(R\d+), (?:RZ, RZ, )?(0x\w+)", x.operands)
-            constants[x.operands.partition(",")[0]] = int(match[2], 16) if match else 0
-    return found if all(found) else []
+def _from_producer(code: Sequence[Instruction], copy_loops: Sequence[Sequence[Instruction]]) -> int:
+    """The bytes of the stages that a consumer releases in one pass."""
+    copier = max(copy_loops, key=announced, default=())
+    releases = sum(x.op.startswith("SYNCS.ARRIVE") for x in code)
+    fills = max(sum(x.expects for x in copier), 1)
+    # A loop may arrive for other reasons too. With products, their flops keep this in check.
+    unrolled = max(releases // fills, 1) if any(x.product for x in code) else 1
+    return announced(copier) * unrolled
 
 
 @dataclass(frozen=True)
@@ -55,11 +52,22 @@ class Run:
     is_fused: bool = False  # Whether it also does the stores of the loop around its partner.
 
 
-def count_trips(usual: Loop, problem: Problem, warps: int, split: int) -> dict[Loop, Run]:
-    """`split` blocks share the work of each of the problem's."""
+def count_trips(
+    usual: Loop,
+    problem: Problem,
+    warps: int,
+    split: int,
+    copy_loops: Sequence[Sequence[Instruction]],
+) -> dict[Loop, Run]:
+    """`split` blocks share the work of each of the problem's. `copy_loops` are a producer's."""
     loops = [loop for loop in usual.nest() if not loop.inner and loop is not usual]
     regions = [x for x in problem.body.nest() if x.outer and x.trips and _is_innermost(x)]
     does = {loop: measure(loop.code, warps * split) for loop in usual.nest()}
+    for loop in (x for x in loops if any("PHASECHK" in y.op for y in x.code)):
+        brought = _from_producer(loop.code, copy_loops)
+        does[loop]["loaded"] += split * brought
+        if not (brought or announced(loop.code)):  # Its plain loads are only a part.
+            does[loop]["loaded"] = 0
     runs = {loop: Run(0, None) for loop in loops}
     for loop, region in _pair(loops, regions, does):
         is_fused = not region.stored and len(loop.without_stores) < len(loop.path)

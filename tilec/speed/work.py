@@ -12,7 +12,7 @@ from tilec.speed import warp
 from tilec.speed.paths import COPIES, GLOBAL_STORES, TMA_STORES, Loop, Paths
 from tilec.speed.problem import Problem, Region
 from tilec.speed.sass import Binary, Instruction
-from tilec.speed.trips import count_trips, expected_bytes, expects, measure
+from tilec.speed.trips import announced, count_trips, measure
 
 L2_SHARE = 0.5  # Of its size, that holds distinct data: each half of it copies from the other.
 L1_EXTRA_KB = 28  # What L1 has beyond the most that shared memory can take of it.
@@ -67,13 +67,15 @@ class _Reader:
         self.warps = -(-binary.threads // WARP)
         if self.has_producer:  # A warpgroup of its own, or the warps left over beside whole ones.
             self.warps -= (self.warps % 4 or 4) if self.warps > 4 else 1
-        self.runs = count_trips(self.usual, problem, self.warps, split)
+        self.runs = count_trips(
+            self.usual, problem, self.warps, split, self.copy_loops if self.has_producer else ()
+        )
         self.spilled_past_l1 = 0.0
 
     def stretches(self) -> list[Stretch]:
         pieces = list(self._pieces(self.usual))
         found = [stretch for _, stretch in pieces]
-        looped = sum(x.trips * x.loaded for x in found)
+        looped = sum(x.trips * (x.loaded + x.hidden) for x in found)
         # What no loop loads is shared among the straight pieces that wait for memory.
         waiting = [i for i, x in enumerate(found) if x.waits and not x.loaded]
         if self.has_producer:
@@ -185,7 +187,13 @@ class _Reader:
                 * (1 - 1 / self.split)
             )
         stretch = replace(stretch, loaded=whole * region.read / region.loaded)
-        return self._with_ring(stretch, code, whole) if _awaits_mbarrier(code) else stretch
+        fed = self._with_ring(stretch, code, whole) if _awaits_mbarrier(code) else stretch
+        plain = measure([x for x in code if x.name == "LDG"], self.warps)["loaded"]
+        if fed.copies and plain and stretch.waits >= max(fed.waits, 1):  # These hold it up more.
+            plain = min(plain, fed.loaded)
+            fed = replace(fed, waits=stretch.waits, apart=stretch.apart, copies=False)
+            return replace(fed, loaded=plain, hidden=stretch.loaded - plain)
+        return fed
 
     def _with_ring(self, stretch: Stretch, code: Code, trip_bytes: float) -> Stretch:
         """A loop whose loads come through stages that mbarriers guard."""
@@ -202,26 +210,23 @@ class _Reader:
         busy[timing.SHARED] = (
             busy.get(timing.SHARED, 0) + max(trip_bytes - gathered, 0) / SHARED_RATE
         )
-        fills = max(sum(map(expects, copier)), 1)
+        fills = max(sum(x.expects for x in copier), 1)
         stages = self._stages(copier, fills, trip_bytes, gathered)
         # With one stage each, a fill still overlaps the use of the others.
         waits, apart = (1 / (stages - 1), 0) if stages >= 2 else (1, 1 / fills)
-        if stretch.waits > waits:  # It also has plain loads, which come later.
-            waits, apart = stretch.waits, stretch.apart
         return replace(stretch, latency=latency, busy=busy, waits=waits, apart=apart, copies=True)
 
     def _stages(self, copier: Code, fills: int, trip_bytes: float, gathered: float) -> float:
         """For how many trips there is room. The mbarriers and shared memory each set a limit."""
         mbarriers = sum(x.op.startswith("SYNCS.EXCH") for x in self.binary.program.code)
-        rings = len({_offset(x) for x in copier if expects(x)}) or 1
+        rings = len({_offset(x) for x in copier if x.expects}) or 1
         stages = mbarriers // (rings * (2 if self.has_producer else 1))
         if self.has_producer:  # Those for "empty" usually follow those for "full".
-            full = [_offset(x) for x in copier if expects(x)]
+            full = [_offset(x) for x in copier if x.expects]
             empty = [_offset(x) for x in copier if "TRYWAIT" in x.op]
             gaps = [(b - a) // 8 for a, b in zip(full, empty, strict=False)]
             stages = min([stages, *(gap for gap in gaps if gap > 0)])
-        announced = sum(expected_bytes(copier))
-        copied = announced + gathered if announced else trip_bytes
+        copied = announced(copier) + gathered if announced(copier) else trip_bytes
         by_mbarriers = stages * rings / fills * copied / trip_bytes
         return min(by_mbarriers, self.binary.shared_bytes / trip_bytes)
 

@@ -97,10 +97,10 @@ def _measure(request: Request, flush_l2: bool, limit: float) -> dict[str, Any]:
 
 def _estimate_us(request: Request) -> float:
     variant = request.variant
-    program = variant.program(variant.options(request.device.sm))
+    options = variant.options(request.device.sm, request.grid)
     with staging.on_host(request.stream, request.call.leaves, ()) as leaves:
         args = estimates.arguments(variant, leaves)
-        return estimates.estimate_program(variant, program, request.grid, args).microseconds
+        return estimates.estimate_variant(variant, options, request.grid, args)[0].microseconds
 
 
 def _key(request: Request, flush_l2: bool) -> str:

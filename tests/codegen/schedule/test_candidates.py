@@ -1,7 +1,6 @@
 """Any candidate can be forced, computes the same, and uses what was counted for it."""
 
 import re
-from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from tests.workloads import WORKLOADS
 from tilec.codegen import driver
 from tilec.codegen.machine.build import build
 from tilec.codegen.schedule.candidates import candidates
-from tilec.codegen.schedule.cost import cost
+from tilec.codegen.schedule.cost import Prices
 from tilec.codegen.schedule.explain import summary
 from tilec.codegen.schedule.resources import least_shared_bytes
 from tilec.codegen.target import CHIPS
@@ -30,8 +29,8 @@ def compiled_workload(name, sm, **hints):
 def test_candidates_are_distinct_and_in_order_of_price(name, sm):
     info = machine_kernel(compiled_workload(name, sm)).info
     before, listed = to_text(info.kernel), list(candidates(info))
-    prices = list(map(partial(cost, info), listed))
-    assert len(listed) > 5 and prices == sorted(set(prices))
+    prices = list(map(Prices(info).cost, listed))
+    assert 5 < len(listed) == len(set(map(summary, listed))) and prices == sorted(prices)
     assert list(map(summary, candidates(info))) == list(map(summary, listed))
     for schedule in listed[::5]:
         assert least_shared_bytes(info, schedule) <= build(info, schedule).shared_bytes

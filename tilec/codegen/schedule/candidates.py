@@ -8,14 +8,14 @@ Those that plainly cannot fit are left out. `machine.build` counts the rest exac
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from operator import itemgetter
 
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.pressure import Pressure
 from tilec.codegen.analysis.products import is_only_accumulated, usable_atoms
 from tilec.codegen.layout.atoms import FMA, WGMMA, Atom, Family, Product
 from tilec.codegen.schedule import copies, pipelines, streams
-from tilec.codegen.schedule.cost import GREATEST_DEPTH, cost, wanted_depth
+from tilec.codegen.schedule.cost import GREATEST_DEPTH, Cost, Prices, wanted_depth
 from tilec.codegen.schedule.resources import may_fit
 from tilec.codegen.schedule.schedule import MmaChoice, Pipeline, Schedule
 from tilec.codegen.schedule.warps import divide_block, has_room, legal_warps, usual_warps
@@ -37,14 +37,28 @@ class _Feed:
 
 
 def candidates(info: KernelInfo) -> Iterator[Schedule]:
-    """The instructions and the warps weigh most in `cost`, so the rest is listed only as needed."""
-    pressure, feeds = Pressure(info), list(_feeds(info))
-    for atoms, scale in itertools.product(_instructions(info), (1, 2, 0.5)):
-        drafts = (x for feed in feeds for x in _drafts(info, atoms, scale, feed, pressure))
-        stores = _tma_stores(info, atoms)
-        varied = (replace(draft, tma_stores=x) for draft in drafts for x in stores)
-        listed = (x for draft in varied for x in _with_blocks(info, draft) if may_fit(info, x))
-        yield from sorted(listed, key=partial(cost, info))
+    return (schedule for _, schedule in priced_candidates(info))
+
+
+def priced_candidates(info: KernelInfo) -> Iterator[tuple[Cost, Schedule]]:
+    pressure, feeds, prices = Pressure(info), list(_feeds(info)), Prices(info)
+    tiers: tuple[list[Iterator[Schedule]], ...] = [], []
+    for atoms, scale in itertools.product(_instructions(info), (1, 2, 0.5, 4, 8)):
+        for feed in feeds:
+            drafts = _drafts(info, atoms, scale, feed, pressure)
+            if first := next(drafts, None):
+                varied = _varied(info, atoms, itertools.chain([first], drafts))
+                tiers[prices.is_last_resort(first)].append(varied)
+    for tier in tiers:
+        priced = [(prices.cost(x), x) for varied in tier for x in varied]
+        yield from sorted(priced, key=itemgetter(0))
+
+
+def _varied(info: KernelInfo, atoms: Atoms, drafts: Iterator[Schedule]) -> Iterator[Schedule]:
+    """With each choice of stores and of blocks that may fit."""
+    stores = _tma_stores(info, atoms)
+    varied = (replace(draft, tma_stores=x) for draft in drafts for x in stores)
+    yield from (x for draft in varied for x in _with_blocks(info, draft) if may_fit(info, x))
 
 
 def _instructions(info: KernelInfo) -> list[Atoms]:
@@ -97,6 +111,8 @@ def _drafts(
     legal = legal_warps(families.values(), has_producer=feed.has_producer)
     warps = int(scale * usual_warps(info, families.values(), words, legal))
     if warps not in legal or (scale < 1 and not has_room(warps, words)):
+        return
+    if scale > 2 and not (warps <= 8 and any(atoms.values())):
         return
     products = {op: _choice(info, op, atom, warps) for op, atom in atoms.items()}
     for depth, staging in feed.by_depth.items():

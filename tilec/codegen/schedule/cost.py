@@ -1,74 +1,92 @@
-"""The price of a schedule. It ranks the candidates of one kernel, and is not a time."""
+"""The price of a schedule: the time of a launch, by the same model that reads machine code."""
 
 from collections.abc import Iterable
-from enum import IntEnum
 from typing import NamedTuple
 
+from tilec.codegen import timing
 from tilec.codegen.analysis.info import KernelInfo
+from tilec.codegen.analysis.products import usable_atoms
+from tilec.codegen.analysis.values import through_views
 from tilec.codegen.layout.atoms import WGMMA
+from tilec.codegen.program import GridSize
 from tilec.codegen.schedule.schedule import Pipeline, Schedule
 from tilec.codegen.schedule.warps import legal_warps, usual_warps
+from tilec.codegen.schedule.work import Sketch
+from tilec.ir.core import Op
 
 USUAL_DEPTH, GREATEST_DEPTH = 4, 8
-LEAST_DEPTH = 3  # That hides a load's latency. With more blocks asked for, 2 will do.
-
-
-class Feeding(IntEnum):
-    """Who copies the products' operands, best first."""
-
-    PRODUCER = 0
-    SAME_WARPS = 1
-    THROUGH_REGISTERS = 2
-    IDLE_PRODUCER = 3  # One whose warps and registers cost more than it saves.
+# The model has mean latencies and guessed trips. Where it sees next to no difference, these shares
+# of the time decide for what stands more kinds of launch.
+WITHOUT_WGMMA, UNUSUAL_WARPS, ONE_BLOCK, PLAIN_STORES = 0.05, 0.015, 0.01, 0.04
+WITHOUT_PIPELINES, WITHOUT_TMA, MISSING_STAGE, FURTHER_STAGE = 0.1, 0.04, 0.005, 0.002
 
 
 class Cost(NamedTuple):
-    """Lower is better, and each field outweighs all those after it."""
+    """Lower is better, also between the forms of one kernel. A hint outweighs any time."""
 
-    without_wgmma: bool
-    unusual_warps: int  # 1 for more than usual, and 2 for fewer.
-    feeding: Feeding
-    in_step: bool
-    without_multicast: bool
-    exposed_latency: int  # The stages that are missing from `LEAST_DEPTH`.
-    fewer_tma_stores: int
-    fewer_blocks: int
-    needless_depth: int  # It holds shared memory that the L1 cache would have.
-    missing_depth: int
+    is_last_resort: bool  # For its warps or its instructions: see `Prices.is_last_resort`.
+    missing_blocks: int
+    missing_stages: int
+    microseconds: float  # For a grid of the size in `Options`, with the doubts above.
 
 
-def cost(info: KernelInfo, schedule: Schedule) -> Cost:
-    families, warps = schedule.families, schedule.partition("compute").warps
-    legal = legal_warps(families, has_producer=len(schedule.partitions) > 1)
-    usual = usual_warps(info, families, schedule.live_words, legal)
-    wanted, depth = wanted_depth(schedule.pipelines), schedule.depth
-    enough = LEAST_DEPTH - 1 if info.options.occupancy else LEAST_DEPTH
-    return Cost(
-        without_wgmma=WGMMA not in families,
-        unusual_warps=0 if warps == usual else 1 if warps > usual else 2,
-        feeding=feeding(info, schedule),
-        in_step=not schedule.takes_turns,
-        without_multicast=not any(x.multicast for x in schedule.pipelines),
-        exposed_latency=max(enough - depth, 0) if info.products else 0,
-        fewer_tma_stores=-len(schedule.tma_stores),
-        fewer_blocks=-schedule.blocks_per_sm,
-        needless_depth=max(depth - wanted, 0),
-        missing_depth=max(wanted - depth, 0),
-    )
+class Prices:
+    """Prices the schedules of one form of a kernel, and keeps what they have in common."""
+
+    def __init__(self, info: KernelInfo) -> None:
+        self.info, self.sketch = info, Sketch(info)
+        # `mma.sync` can be faster only where `wgmma` must first bring its B to shared memory.
+        chosen = [op for op in info.products if _takes_wgmma(info, op)]
+        self.suits_wgmma = bool(chosen) and all(_is_b_copied(info, op) for op in chosen)
+
+    def is_last_resort(self, schedule: Schedule) -> bool:
+        """Such schedules are priced only if no other fits, which saves time in compiling."""
+        info, choices = self.info, schedule.products.values()
+        # Without tensor cores the time is memory's, and `usual_warps` knows more of what serves it.
+        keeps_warps = info.options.num_worker_warps or not any(x.atom for x in choices)
+        if keeps_warps and self._has_unusual_warps(schedule):
+            return True
+        return self.suits_wgmma and WGMMA not in schedule.families
+
+    def _has_unusual_warps(self, schedule: Schedule) -> bool:
+        legal = legal_warps(schedule.families, has_producer=len(schedule.partitions) > 1)
+        usual = usual_warps(self.info, schedule.families, schedule.live_words, legal)
+        return schedule.partition("compute").warps != usual
+
+    def cost(self, schedule: Schedule) -> Cost:
+        wanted, depth = wanted_depth(schedule.pipelines), schedule.depth
+        is_large = self.info.options.grid_size is GridSize.LARGE
+        doubts = (
+            WITHOUT_WGMMA * (WGMMA not in schedule.families)
+            + UNUSUAL_WARPS * self._has_unusual_warps(schedule)
+            + ONE_BLOCK / (schedule.blocks_per_sm if is_large else 1)
+            + WITHOUT_PIPELINES * (not schedule.pipelines)
+            + WITHOUT_TMA
+            * (not any(x.is_refilled and "TMA" in x.methods for x in schedule.pipelines))
+            + MISSING_STAGE * max(wanted - depth, 0)
+            # A further stage takes memory from the L1 cache, but few blocks need all they can get.
+            + FURTHER_STAGE * (max(depth - wanted, 0) if is_large else GREATEST_DEPTH - depth)
+            + PLAIN_STORES * (not schedule.tma_stores)
+        )
+        microseconds = timing.time_of(self.sketch.work(schedule), self.info.target.card)
+        return Cost(
+            is_last_resort=self.is_last_resort(schedule),
+            missing_blocks=max((self.info.options.occupancy or 0) - schedule.blocks_per_sm, 0),
+            missing_stages=max(self.sketch.hinted_depth - depth, 0),
+            microseconds=microseconds * (1 + doubts),
+        )
+
+
+def _takes_wgmma(info: KernelInfo, op: Op) -> bool:
+    return any(atom.family is WGMMA for atom in usable_atoms(info.target, op))
+
+
+def _is_b_copied(info: KernelInfo, op: Op) -> bool:
+    """Only a tile of 16-bit floats may lie either way round."""
+    return op["b"].dtype.itemsize == 2 and through_views(op["b"])[0].producer in info.accesses
 
 
 def wanted_depth(pipelines: Iterable[Pipeline]) -> int:
     """A load's `latency` hint may ask for more than usual."""
     hints = (op.attrs["latency"] or 0 for pipeline in pipelines for op in pipeline.loads)
     return min(max([USUAL_DEPTH, *hints]), GREATEST_DEPTH)
-
-
-def feeding(info: KernelInfo, schedule: Schedule) -> Feeding:
-    if len(schedule.partitions) == 1:
-        return Feeding.SAME_WARPS if schedule.pipelines else Feeding.THROUGH_REGISTERS
-    loads = [op for pipeline in schedule.pipelines for op in pipeline.loads]
-    repeats = len(loads) > 4 or any(map(info.flow.loops_around, loads))
-    # Beside `mma.sync` a producer that gathers would take more registers than it saves.
-    gathers = any("cp.async" in pipeline.methods for pipeline in schedule.pipelines)
-    pays = repeats and (WGMMA in schedule.families or not gathers)
-    return Feeding.PRODUCER if pays else Feeding.IDLE_PRODUCER

@@ -12,7 +12,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from tilec.codegen.program import Parameter
+from tilec.codegen.program import GridSize, Parameter
 from tilec.runtime import devices, forking, jit, parameters
 from tilec.runtime.arrays import View, exported_among, view_of
 from tilec.runtime.cuda import driver, exports, memory, native, streams, tensor_maps
@@ -47,7 +47,11 @@ class Launcher:
         dependent_launch: bool = False,
     ) -> None:
         self.context, self.stream = context, stream
-        self.program = program = variant.program(variant.options(devices.target_for(context.gpu)))
+        gpu = context.gpu
+        options = variant.options(devices.target_for(gpu), grid, gpu.multiprocessors)
+        self.program = program = variant.program(options)
+        # It serves the grids that lie between the same two of these numbers of blocks.
+        self.grid_limits = GridSize.limits(gpu.multiprocessors) if variant.minds_the_grid else ()
         self.function = function_for(program, context, stream)
         # That of the launch from which it is made.
         self.block = GRID.pack(*grid) + parameters.pack(program, leaves, grid)

@@ -63,6 +63,8 @@ class Form(NamedTuple):
     find_table: Callable[[bytes, None], bytes | None]
     find_geometry: Callable[[bytes, Any], bytes]
     revision: Callable[[], int] | None  # If the kernel reads anything that may change.
+    limit_count: int
+    grid_limits: Sequence[int]  # As a launcher's.
     mark_written: Callable[[list[Any]], None] | None  # If it writes a tensor.
     has_several_gpus: bool
 
@@ -445,6 +447,9 @@ def read_launch(call: Word, args: Word) -> None:
     call.handle = read(call, args[0])
     for i in range(1, 4):
         read(call, args[i])
+    blocks = call.block[0] * call.block[1] * call.block[2]
+    for i in range(call.form.limit_count):
+        append(call.key, (call.form.grid_limits[i] - blocks) >> 63)  # Its sign.
     entered = stack(1)
     assert not int32(python.PyContextVar_Get(devices.entered, 0, entered))
     append(call.key, own(call.owned, entered[0])[LENGTH])

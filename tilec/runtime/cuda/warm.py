@@ -8,7 +8,8 @@ has these steps. Their offsets come from the program's parameters.
     MEMBERS   a tuple of 3:   TENSOR,  FLOAT,  CONSTANT
     CONSTANT  whether the kernel may start early
 
-New addresses, scalars and grids need no new launcher, and a new shape only if its facts are new.
+New addresses and scalars need no new launcher. A new shape does only if its facts are new, and a
+new grid only if its `GridSize` is.
 """
 
 import functools
@@ -59,7 +60,12 @@ class _Unsupported(Exception):
 class _Form:
     """The launchers that one table of steps leads to."""
 
-    def __init__(self, steps: Sequence[Step], revision: Callable[[], int] | None) -> None:
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        revision: Callable[[], int] | None,
+        grid_limits: tuple[int, ...],
+    ) -> None:
         # By key. None is ever replaced, as `native.recall` may have its address.
         self.launchers = launchers = dict[bytes, jit.Block]()
         writes_tensors = any(step.kind == native.TENSOR and step.is_written for step in steps)
@@ -70,6 +76,8 @@ class _Form:
             find_table=lambda key, _: key + launchers[key] if key in launchers else None,
             find_geometry=_geometry,
             revision=revision,
+            limit_count=len(grid_limits),
+            grid_limits=grid_limits,
             mark_written=arrays.version_raiser() if writes_tensors else None,
             has_several_gpus=len(driver.gpus()) > 1,
         )
@@ -213,7 +221,7 @@ def remember(
     if len(writer.steps) > native.MAX_STEPS or not is_gpu_named:
         return
     watch = getattr(kernel, "watch", None)
-    identity = tuple(writer.steps), watch.revision if watch else None
+    identity = tuple(writer.steps), watch.revision if watch else None, launcher.grid_limits
     forms = dict(kernel.derived.forms)  # Replaced and never changed, as threads may race here.
     form = forms.pop(identity, None)
     if form is None or len(form.launchers) >= MAX_LAUNCHERS:

@@ -1,0 +1,65 @@
+"""How near the planner's choice comes to its best candidate, when each is compiled and estimated.
+
+    python -m benchmarks.planner [--random N] [NAME ...]
+
+The planner prices a schedule from tile IR and guessed trips. This reads each candidate's machine
+code, with the true trips. To compile them all would take hours, so the rivals are the cheapest
+of each kind, and the next few in price.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tilec as ct
+from benchmarks import workloads
+from tilec.codegen import driver
+from tilec.codegen.schedule.candidates import candidates
+from tilec.codegen.schedule.explain import summary
+from tilec.codegen.schedule.schedule import Schedule
+from tilec.runtime import estimates
+
+BAR = 1.05
+NEXT_IN_PRICE, KINDS = 2, 6
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    times: dict[str, float]  # By schedule, the planner's choice first.
+
+    @property
+    def ratio(self) -> float:
+        return next(iter(self.times.values())) / min(self.times.values())
+
+
+def _kind(x: Schedule) -> tuple[Any, ...]:
+    warps = tuple(partition.warps for partition in x.partitions)
+    return frozenset(x.families), warps, bool(x.pipelines), x.blocks_per_sm
+
+
+def rivals(listed: Sequence[Schedule]) -> list[int]:
+    firsts = {_kind(x): number for number, x in reversed(list(enumerate(listed)))}
+    numbers = {*range(min(1 + NEXT_IN_PRICE, len(listed))), *sorted(firsts.values())[:KINDS]}
+    return sorted(numbers)
+
+
+def trial(name: str, kernel: Any, grid: Sequence[int], args: Sequence[Any], sm: int) -> Trial:
+    compiled = ct.compile(kernel, args, f"sm_{sm}", grid=grid)
+    chosen = driver.choose(compiled._variant.optimised, compiled.options)
+    listed = list(candidates(chosen.info))
+    times = {summary(chosen.schedule): compiled.estimate.microseconds}
+    for number in rivals(listed):
+        if summary(listed[number]) not in times:
+            options = replace(compiled.options, schedule=number)
+            given = compiled._variant, options, compiled._grid, compiled._args
+            times[summary(listed[number])] = estimates.estimate_variant(*given)[0].microseconds
+    return Trial(f"{name} sm_{sm}", times)
+
+
+def workload_trials(names: Sequence[str] = ()) -> Iterator[Trial]:
+    for sm in (80, 90):
+        for name in names or workloads.MAKERS:
+            work = workloads.real(name, sm)
+            if work.flops and (name, sm) != ("fp8_matmul", 80):
+                yield trial(name, work.kernel, work.grid, work.args, sm)
