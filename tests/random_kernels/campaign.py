@@ -4,9 +4,9 @@ import random
 
 from tests.random_kernels.generate import family_of
 
-# sm_90 has the most ways to compile a kernel. The six at the end differ from their neighbours in a
-# few instruction forms, and in the size of shared memory.
-TARGETS = [50, 50, 75, 75, 80, 80, 80, 90, 90, 90, 90, 90] * 3 + [60, 70, 86, 89, 100, 120]
+# sm_90 and sm_100 have the most ways to compile a kernel. The six at the end differ from their
+# neighbours in a few instruction forms, and in the size of shared memory.
+TARGETS = [50, 75, 80, 80, 80, 90, 90, 90, 90, 100, 100, 120] * 3 + [50, 60, 70, 86, 89, 103]
 LEVELS = [0, 1, 2, 3, 3, 3]
 LARGE_EVERY = 61
 

@@ -41,8 +41,13 @@ def _tiled_read(w, dtype, shape, index, bound):
         for _ in range(w.choose(1, 2, 3)):
             axes.insert(w.choose(0, 0, 1, 1, len(axes) - 1), (1, w.counter(2)))
     array, options = w.readable(dtype, [n * i.count for n, i in axes], bound)
-    if not options and w.chance(0.05) and array.isalnum() and all(w.arguments[array].shape):
-        array += f".slice(0, 0, {array}.shape[0] - {w.choose(0, 1)})"
+    if not options and w.chance(0.2) and array.isalnum() and all(w.arguments[array].shape):
+        axis = w.choose(0, 0, w.rng.randrange(len(axes)))
+        extent = w.arguments[array].shape[axis]
+        start = min(w.choose(0, 0, 1, 3, 16, axes[axis][0]), extent)
+        stop = max(extent - w.choose(0, 1, 5, extent % 64), start)
+        bounds = (x if w.chance(0.5) else w.scalar(x) for x in (start, stop))
+        array += f".slice({axis}, {', '.join(map(str, bounds))})"
     padding = "NEG_ZERO" if dtype in FLOATS and w.chance(0.03) else "ZERO"
     options += f", padding_mode=ct.PaddingMode.{padding}" * w.chance(0.6) + w.access_hints()
     options += w.memory_order("ACQUIRE") * w.chance(0.3)
@@ -58,8 +63,11 @@ def _tiled_read(w, dtype, shape, index, bound):
 def _gathered_read(w, dtype, shape, index, bound):
     whole = [n * i.count for n, i in zip(shape, index, strict=True)]
     lines = [f"{i.text} * {shape[a]} + {w.positions(shape, a)}" for a, i in enumerate(index)]
-    extents, kind = w.extents(whole), w.rng.randrange(5)
-    if kind == 0:
+    extents, kind = w.extents(whole), w.rng.randrange(6)
+    if kind == 5 and shape[0] >= 16:  # In pages of 16 rows.
+        table = w.array("int32", w.numbers.integers(-1, whole[0] // 16 + 1, whole[0] // 16))
+        lines[0] = f"ct.gather({table}, ({lines[0]}) // 16) * 16 + {w.positions(shape, 0)} % 16"
+    elif kind == 0:
         table = w.array("int32", w.numbers.integers(-1, whole[0] + 1, whole[0]))
         lines[0] = f"ct.gather({table}, {lines[0]})"
     elif kind == 1:

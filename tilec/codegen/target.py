@@ -16,6 +16,7 @@ REGISTER_UNIT = 8  # A thread is given registers in multiples of this.
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 TMA_BOX = 256  # The most elements that one copy moves along an axis.
 TMA_AXES = 5
+TENSOR_COLUMNS, LEAST_COLUMNS = 512, 32  # Of tensor memory: an SM's, and the least for a block.
 CLUSTER_BLOCKS = 8  # The most that every GPU with clusters allows.
 
 
@@ -121,7 +122,7 @@ class Feature:
     sm: int
     ptx: int = 0
     opt_level: int = 0
-    exact: bool = False  # Only on this very sm, whose name then ends in "a".
+    only: tuple[int, ...] = ()  # If only these very chips have it. Their names then end in "a".
     last: int = 1000  # The newest sm on which tilec uses it.
 
 
@@ -133,7 +134,7 @@ FEATURES = {
     "bfloat16 atomic add": Feature(90, 78),
     "cluster scope": Feature(90, 78),
     "clusters": Feature(90, 81, opt_level=3),
-    "multicast": Feature(90, 80, opt_level=3, exact=True),
+    "multicast": Feature(90, 80, opt_level=3, only=(90, 100, 103)),
     "grid dependencies": Feature(90, 78),
     "approximate tanh": Feature(75, 70),
     "tfloat32 conversion": Feature(90),
@@ -156,10 +157,17 @@ FEATURES = {
     "cp.async": Feature(80, 75, opt_level=2),
     "operands in pieces": Feature(50, opt_level=2),
     "split blocks": Feature(50, opt_level=3),
-    "tma": Feature(90, 80, opt_level=3, last=90),
-    "tensor maps in memory": Feature(90, 83, opt_level=3, last=90),
-    "wgmma": Feature(90, 80, opt_level=3, exact=True),
-    "warp specialisation": Feature(90, 80, opt_level=3, exact=True),
+    "tma": Feature(90, 80, opt_level=3),
+    "tensor maps in memory": Feature(90, 83, opt_level=3),
+    "wgmma": Feature(90, 80, opt_level=3, only=(90,)),
+    "warp specialisation": Feature(90, 80, opt_level=3, only=(90, 100, 103, 120, 121)),
+    "tcgen05": Feature(100, 86, opt_level=3, only=(100, 103)),
+    "tcgen05 int8": Feature(100, 86, opt_level=3, only=(100,)),
+    "tcgen05 pairs": Feature(100, 86, opt_level=3, only=(100, 103)),
+    # Before it, the tensor cores keep too few digits of a sum of 8-bit floats.
+    "full float8 sums": Feature(100),
+    # Without it, `ptxas` puts a call beside each copy on chips that have no multicast.
+    "tma to own block": Feature(100, 86),
 }
 
 
@@ -177,7 +185,7 @@ class Target:
 
     def has(self, name: str) -> bool:
         feature = FEATURES[name]
-        fits = self.sm == feature.sm if feature.exact else feature.sm <= self.sm <= feature.last
+        fits = self.sm in feature.only if feature.only else feature.sm <= self.sm <= feature.last
         return fits and self.opt_level >= feature.opt_level
 
     @property
@@ -204,7 +212,7 @@ class UsedFeatures:
 
     @property
     def target_name(self) -> str:
-        suffix = "a" if any(feature.exact for feature in self._used) else ""
+        suffix = "a" if any(feature.only for feature in self._used) else ""
         return f"sm_{self.target.sm}{suffix}"
 
     @property

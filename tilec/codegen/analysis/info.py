@@ -89,8 +89,9 @@ class KernelInfo:
         return found
 
     def deciders(self, op: Op) -> list[Value]:
-        """The values that decide where an access goes, and whether it runs."""
-        return [*op.operands, *(x for outer in self.flow.around(op) for x in controls(outer))]
+        """The values that decide where an access goes, and whether it or a product runs."""
+        place = [] if op.kind is ops.mma else op.operands
+        return [*place, *(x for outer in self.flow.around(op) for x in controls(outer))]
 
     @cached_property
     def largest_tile(self) -> int:

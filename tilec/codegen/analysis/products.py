@@ -1,7 +1,7 @@
 """Which tensor-core instructions can compute a product."""
 
 from tilec.codegen.analysis.info import KernelInfo
-from tilec.codegen.layout.atoms import ATOMS, PTX_TYPES, WARPGROUP_ROWS, WGMMA, Atom
+from tilec.codegen.layout.atoms import ATOMS, PTX_TYPES, TCGEN05, WARPGROUP_ROWS, Atom
 from tilec.codegen.target import Target
 from tilec.ir import ops
 from tilec.ir.core import Op
@@ -19,10 +19,13 @@ def suits_a_warpgroup(op: Op) -> bool:
 
 def usable_atoms(target: Target, op: Op) -> list[Atom]:
     """Best first. With none, the product is left to FMA."""
+    *_, m, n = op["acc"].shape
     return [
         atom
         for atom in atoms_for_dtype(target, op)
-        if op["a"].shape[-1] >= atom.depth and (atom.family is not WGMMA or suits_a_warpgroup(op))
+        if op["a"].shape[-1] >= atom.depth
+        and (not atom.family.async_proxy or suits_a_warpgroup(op))
+        and (atom.family is not TCGEN05 or (m >= atom.rows and n >= 16))
     ]
 
 

@@ -47,12 +47,13 @@ class Family:
     most_warps: int = 32
     spare_registers: int = 64  # Beside the live tiles: for addresses, and fragments of A and B.
     # Whether it reads shared memory as TMA does, so that ordinary writes need a proxy fence first.
-    async_proxy: bool = False
+    async_proxy: bool = False  # Such products also run beside the warps' other work.
 
 
 FMA = Family("fma", from_shared="ab")
 MMA_SYNC = Family("mma.sync", from_shared="")
 WGMMA = Family("wgmma", "b", least_warps=4, most_warps=8, spare_registers=40, async_proxy=True)
+TCGEN05 = Family("tcgen05", "b", least_warps=4, most_warps=8, spare_registers=32, async_proxy=True)
 
 
 @dataclass(frozen=True)
@@ -66,16 +67,32 @@ class Atom:
     c: str = "n1 n2 m0 m1 m2 / n0 m3"
     family: Family = MMA_SYNC
 
+    @property
+    def rows(self) -> int:
+        return 2 << max(int(name[1:]) for name in self.c.split() if name[0] == "m")
+
 
 A8, A16, A32 = "k2 k3 m0 m1 m2 / k0 k1 m3 k4", "k1 k2 m0 m1 m2 / k0 m3 k3", "k0 k1 m0 m1 m2 / m3 k2"
 B8, B16, B32 = "k2 k3 n0 n1 n2 / k0 k1 k4", "k1 k2 n0 n1 n2 / k0 k3", "k0 k1 n0 n1 n2 / k2"
 C8X8 = "n1 n2 m0 m1 m2 / n0"
 C64 = "n1 n2 m0 m1 m2 m4 m5 / n0 m3"  # The four warps of a group are bits m4 and m5.
+# These are how a warp reads tensor memory. It reaches 32 rows, and takes 16 with each instruction.
+C128 = "n1 n2 m0 m1 m2 m5 m6 / n0 m3"
 VOLTA = "m0 m1 m3 - m2 / k0 k1", "n0 n1 - n3 n2 / k0 k1", "m0 n1 m3 n3 m2 / n0 m1 n2"
 HALVES, BYTES, FLOAT8 = ("f16", "bf16"), ("s8", "u8"), ("e4m3", "e5m2")
 
 # Best first.
 ATOMS = (
+    *(
+        Atom(feature, f"m{rows}nNk{depth}", inputs, depth, a, "", c, TCGEN05)
+        for rows, c in ((128, C128), (64, C64))
+        for feature, inputs, depth, a in (
+            ("tcgen05", HALVES, 16, A16),
+            ("tcgen05", ("tf32",), 8, A32),
+            ("tcgen05", FLOAT8, 32, A8),
+            ("tcgen05 int8", ("s8",), 32, A8),
+        )
+    ),
     Atom("wgmma", "m64nNk16", HALVES, 16, A16, "", C64, WGMMA),
     Atom("wgmma", "m64nNk8", ("tf32",), 8, A32, "", C64, WGMMA),
     Atom("wgmma", "m64nNk32", BYTES + FLOAT8, 32, A8, "", C64, WGMMA),
@@ -107,7 +124,7 @@ class Product:
 
     def __init__(self, op: Op) -> None:
         self.bits: dict[str, dict[str, int]] = {}
-        for (operand, letters), value in zip(self.AXES.items(), op.operands, strict=True):
+        for (operand, letters), value in zip(self.AXES.items(), op.operands[:3], strict=True):
             shape = (1, *value.shape)[-3:]
             self.bits[operand] = {
                 f"{letter}{i}": bit

@@ -1,4 +1,4 @@
-"""Recognises the shared layouts that a `wgmma` matrix descriptor can describe.
+"""Recognises the shared layouts that a matrix descriptor of `wgmma` or `tcgen05` can describe.
 
 With rows of W bytes, `i` along M or N, and `b` the byte within a row, the offsets before
 swizzling are (PTX ISA, "Shared memory matrix layout"):
@@ -13,12 +13,13 @@ steps along K are `stride` = 1024 bytes, and the second strip is `leading` = 819
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilec.codegen.layout.atoms import WARPGROUP_COLUMNS, WARPGROUP_ROWS, Atom, Product
+from tilec.codegen.layout.atoms import TCGEN05, WARPGROUP_COLUMNS, Atom, Family, Product
 from tilec.codegen.layout.linear import LANE_BITS, Layout
 from tilec.codegen.layout.shared import swizzle
 from tilec.ir.bits import log2
 
 SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+TCGEN05_MARK = 1 << 14  # In the high word.
 
 
 @dataclass(frozen=True)
@@ -34,29 +35,41 @@ class Descriptor:
         """What is added to the start address, which counts units of 16 bytes."""
         return (self.leading // 16) << 16
 
-    @property
-    def high_word(self) -> int:
-        return (self.stride // 16) | (SWIZZLE_CODES[self.width] << 30)
+    def high_word(self, family: Family) -> int:
+        mark = TCGEN05_MARK if family is TCGEN05 else 0
+        return (self.stride // 16) | mark | (SWIZZLE_CODES[self.width] << 30)
 
 
-def instruction_columns(product: Product, accumulator: Layout) -> int:
-    """N for one `wgmma`: the columns up to those that another warpgroup computes."""
+def instruction_columns(product: Product, atom: Atom, accumulator: Layout) -> int:
+    """N for one instruction. For `wgmma`, up to the columns that another warpgroup computes."""
     others = [bit for bit in product.along("c", "n") if bit in accumulator.columns[LANE_BITS:]]
-    return min(product.n, WARPGROUP_COLUMNS, *others)
+    return min([product.n, WARPGROUP_COLUMNS, *([] if atom.family is TCGEN05 else others)])
 
 
 def describe_operand(
-    product: Product, atom: Atom, operand: str, accumulator: Layout, shared: Layout, itemsize: int
+    product: Product,
+    atom: Atom,
+    operand: str,
+    accumulator: Layout,
+    shared: Layout,
+    itemsize: int,
+    pair: bool = False,
 ) -> Descriptor | None:
+    """In a `pair`, each block has half of B's columns."""
     if operand == "a":
-        across = product.along("a", "m")[: log2(WARPGROUP_ROWS)]
+        across = product.along("a", "m")[: log2(atom.rows)]
     else:
-        across = product.along("b", "n")[: log2(instruction_columns(product, accumulator))]
-    return _match(shared, itemsize, across, product.along(operand, "k")[: log2(atom.depth)])
+        across = product.along("b", "n")[
+            : log2(instruction_columns(product, atom, accumulator)) - pair
+        ]
+    turnable = itemsize == 2 or (itemsize == 1 and atom.family is TCGEN05)
+    return _match(
+        shared, itemsize, across, product.along(operand, "k")[: log2(atom.depth)], turnable
+    )
 
 
 def _match(
-    shared: Layout, itemsize: int, across: Sequence[int], depth: Sequence[int]
+    shared: Layout, itemsize: int, across: Sequence[int], depth: Sequence[int], turnable: bool
 ) -> Descriptor | None:
     """`across` and `depth` are the bits of M or N, and of K, that one instruction covers."""
     if not all(shared(bit) for bit in (*across, *depth)) or len(across) < 3:
@@ -69,7 +82,7 @@ def _match(
             continue
         if _doubles(k, itemsize) and _doubles(i[:3], width) and _doubles(i[3:]):
             return Descriptor(offsets, width, False, 16, i[3] if i[3:] else 8 * width)
-        fills_rows = itemsize == 2 and len(i) >= row and _doubles(i[:row], itemsize)
+        fills_rows = turnable and len(i) >= row and _doubles(i[:row], itemsize)
         if fills_rows and _doubles(k, width) and _doubles(i[row:]):
             return Descriptor(offsets, width, True, i[row] if i[row:] else 16, k[3])
     return None

@@ -14,12 +14,13 @@ As a `Layout`, the lowest row bit has the column 128 | 16: it moves a row down a
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
 from tilec.codegen.layout.linear import LANE_BITS, Layout, rank
-from tilec.ir.bits import axis_bits, log2
+from tilec.ir.bits import axis_bits, bits_of, log2
 
 VECTOR_BYTES = 16
 BANK_BYTES = 128  # What shared memory serves at once: 32 banks of 4 bytes.
@@ -57,6 +58,7 @@ class SwizzledLayout:
     shape: tuple[int, ...]
     axes: tuple[int, ...]
     itemsize: int
+    absent: int = 0  # The top bit of an axis, if another block holds the half that has it.
 
     @staticmethod
     def along(axis: int, shape: tuple[int, ...], itemsize: int) -> SwizzledLayout:
@@ -64,19 +66,26 @@ class SwizzledLayout:
 
     @property
     def width(self) -> int:
-        return min(self.shape[self.axes[-1]] * self.itemsize, BANK_BYTES)
+        return min(self.itemsize << len(self._bits(self.axes[-1])), BANK_BYTES)
+
+    def _bits(self, axis: int) -> list[int]:
+        return [bit for bit in axis_bits(self.shape, axis) if bit != self.absent]
 
     @functools.cached_property
     def order(self) -> tuple[int, ...]:
         """The tile's bits, from the lowest address bit up."""
-        inner, cut = axis_bits(self.shape, self.axes[-1]), log2(self.width // self.itemsize)
-        rows = (bit for axis in reversed(self.axes[:-1]) for bit in axis_bits(self.shape, axis))
+        inner, cut = self._bits(self.axes[-1]), log2(self.width // self.itemsize)
+        rows = (bit for axis in reversed(self.axes[:-1]) for bit in self._bits(axis))
         return (*inner[:cut], *rows, *inner[cut:])
 
     @functools.cached_property
     def layout(self) -> Layout:
+        return Layout(tuple(swizzle(offset, self.width) for offset in self.unswizzled.columns))
+
+    @functools.cached_property
+    def unswizzled(self) -> Layout:
         offsets = {bit: self.itemsize << i for i, bit in enumerate(self.order)}
-        return Layout(tuple(swizzle(offsets[bit], self.width) for bit in sorted(offsets)))
+        return Layout(tuple(offsets.get(bit, 0) for bit in bits_of(math.prod(self.shape) - 1)))
 
     @property
     def bytes(self) -> int:

@@ -14,6 +14,6 @@ from tilec.codegen.lower import (  # noqa: F401
     tma,
 )
 from tilec.codegen.lower.entry import lower
-from tilec.codegen.lower.mma import fma, sync, wgmma  # noqa: F401
+from tilec.codegen.lower.mma import fma, sync, tcgen05, wgmma  # noqa: F401
 
 __all__ = ["lower"]

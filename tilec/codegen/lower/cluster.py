@@ -22,7 +22,7 @@ def first_peer(cx: Context, bits: int) -> Reg:
     return _rank(cx) & (cx.module.split - 1 - bits)
 
 
-def _in_block(cx: Context, address: Reg, rank: Reg) -> Reg:
+def in_block(cx: Context, address: Reg, rank: Reg) -> Reg:
     return cx.f.compute("i32", "mapa.shared::cluster.u32 $0, $1, $2;", address, rank)
 
 
@@ -34,7 +34,9 @@ def _rank_bit(cx: Context, op: Op) -> Reg:
 @lowers(machine.cluster_arrive, machine.cluster_wait)
 def _barrier(cx: Context, op: Op) -> None:
     cx.features.use("clusters")
-    step = "arrive.relaxed" if op.kind is machine.cluster_arrive else "wait"
+    step = (
+        "wait" if op.kind is machine.cluster_wait else "arrive" + ".relaxed" * op.attrs["relaxed"]
+    )
     cx.f.asm(f"barrier.cluster.{step}.aligned;")
 
 
@@ -42,8 +44,9 @@ def _barrier(cx: Context, op: Op) -> None:
 def _arrive_at_peers(cx: Context, op: Op) -> None:
     bits, lane = op.attrs["ranks"], cx.thread & (2**LANE_BITS - 1)
     peer = first_peer(cx, bits) | apply(Layout(tuple(bits_of(bits))), lane)
-    when = cx.f.compare("ult", lane, 1 << bits.bit_count()) & cx.scalar(op["enabled"])
-    remote = _in_block(cx, cx.scalar(op["mbarrier"]), peer)
+    count = 1 if op.attrs["only_first"] else 1 << bits.bit_count()
+    when = cx.f.compare("ult", lane, count) & cx.scalar(op["enabled"])
+    remote = in_block(cx, cx.scalar(op["mbarrier"]), peer)
     cx.f.asm("mbarrier.arrive.shared::cluster.b64 _, [$0];", remote, when=when)
 
 
@@ -55,7 +58,7 @@ def _send(cx: Context, op: Op) -> None:
 
     def write() -> None:
         for peer in (first_peer(cx, bits) + n for n in span(tuple(bits_of(bits)))):
-            target, mbarrier = (_in_block(cx, y, peer) for y in (own, cx.scalar(op["mbarrier"])))
+            target, mbarrier = (in_block(cx, y, peer) for y in (own, cx.scalar(op["mbarrier"])))
             for key, word in x.regs.items():
                 cx.f.asm(f"{name} [$0+{key * itemsize}], $1, [$2];", target, word, mbarrier)
 

@@ -12,7 +12,7 @@ from tilec.codegen.machine.protocols.tma import tensor_maps
 from tilec.codegen.prepare.ops import user_grid
 from tilec.codegen.program import lay_out
 from tilec.codegen.schedule.schedule import Partition
-from tilec.codegen.target import GRID_LIMITS, WARP, UsedFeatures
+from tilec.codegen.target import GRID_LIMITS, WARP, WARPGROUP, UsedFeatures
 from tilec.codegen.thread.code import Barrier, Reg
 from tilec.codegen.thread.integers import Emitter, within
 from tilec.ir import ops
@@ -71,15 +71,21 @@ def _specialise(cx: Context, op: Op) -> None:
     f, entry = cx.f, op.attrs["entry_registers"]
     cx.features.use("warp specialisation")
 
-    def run(partition: Partition, block: Block) -> None:
+    def take_registers(partition: Partition) -> None:
         if entry is not None:
             change = "inc" if partition.registers > entry else "dec"
             f.asm(f"setmaxnreg.{change}.sync.aligned.u32 {partition.registers};")
+
+    def run(partition: Partition, block: Block) -> None:
+        if partition.threads >= WARPGROUP:
+            take_registers(partition)
         thread, warp = cx.thread & (partition.threads - 1), cx.warp & (partition.warps - 1)
         Context(cx.module, thread, warp, partition.threads).run(block)
 
     def choose(pairs: list[tuple[Partition, Block]]) -> None:
         (first, block), *others = pairs
+        if first.threads < WARPGROUP and WARP * first.first_warp % WARPGROUP == 0:
+            take_registers(first)  # For all the partitions of its warpgroup, in one instruction.
         if not others:
             run(first, block)
             return

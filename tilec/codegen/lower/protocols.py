@@ -26,6 +26,8 @@ INSTRUCTIONS = {
     machine.cp_async_wait_all: "cp.async.wait_all;",
     machine.cp_async_arrive: "cp.async.mbarrier.arrive.noinc.shared.b64 [$0];",
     machine.mbarrier_expect: "mbarrier.arrive.expect_tx.shared.b64 _, [$0], {bytes};",
+    machine.tensor_fence_before: "tcgen05.fence::before_thread_sync;",
+    machine.tensor_fence_after: "tcgen05.fence::after_thread_sync;",
     machine.tma_commit: "cp.async.bulk.commit_group;",
     machine.tma_wait_read: "cp.async.bulk.wait_group.read 0;",
     machine.tma_wait_written: "cp.async.bulk.wait_group 0;",

@@ -139,3 +139,8 @@ def _to_shared(cx: Context, op: Op) -> SharedTile:
     if op.attrs["fence"]:
         cx.f.asm("fence.proxy.async.shared::cta;")
     return tile
+
+
+@lowers(machine.write_stage)
+def _write_stage(cx: Context, op: Op) -> None:
+    write(cx, cx.shared(op["target"]), cx.tile(op["x"]))

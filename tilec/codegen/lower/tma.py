@@ -3,7 +3,7 @@
 from tilec.codegen.layout.linear import span
 from tilec.codegen.lower import promises
 from tilec.codegen.lower.addresses import origin
-from tilec.codegen.lower.cluster import first_peer
+from tilec.codegen.lower.cluster import first_peer, in_block
 from tilec.codegen.lower.context import Context, lowers
 from tilec.codegen.lower.values import ListRef
 from tilec.codegen.machine import ops as machine
@@ -57,8 +57,13 @@ def _promise(cx: Context, op: Op) -> None:
 def _load(cx: Context, op: Op) -> None:
     corner = [cx.scalar(x) for x in reversed(op.rest)]
     inputs = [cx.scalar(op["target"]), _map_address(cx, op), cx.scalar(op["mbarrier"]), *corner]
-    name = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global"
-    name += ".mbarrier::complete_tx::bytes"
+    is_own = not (op.attrs["multicast"] or op.attrs["in_pairs"])
+    space = "cta" if is_own and cx.features.use("tma to own block") else "cluster"
+    name = (
+        f"cp.async.bulk.tensor.{len(corner)}d.shared::{space}.global.mbarrier::complete_tx::bytes"
+    )
+    if op.attrs["in_pairs"]:
+        name, inputs[2] = f"{name}.cta_group::2", in_block(cx, inputs[2], cx.f.i32(0))
     operands = f"[$0], [$1, {packing.operand_list(3, len(corner), braces=True)}], [$2]"
     if bits := op.attrs["multicast"]:
         cx.features.use("multicast")

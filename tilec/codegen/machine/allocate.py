@@ -85,7 +85,7 @@ def _measure(
 def _touched(op: Op) -> Iterator[Buffer]:
     """A pipeline's protocol says by `touch` ops when its stages are being filled."""
     naming = (machine.address, machine.stage, machine.view)
-    if op.kind in (*naming, machine.locate_window, machine.locate_gather):
+    if op.kind in (*naming, machine.locate_window, machine.locate_gather, machine.tcgen05_mma):
         return
     for tile in filter(shared_type, op.operands):
         maker = through_views(tile)[0].producer

@@ -12,10 +12,12 @@ from tilec.codegen.machine.placing import place_tiles
 from tilec.codegen.machine.protocols import expand_protocols
 from tilec.codegen.machine.protocols.turns import take_turns
 from tilec.codegen.machine.specialise import specialise
-from tilec.codegen.machine.stage import stage
+from tilec.codegen.machine.stage import Stager
+from tilec.codegen.machine.stage_tensor import TensorStager
 from tilec.codegen.machine.waits import place_waits
 from tilec.codegen.schedule.pipelines import pipeline_bytes
 from tilec.codegen.schedule.schedule import Schedule
+from tilec.codegen.target import TENSOR_COLUMNS
 from tilec.ir.core import Kernel
 from tilec.ir.passes.dce import eliminate_dead_code
 
@@ -42,13 +44,18 @@ def build(info: KernelInfo, schedule: Schedule, watch: Watcher | None = None) ->
             watch(name, kernel, schedule)
     room = info.target.chip.shared_bytes(schedule.blocks_per_sm)
     shared_bytes = allocate(kernel, room, pipeline_bytes(info, schedule.pipelines))
+    if schedule.tensor and schedule.cluster > 1:
+        # More blocks than tensor memory holds would wait for it, and two clusters for each other.
+        crowd = TENSOR_COLUMNS // schedule.tensor.columns + 1
+        shared_bytes = max(shared_bytes, info.target.chip.shared_bytes(crowd) + 1024)
     if watch:
         watch("allocate", kernel, schedule)
     return MachineKernel(kernel, info, schedule, shared_bytes)
 
 
 def _passes(info: KernelInfo, schedule: Schedule) -> Iterator[tuple[str, Kernel]]:
-    yield "stage", (kernel := stage(info, schedule))
+    stager = TensorStager if schedule.tensor else Stager
+    yield "stage", (kernel := stager(info, schedule).run(info.kernel))
     if len(schedule.partitions) > 1:
         yield "specialise", (kernel := eliminate_dead_code(specialise(kernel, schedule)))
     elif schedule.pipelines:

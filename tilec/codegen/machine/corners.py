@@ -36,9 +36,7 @@ def corners(
         Layout(tuple(move[1] if move and move[0] == axis else 0 for move in moves))
         for axis in range(len(boxes.map.axes))
     ]
-    dense = Layout(
-        tuple(swizzled.itemsize << swizzled.order.index(1 << i) for i in range(len(moves)))
-    )
+    dense = swizzled.unswizzled
 
     def in_share(start: Value, layout: Layout) -> Value:
         own = boxes.shares.then(layout)

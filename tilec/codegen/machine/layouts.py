@@ -92,6 +92,9 @@ def _anchors(flow: Flow, threads: int) -> Iterator[tuple[Value, Layout]]:
     products.sort(key=lambda op: (op.kind is machine.mma_fma, -len(flow.loops_around(op))))
     for op in products:
         yield op.result, op.attrs["choice"].accumulator
+    for op in flow.ops:
+        if op.kind in (machine.from_tensor, machine.to_tensor):
+            yield [*op.operands, *op.results][-1], op.attrs["layout"]
     for op in products:
         for name in "ab":
             if is_unplaced(op[name]):

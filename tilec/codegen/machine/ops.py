@@ -76,10 +76,16 @@ promise_below = _statement("promise_below(x, limit, enabled)")  # For the simula
 commit = _statement("pipeline.commit(; pipeline)", in_prologue=False, tma_bytes=0)
 # With a single stage, `pending` later groups of copies may stay in flight, or with None, none.
 wait = _statement("pipeline.wait(; pipeline, pending)")
-stage_tile = OpDef("pipeline.tile(; pipeline, tile, type)", _given, effect=Effect.OTHER)
+stage_tile = OpDef(
+    "pipeline.tile(; pipeline, type)", _given, effect=Effect.OTHER, defaults={"tile": None}
+)
+# Where warps write a stage themselves, or a product does.
+stage_to_fill = OpDef("pipeline.tile_to_fill(; pipeline, type)", _given, effect=Effect.OTHER)
+write_stage = _statement("write_stage(target, x; swizzled)")
+idle = _statement("pipeline.idle(; pipeline)")  # The products so far have finished with its stages.
 release = _statement("pipeline.release(; pipeline)")
 COPIES = (copy_window, copy_gather)
-FILLING = (acquire, *COPIES, copy_box, promise_below, commit)
+FILLING = (acquire, *COPIES, copy_box, stage_to_fill, commit)
 # Around a loop whose copies run ahead. A `fresh` pipeline starts at its first stage.
 open_ = _statement("pipeline.open(; pipeline, fresh)")
 close = _statement("pipeline.close(; pipeline)")
@@ -136,17 +142,33 @@ mbarrier_expect = _statement("mbarrier_expect(mbarrier; bytes)")
 
 # In a cluster. These reach the blocks whose ranks differ from this one's only in the bits `ranks`.
 rank = OpDef("rank()", _int32)
-cluster_arrive, cluster_wait = _statement("cluster_arrive()"), _statement("cluster_wait()")
-arrive_at_peers = _statement("arrive_at_peers(mbarrier, enabled; ranks)")  # Once for each warp.
+cluster_arrive, cluster_wait = (
+    _statement("cluster_arrive()", relaxed=True),
+    _statement("cluster_wait()"),
+)
+# Once for each warp.
+arrive_at_peers = _statement("arrive_at_peers(mbarrier, enabled; ranks)", only_first=False)
 send = _statement("send(x, address, mbarrier; ranks)")  # A dense tile, counted on the mbarrier.
 
-tma_load = _statement("tma_load(array, target, mbarrier, *corner; map, multicast)")
+tma_load = _statement("tma_load(array, target, mbarrier, *corner; map, multicast, in_pairs)")
 tma_store = _statement("tma_store(array, tile, offset, *corner; map, by_warps)", Effect.WRITE)
 tma_commit = _statement("tma_commit()")
 tma_wait_read = _statement("tma_wait_read()")  # Until the stores have read their tiles.
 tma_wait_written = _statement("tma_wait_written()")
 prefetch_maps = _statement("prefetch_maps()")
 acquire_map = _statement("acquire_map(array; map)")
+
+# Tensor memory. A product adds to `acc` if that has `begun`, and otherwise overwrites it.
+tcgen05_mma = _statement("tcgen05_mma(a, b, acc, begun; choice, in_pairs)")
+tcgen05_commit = _statement("tcgen05_commit(mbarrier; in_pairs, to_both)")
+from_tensor = OpDef("from_tensor(x; layout)", _plain, effect=Effect.OTHER)
+to_tensor = _statement("to_tensor(target, x; layout)")
+tensor_tile = OpDef("tensor_tile(address; type)", _given)
+tensor_allocate = _statement("tensor_allocate(; buffer, columns, in_pairs)")
+tensor_address = OpDef("tensor_address(; buffer)", _int32, effect=Effect.OTHER)
+tensor_free = _statement("tensor_free(address; columns, in_pairs)")
+tensor_fence_before = _statement("tensor_fence_before()")
+tensor_fence_after = _statement("tensor_fence_after()")
 
 # Changes of layout, from the operand's to the result's; see `layout.exchange`.
 select = OpDef("select(x)", _plain)

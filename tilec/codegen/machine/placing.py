@@ -95,6 +95,10 @@ class _Placer:
         if op.kind is machine.to_shared:
             chosen = op.attrs["layout"] or self._own_layout([op["x"]])
             return [chosen or self._for_writing(op)], [None]
+        if op.kind is machine.write_stage:
+            return [None, self._own_layout([op["x"]]) or self._for_writing(op)], []
+        if op.kind in (machine.from_tensor, machine.to_tensor):
+            return [None, op.attrs["layout"]], [op.attrs["layout"]]
         if op.kind is machine.locate_gather:
             return [op.attrs["layout"]] * count, [None]
         if op.kind.elementwise:

@@ -27,25 +27,18 @@ from tilec.ir.passes.hoist import hoist_invariants
 from tilec.ir.rewrite import Rewriter
 
 
-def stage(info: KernelInfo, schedule: Schedule) -> Kernel:
-    stager = _Stager(info, schedule)
-    kernel = stager.run(info.kernel)
-    # An operand that does not change is written once, and read again in each iteration.
-    return merge_common_ops(hoist_invariants(kernel)) if stager.wrote_operands else kernel
-
-
-def _shared_view(x: Value, view: Op) -> Value:
+def shared_view(x: Value, view: Op) -> Value:
     assert isinstance(x.type, SharedType)
     bits = to_operand(view)
     type = replace(x.type, shape=view.result.shape, layout=bits.then(x.type.layout))
     return machine.view(x, bits=bits, type=type)
 
 
-def _in_registers(x: Value) -> Value:
+def in_registers(x: Value) -> Value:
     return machine.from_shared(x) if shared_type(x) else x
 
 
-class _Stager(Rewriter):
+class Stager(Rewriter):
     def __init__(self, info: KernelInfo, schedule: Schedule) -> None:
         super().__init__()
         self.info, self.schedule, self.wrote_operands = info, schedule, False
@@ -58,23 +51,30 @@ class _Stager(Rewriter):
             self.waits[fill.first].append(pipeline)
             self.releases[fill.last].append(pipeline)
 
+    def run(self, kernel: Kernel) -> Kernel:
+        new = super().run(kernel)
+        # An operand that does not change is written once, and read again in each iteration.
+        return merge_common_ops(hoist_invariants(new)) if self.wrote_operands else new
+
     def inline(self, old: Block, args: Sequence[Value]) -> list[Value]:
-        return list(map(_in_registers, super().inline(old, args)))
+        return list(map(in_registers, super().inline(old, args)))
 
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         for pipeline in self.waits.get(op, ()):
             machine.wait.emit(pipeline=pipeline, pending=None)
-        if op in self.schedule.staged:
-            results = [self._staged_load(op)]
-        elif op.kind is ops.mma:
-            results = [self._product(op)]
-        elif op.kind in VIEWS and shared_type(operands[0]):
-            results = [_shared_view(operands[0], op)]
-        else:
-            results = self._other(op, list(map(_in_registers, operands))).results
+        results = self.translate(op, operands)
         for pipeline in self.releases.get(op, ()):
             machine.release.emit(pipeline=pipeline)
         return results
+
+    def translate(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op in self.schedule.staged:
+            return [self._staged_load(op)]
+        if op.kind is ops.mma:
+            return [self._product(op)]
+        if op.kind in VIEWS and shared_type(operands[0]):
+            return [shared_view(operands[0], op)]
+        return self._other(op, list(map(in_registers, operands))).results
 
     def _other(self, op: Op, operands: list[Value]) -> Op:
         info = self.info
@@ -114,7 +114,7 @@ class _Stager(Rewriter):
 
     def _tma_store(self, op: Op) -> Op:
         boxes, layout = store_boxes(self.info, self.schedule, op)
-        whole, tile = before_slicing(self[op["array"]])[0], _in_registers(self[op["tile"]])
+        whole, tile = before_slicing(self[op["array"]])[0], in_registers(self[op["tile"]])
 
         def issue(shared: Value) -> list[Value]:
             for corner in corners(op, boxes, self, machine.warp_number):
@@ -143,7 +143,7 @@ class _Stager(Rewriter):
     def _product(self, op: Op) -> Value:
         choice = self.schedule.products[op]
         a, b = (self._operand(op, name, choice) for name in "ab")
-        acc = _in_registers(self[op["acc"]])
+        acc = in_registers(self[op["acc"]])
         if choice.atom and choice.family is MMA_SYNC:
             steps = Product(op).k // choice.atom.depth
             return machine.mma_sync(a, b, acc, choice=choice, start=0, stop=steps)
@@ -177,11 +177,11 @@ class _Stager(Rewriter):
             if is_readable(viewed(swizzled.layout, views)):
                 new = machine.to_shared(root, swizzled=swizzled, fence=fence)
                 for view in views:
-                    new = _shared_view(new, view)
+                    new = shared_view(new, view)
                 return new
         depth_axis = len(new.shape) - (2 if name == "b" else 1)
         swizzled = SwizzledLayout.along(depth_axis, new.shape, itemsize)
-        return machine.to_shared(_in_registers(new), swizzled=swizzled, fence=fence)
+        return machine.to_shared(in_registers(new), swizzled=swizzled, fence=fence)
 
     def _is_better_shared(self, op: Op, name: str, choice: MmaChoice) -> bool:
         """For an operand that could stay in registers."""

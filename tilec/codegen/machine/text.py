@@ -14,7 +14,7 @@ from typing import Any
 
 from tilec.codegen.layout.atoms import Atom
 from tilec.codegen.layout.linear import Layout
-from tilec.codegen.machine.types import AddressesType, RegisterType, SharedType
+from tilec.codegen.machine.types import AddressesType, RegisterType, SharedType, TensorType
 from tilec.codegen.schedule.explain import summary
 from tilec.codegen.schedule.schedule import Schedule
 from tilec.ir import ops
@@ -56,6 +56,8 @@ class _MachinePrinter(Printer):
             return f"{value} in {self.text(value.layout)}"
         if isinstance(value, SharedType):
             return f"shared {value} in {self.text(value.layout)}"
+        if isinstance(value, TensorType):
+            return f"tensor {value} in {self.text(value.layout)}"
         if isinstance(value, AddressesType):
             return f"addresses of {value}"
         if isinstance(value, Atom):

@@ -24,6 +24,13 @@ class SharedType(TileType):
     pipeline: Pipeline | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class TensorType(TileType):
+    """A tile in tensor memory. `layout` gives the address of each element's word."""
+
+    layout: Layout
+
+
 @dataclass(frozen=True)
 class AddressesType(TileType):
     """Where a thread's part of a tile comes from and goes to, for `cp.async`."""

@@ -17,6 +17,7 @@ TAKE_SHARED_TILES = {
     *machine.PRODUCTS,
     *(machine.from_shared, machine.view, machine.wgmma_wait),
     *(machine.locate_window, machine.locate_gather, machine.tma_store),
+    *(machine.write_stage, machine.tcgen05_mma),
 }
 
 
@@ -59,7 +60,7 @@ class _MachineVerifier(Verifier):
         takes_shared = any(map(shared_type, op.operands))
         check(op.kind in TAKE_SHARED_TILES or not takes_shared, op, "it cannot read shared memory")
         if pipeline := op.attrs.get("pipeline"):
-            check(pipeline in self.schedule.pipelines, op, "its pipeline is not the schedule's")
+            check(pipeline in self.schedule.all_pipelines, op, "its pipeline is not the schedule's")
             check(not self.is_expanded, op, "its protocol has not been spelt out")
         if op.kind in machine.PRODUCTS:
             operands = [op[name] for name in op.attrs["choice"].family.from_shared]

@@ -40,7 +40,8 @@ class _Legaliser(Rewriter):
         if is_float8(a) and PTX_TYPES[a.dtype] not in native:
             a, b = build.cast(a, dtypes.float16), build.cast(b, dtypes.float16)
         wide = build.cast(acc, dtypes.float32) if acc.dtype is dtypes.float16 else acc
-        if is_float8(a) and not op.attrs["fast"] and wide.constant != 0:
+        is_fast = op.attrs["fast"] or self.target.has("full float8 sums")
+        if is_float8(a) and not is_fast and wide.constant != 0:
             # Tensor cores keep too few digits of these sums, so each product starts from zero.
             product = ops.mma(a, b, build.full(0, wide.dtype, wide.shape), **op.attrs)
             return build.cast(wide + product, acc.dtype)

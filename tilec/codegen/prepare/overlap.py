@@ -58,7 +58,7 @@ def _loops(info: KernelInfo) -> list[Op]:
 
 
 def _runs_in_the_background(info: KernelInfo, op: Op) -> bool:
-    return any(atom.family is WGMMA for atom in usable_atoms(info.target, op))
+    return any(atom.family.async_proxy for atom in usable_atoms(info.target, op))
 
 
 def _rotation(info: KernelInfo, loop: Op) -> _Rotation | None:

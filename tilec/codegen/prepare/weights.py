@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.products import atoms_for_dtype
 from tilec.codegen.analysis.values import through_views
-from tilec.codegen.layout.atoms import WARPGROUP_ROWS, WGMMA
+from tilec.codegen.layout.atoms import WARPGROUP_ROWS
 from tilec.ir import ops
 from tilec.ir.core import Kernel, Op, Value
 from tilec.ir.rewrite import Rewriter
@@ -22,7 +22,7 @@ def weights_first(info: KernelInfo) -> Kernel | None:
 
 def _gains(info: KernelInfo, op: Op) -> bool:
     shape, depth = op.result.shape, op["a"].shape[-1]
-    if not any(x.family is WGMMA and x.depth <= depth for x in atoms_for_dtype(info.target, op)):
+    if not any(x.family.async_proxy and x.depth <= depth for x in atoms_for_dtype(info.target, op)):
         return False
     fits = len(shape) == 2 and shape[0] >= 8 and shape[1] >= WARPGROUP_ROWS
     is_loaded = through_views(op["a"])[0].producer in info.accesses and op["a"].dtype.itemsize == 2

@@ -53,6 +53,17 @@ class Boxes:
         box = _box(self.map.axes, self.moves, inside)
         return replace(self, map=replace(self.map, box=box), inside=inside, shares=shares)
 
+    def halved(self, bit: int) -> "Boxes | None":
+        """For a pair of blocks, of which the second holds the elements that have this `bit`."""
+        swizzled = replace(self.swizzled, absent=bit)
+        is_top = any(axis_bits(swizzled.shape, i)[-1:] == (bit,) for i in swizzled.axes)
+        if not is_top or self.moves[log2(bit)] is None or swizzled.width < 2 * VECTOR_BYTES:
+            return None
+        inside = _inside_a_box(swizzled, self.map.axes, self.moves)
+        box = _box(self.map.axes, self.moves, inside)
+        recipe = replace(self.map, box=box, swizzle=swizzled.width)
+        return Boxes(swizzled, recipe, inside, self.moves, shares=Layout((bit,)))
+
 
 def layout_for(access: Access) -> SwizzledLayout:
     """Shared memory that is contiguous along the same axis as the array."""

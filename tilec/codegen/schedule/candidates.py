@@ -13,11 +13,12 @@ from operator import itemgetter
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.pressure import Pressure
 from tilec.codegen.analysis.products import is_only_accumulated, usable_atoms
-from tilec.codegen.layout.atoms import FMA, WGMMA, Atom, Family, Product
+from tilec.codegen.layout.atoms import FMA, TCGEN05, WGMMA, Atom, Family, Product
 from tilec.codegen.schedule import copies, pipelines, streams
 from tilec.codegen.schedule.cost import GREATEST_DEPTH, Cost, Prices, wanted_depth
 from tilec.codegen.schedule.resources import may_fit
 from tilec.codegen.schedule.schedule import MmaChoice, Pipeline, Schedule
+from tilec.codegen.schedule.tensor_plan import for_a_pair, tensor_plan
 from tilec.codegen.schedule.warps import divide_block, has_room, legal_warps, usual_warps
 from tilec.codegen.target import WARP, WARPGROUP
 from tilec.ir.core import Op
@@ -62,11 +63,12 @@ def _varied(info: KernelInfo, atoms: Atoms, drafts: Iterator[Schedule]) -> Itera
 
 
 def _instructions(info: KernelInfo) -> list[Atoms]:
-    """The best for each product, and the best without `wgmma`."""
+    """The best for each product, and the best that each warp issues for itself."""
     usable = {op: usable_atoms(info.target, op) for op in info.products}
     best = {op: next(iter(atoms), None) for op, atoms in usable.items()}
     by_warps = {
-        op: next((x for x in atoms if x.family is not WGMMA), None) for op, atoms in usable.items()
+        op: next((x for x in atoms if not x.family.async_proxy), None)
+        for op, atoms in usable.items()
     }
     return [best] if by_warps == best else [best, by_warps]
 
@@ -88,6 +90,8 @@ def _feeds(info: KernelInfo) -> Iterator[_Feed]:
             shared = {op: copies.with_multicast(info, op, tile) for op, tile in tiles.items()}
             if shared != tiles and info.target.has("multicast"):
                 yield _Feed(shared, True, depths(pipelines.from_a_producer(info, shared)))
+            if halves := for_a_pair(info, tiles):
+                yield _Feed(halves, True, depths(pipelines.from_a_producer(info, halves)))
             yield _Feed(tiles, True, depths(pipelines.from_a_producer(info, tiles)))
     if tiles := copies.stage_tiles(info, loads, by_tma=False):
         by_depth = depths(pipelines.in_the_same_warps(info, tiles, ahead=True))
@@ -107,7 +111,9 @@ def _drafts(
 ) -> Iterator[Schedule]:
     """With `scale` times the usual warps, one block on each SM, and ordinary stores."""
     families = {op: atom.family if atom else FMA for op, atom in atoms.items()}
-    words = pressure.words(feed.staged, [op for op in atoms if families[op] is WGMMA])
+    if not _can_feed(info, feed, families):
+        return
+    words = pressure.words(feed.staged, [op for op in atoms if families[op].async_proxy])
     legal = legal_warps(families.values(), has_producer=feed.has_producer)
     warps = int(scale * usual_warps(info, families.values(), words, legal))
     if warps not in legal or (scale < 1 and not has_room(warps, words)):
@@ -117,11 +123,23 @@ def _drafts(
     products = {op: _choice(info, op, atom, warps) for op, atom in atoms.items()}
     for depth, staging in feed.by_depth.items():
         partitions, _ = divide_block(warps, staging, blocks=1)
-        cluster = info.split.blocks if info.gathers or any(x.multicast for x in staging) else 1
+        shares = any(tile.boxes and tile.boxes.shares.mask for tile in feed.staged.values())
+        cluster = info.split.blocks if info.gathers or shares else 1
         draft = Schedule(partitions, products, staging, depth, live_words=words, cluster=cluster)
         if feed.has_producer and WARP * warps == 2 * WARPGROUP and _waits_in_a_loop(info, families):
             yield replace(draft, takes_turns=True)
         yield draft
+
+
+def _can_feed(info: KernelInfo, feed: _Feed, families: dict[Op, Family]) -> bool:
+    issued = [op for op, family in families.items() if family is TCGEN05]
+    if not issued:
+        return not any(tile.swizzled.absent for tile in feed.staged.values())
+    # The warp that multiplies must find its own way to each product, as a producer does.
+    deciding = info.flow.sources(x for op in issued for x in info.deciders(op))
+    if any(map(info.producer_obstacle, issued)) or any(op.result in deciding for op in feed.staged):
+        return False
+    return feed.has_producer and not any(tile.multicast for tile in feed.staged.values())
 
 
 def _waits_in_a_loop(info: KernelInfo, families: dict[Op, Family]) -> bool:
@@ -144,8 +162,8 @@ def _choice(info: KernelInfo, op: Op, atom: Atom | None, warps: int) -> MmaChoic
 
 
 def _tma_stores(info: KernelInfo, atoms: Atoms) -> list[frozenset[Op]]:
-    beside_wgmma = any(atom and atom.family is WGMMA for atom in atoms.values())
-    stores = copies.result_stores(info) if beside_wgmma else []
+    is_async = any(atom and atom.family.async_proxy for atom in atoms.values())
+    stores = copies.result_stores(info) if is_async else []
     possible = frozenset(op for op in stores if copies.store_obstacle(info, op) is None)
     return [possible, frozenset()] if possible else [possible]
 
@@ -155,5 +173,10 @@ def _with_blocks(info: KernelInfo, draft: Schedule) -> Iterator[Schedule]:
     has_operands = draft.pipelines and draft.products
     most = min(hinted or USUAL_BLOCKS, MOST_BLOCKS) if has_operands else hinted or 1
     for blocks in range(1, most + 1):
-        partitions, entry = divide_block(draft.partition("compute").warps, draft.pipelines, blocks)
-        yield replace(draft, partitions=partitions, blocks_per_sm=blocks, entry_registers=entry)
+        warps, multiplies = draft.partition("compute").warps, TCGEN05 in draft.families
+        partitions, entry = divide_block(warps, draft.pipelines, blocks, multiplies=multiplies)
+        found = replace(draft, partitions=partitions, blocks_per_sm=blocks, entry_registers=entry)
+        if not multiplies:
+            yield found
+        elif plan := tensor_plan(info, found):
+            yield replace(found, tensor=plan)

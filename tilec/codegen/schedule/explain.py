@@ -27,6 +27,8 @@ def summary(schedule: Schedule) -> str:
         parts.append(f"{counted(x.stages, 'stage')} by {' and '.join(sorted(x.methods))}")
     if any(x.multicast for x in schedule.pipelines):
         parts.append("multicast")
+    if schedule.tensor:
+        parts.append(f"{schedule.tensor.columns} columns{' in pairs' * schedule.tensor.in_pairs}")
     if schedule.takes_turns:
         parts.append("taking turns")
     if schedule.tma_stores:
@@ -48,6 +50,10 @@ def explain(info: KernelInfo, schedule: Schedule) -> Iterator[Remark]:
     reason = f"the live tiles take {registers} registers per thread"
     reason = f"num_worker_warps is {hinted}, and {reason}" if hinted else reason
     yield remark(f"{counted(compute.warps, 'warp')}: {reason}")
+    if plan := schedule.tensor:
+        yield remark(f"one warp multiplies, in {plan.columns} columns of tensor memory")
+    if schedule.tensor and schedule.tensor.in_pairs:
+        yield remark("the two blocks do each product together, and hold half of its B each")
     if schedule.takes_turns:
         yield remark("two warpgroups take turns at the tensor cores")
     if schedule.pipelines and info.products:
@@ -58,7 +64,7 @@ def explain(info: KernelInfo, schedule: Schedule) -> Iterator[Remark]:
         yield remark(f"copied by cp.async into a pipeline of {stages}", op)
     if info.target.has("cp.async"):
         yield from _loads(info, schedule)
-    for op in copies.result_stores(info) if WGMMA in schedule.families else ():
+    for op in copies.result_stores(info) if schedule.reads_by_async_proxy else ():
         if op in schedule.tma_stores:
             yield remark("stored by TMA", op)
         else:

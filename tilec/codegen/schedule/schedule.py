@@ -14,15 +14,16 @@ from functools import cached_property, reduce
 from operator import or_
 from typing import Literal
 
+from tilec.codegen.analysis.sums import Sum
 from tilec.codegen.layout.atoms import FMA, Atom, Family
 from tilec.codegen.layout.linear import Layout
 from tilec.codegen.layout.shared import SwizzledLayout
 from tilec.codegen.schedule.boxes import Boxes
 from tilec.codegen.target import WARP
-from tilec.ir.core import Op
+from tilec.ir.core import Op, Value
 from tilec.ir.dtypes import DType
 
-Job = Literal["compute", "load"]
+Job = Literal["compute", "load", "mma"]
 CopyMethod = Literal["TMA", "cp.async"]
 # How a stage passes from its producer to its consumer. Each has a file in `machine/protocols`.
 Protocol = Literal["barrier", "groups", "mbarrier"]
@@ -70,7 +71,7 @@ class StageTile:
     @property
     def multicast(self) -> int:
         """The bits of the rank in which the blocks that share this copy differ."""
-        columns = self.boxes.shares.columns if self.boxes else ()
+        columns = self.boxes.shares.columns if self.boxes and not self.swizzled.absent else ()
         return sum(1 << i for i, column in enumerate(columns) if column)
 
 
@@ -101,19 +102,51 @@ class Pipeline:
     is_refilled: bool  # Whether a stage may be filled more than once.
     fills: tuple[Fill, ...] = field(repr=False)  # They never overlap in the program.
     stages: int = 1
+    # Its first, if it lies in tensor memory. `stage_bytes` then counts columns.
+    column: int | None = None
 
     @property
     def bytes(self) -> int:
-        return self.stages * self.stage_bytes
+        """Of shared memory."""
+        return self.stages * self.stage_bytes if self.column is None else 0
 
     @property
     def multicast(self) -> int:
         """The bits of the rank in which the blocks that fill each other's stages differ."""
-        return reduce(or_, (x.multicast for fill in self.fills for x in fill.tiles.values()))
+        return reduce(or_, (x.multicast for fill in self.fills for x in fill.tiles.values()), 0)
 
     @property
     def loads(self) -> list[Op]:
         return [op for fill in self.fills for op in fill.tiles]
+
+
+@dataclass(frozen=True, eq=False)
+class Total:
+    """A sum in tensor memory. It is read just before `reader`, or else at the end of its block."""
+
+    sum: Sum
+    reader: Op | None
+    choice: MmaChoice
+
+
+@dataclass(frozen=True, eq=False)
+class Handoff:
+    """An operand that the warps compute, and hand over from before `first` until after `last`."""
+
+    tile: Value
+    users: tuple[tuple[Op, str], ...]  # Each product, and its name for the operand.
+    first: Op
+    last: Op
+    swizzled: SwizzledLayout | None  # None in tensor memory.
+
+
+@dataclass(frozen=True, eq=False)
+class TensorPlan:
+    pipelines: tuple[Pipeline, ...]
+    totals: tuple[tuple[Total, Pipeline], ...]
+    handoffs: tuple[tuple[Handoff, Pipeline], ...]
+    columns: int
+    in_pairs: bool  # Whether the two blocks of a cluster do each product together.
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +162,12 @@ class Schedule:
     entry_registers: int | None = None
     cluster: int = 1  # Its blocks, which lie along x.
     takes_turns: bool = False  # Whether two warpgroups start their products one after the other.
+    tensor: TensorPlan | None = None  # With `tcgen05`.
+
+    @property
+    def all_pipelines(self) -> tuple[Pipeline, ...]:
+        """Those of the loads, and those to and from the warp that multiplies."""
+        return self.pipelines + (self.tensor.pipelines if self.tensor else ())
 
     @property
     def threads(self) -> int:

@@ -6,7 +6,7 @@ from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.values import size_of
 from tilec.codegen.layout.access import WINDOWS
 from tilec.codegen.layout.atoms import FMA, WARPGROUP_ROWS, Family
-from tilec.codegen.schedule.schedule import Partition, Pipeline
+from tilec.codegen.schedule.schedule import Job, Partition, Pipeline
 from tilec.codegen.target import (
     REGISTER_UNIT,
     REGISTERS_PER_SM,
@@ -90,11 +90,12 @@ def _granted(registers: int) -> int:
 
 
 def divide_block(
-    warps: int, pipelines: Collection[Pipeline], blocks: int
+    warps: int, pipelines: Collection[Pipeline], blocks: int, *, multiplies: bool = False
 ) -> tuple[tuple[Partition, ...], int | None]:
     """The partitions, and if there are several, the registers that each thread has at entry.
 
-    The partitions' shares never add up to more than the block has, or `setmaxnreg` would hang.
+    The partitions' shares never add up to more than the block has, or `setmaxnreg` would hang. If a
+    warp of its own `multiplies`, it shares the producer's warpgroup, unless that is all needed.
     """
     consumers = WARP * warps
     if all(pipeline.producer == "compute" for pipeline in pipelines):
@@ -102,11 +103,16 @@ def divide_block(
         return (Partition("compute", 0, warps, registers),), None
     # Registers change hands between whole warpgroups. A smaller block has enough in any case.
     producers = WARPGROUP if consumers >= WARPGROUP else WARP
-    entry = given = taken = _granted(REGISTERS_PER_SM // ((consumers + producers) * blocks))
+    by_threads = any("cp.async" in pipeline.methods for pipeline in pipelines)
+    helpers = producers * (2 if multiplies and by_threads else 1)
+    entry = given = taken = _granted(REGISTERS_PER_SM // ((consumers + helpers) * blocks))
     if producers == WARPGROUP:
         gathers = any(op.kind is ops.gather for pipeline in pipelines for op in pipeline.loads)
-        is_busy = gathers or any("cp.async" in pipeline.methods for pipeline in pipelines)
-        given = min(BUSY_PRODUCER if is_busy else LEAN_PRODUCER, entry)
-        taken = _granted(entry + (entry - given) * producers // consumers)
-    compute = Partition("compute", 0, warps, taken, barrier=1)
-    return (compute, Partition("load", warps, producers // WARP, given, barrier=2)), entry
+        given = min(BUSY_PRODUCER if gathers or by_threads else LEAN_PRODUCER, entry)
+        taken = _granted(entry + (entry - given) * helpers // consumers)
+    jobs: list[Job] = ["load", "mma"] if multiplies else ["load"]
+    each = helpers // len(jobs) // WARP
+    others = (
+        Partition(job, warps + i * each, each, given, barrier=2 + i) for i, job in enumerate(jobs)
+    )
+    return (Partition("compute", 0, warps, taken, barrier=1), *others), entry

@@ -7,7 +7,7 @@ LLVM computes every input before the fence, and cannot put a copy of an accumula
 from dataclasses import dataclass
 from itertools import product as combinations
 
-from tilec.codegen.layout.atoms import PTX_TYPES, WARPGROUP_ROWS, Atom, Product
+from tilec.codegen.layout.atoms import PTX_TYPES, WARPGROUP_ROWS, WGMMA, Atom, Product
 from tilec.codegen.layout.descriptors import Descriptor, describe_operand, instruction_columns
 from tilec.codegen.layout.linear import Layout, span
 from tilec.codegen.lower.context import Context, lowers
@@ -59,15 +59,21 @@ class _Operand:
         return f"add.s64 {self.name}, {self._input(self.start)}, {offset};\n", self.name
 
 
-def _first_descriptor(cx: Context, tile: SharedTile, descriptor: Descriptor, groups: Layout) -> Reg:
-    """For this warpgroup's first instruction. The others each take one 64-bit addition."""
-    f = cx.f
-    own = apply(groups.then(descriptor.offsets), cx.warp >> 2)
-    address = (f.address_of(tile.buffer) + tile.offset + own) & 0x3FFFF
+def descriptor_start(
+    cx: Context, tile: SharedTile, descriptor: Descriptor, own: Reg | int = 0
+) -> Reg:
+    """The low word of a descriptor that starts `own` bytes into the tile."""
+    address = (cx.f.address_of(tile.buffer) + tile.offset + own) & 0x3FFFF
     low = (address >> 4) + descriptor.low_word
-    high = f.i32(descriptor.high_word)
     if tile.stage is not None:
         low += tile.stage * (tile.unit >> 4) if tile.unit > 1 else tile.stage >> 4
+    return low
+
+
+def _first_descriptor(cx: Context, tile: SharedTile, descriptor: Descriptor, groups: Layout) -> Reg:
+    """For this warpgroup's first instruction. The others each take one 64-bit addition."""
+    f, own = cx.f, apply(groups.then(descriptor.offsets), cx.warp >> 2)
+    low, high = descriptor_start(cx, tile, descriptor, own), f.i32(descriptor.high_word(WGMMA))
     if f.is_invariant(low):
         high = f.opaque(high)  # Or ptxas would build each descriptor from its two halves.
     return f.compute("i64", "mov.b64 $0, {$1, $2};", low, high)
@@ -79,7 +85,7 @@ def _product(cx: Context, op: Op) -> Fragment:
     cx.features.use(atom.feature)
     inputs: dict[Reg, int] = {}
     a, b = (_Operand(cx, op, atom, name, inputs) for name in "ab")
-    columns = instruction_columns(product, acc.layout)
+    columns = instruction_columns(product, atom, acc.layout)
     inner = span((*product.register_bits(atom, "c"), *product.along("c", "n")[3 : log2(columns)]))
     corners = [key for key in acc.layout.registers(acc.size) if not key & inner[-1]]
     keys = [corner | key for corner in corners for key in inner]

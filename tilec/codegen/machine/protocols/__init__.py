@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from functools import partial
 
 from tilec.codegen.analysis.cluster import all_gather
-from tilec.codegen.analysis.values import size_of
 from tilec.codegen.layout.shared import Buffer
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.machine.protocols import mbarrier, tma
 from tilec.codegen.machine.protocols.groups import Background, Groups, OneStage
 from tilec.codegen.machine.protocols.mailbox import Mailbox
-from tilec.codegen.machine.protocols.stages import Stages, in_one_thread
-from tilec.codegen.machine.types import pipeline_of
+from tilec.codegen.machine.protocols.stages import Stages, in_first_block, in_one_thread
+from tilec.codegen.machine.protocols.tensor_memory import Allocation, Transfers
+from tilec.codegen.machine.types import is_unplaced, pipeline_of
 from tilec.codegen.schedule.schedule import Partition, Pipeline, Schedule
 from tilec.ir import ops
 from tilec.ir.analysis.flow import Flow, controls, nested
@@ -36,7 +36,8 @@ class _Expander(Rewriter):
     def __init__(self, kernel: Kernel, schedule: Schedule) -> None:
         super().__init__()
         self.flow, self.background = Flow(kernel.body), Background()
-        self.stages = {x: self._protocol(x, schedule) for x in schedule.pipelines}
+        self.allocation = Allocation(schedule.tensor) if schedule.tensor else None
+        self.stages = {x: self._protocol(x, schedule) for x in schedule.all_pipelines}
         self.stores_in_loops: list[Op] = []
         self.by_mbarriers = [x for x in self.stages.values() if isinstance(x, mbarrier.Mbarriers)]
         gathers = [op for op in self.flow.ops if op.kind is all_gather]
@@ -49,21 +50,42 @@ class _Expander(Rewriter):
         self.meeting = [gathers[0], *self.flow.around(gathers[0])][-1] if gathers else None
 
     def initialise(self) -> None:
-        users: list[mbarrier.Mbarriers | Mailbox] = [*self.by_mbarriers, *self.mailboxes.values()]
+        users: list[mbarrier.Mbarriers | Mailbox | Allocation]
+        users = [*self.by_mbarriers, *self.mailboxes.values(), *filter(None, [self.allocation])]
         if not users:
             return
         machine.prefetch_maps.emit()
         buffers, counts = tuple(x.mbarriers for x in users), tuple(x.arrivals() for x in users)
         machine.mbarrier_init.emit(buffers=buffers, counts=counts)
-        (machine.cluster_arrive if self.in_a_cluster else machine.barrier).emit()
-        if self.in_a_cluster and self.meeting is None:
-            machine.cluster_wait.emit()
+        if self.allocation:
+            self.allocation.allocate()
+        if not self.in_a_cluster:
+            machine.barrier.emit()
+        else:
+            machine.cluster_arrive.emit(relaxed=not self.allocation)
+            if self.meeting is None or self.allocation:
+                self.meeting = None
+                machine.cluster_wait.emit()
+        if self.allocation:
+            self.allocation.read_address()
         for mailbox in self.mailboxes.values():
             mailbox.start()
 
     def _protocol(self, pipeline: Pipeline, schedule: Schedule) -> Stages:
+        if self.allocation and not pipeline.fills:
+            return Transfers(pipeline, schedule, self.allocation)
         if pipeline.protocol == "mbarrier":
-            return mbarrier.Mbarriers(pipeline, schedule)
+            divided = next(op for op in self.flow.ops if op.kind is machine.specialise)
+            pairs = zip(schedule.partitions, divided.blocks, strict=True)
+            consumers = {
+                partition.job
+                for partition, block in pairs
+                if any(
+                    op.kind is machine.wait and op.attrs["pipeline"] is pipeline
+                    for op in block.walk()
+                )
+            }
+            return mbarrier.Mbarriers(pipeline, schedule, consumers or {"compute"})
         kind = Groups if pipeline.protocol == "groups" else OneStage
         return kind(pipeline, schedule, self.background)
 
@@ -99,6 +121,9 @@ class _Expander(Rewriter):
         if op.kind is machine.from_shared or op.kind in (machine.mma_sync, machine.mma_fma):
             for pipeline in filter(None, map(pipeline_of, operands)):
                 self.stages[pipeline].is_read_by_lanes = True
+        if op.kind is machine.tcgen05_mma:
+            in_one_thread(partial(self.clone, op, operands))
+            return []
         if op.kind in machine.PRODUCTS:
             return [self.background.beside(op, operands)]
         new = self.clone(op, operands)
@@ -116,17 +141,29 @@ class _Expander(Rewriter):
             for protocol in self.by_mbarriers:
                 protocol.drain()
 
+        def multiply(old: Block) -> None:
+            assert self.allocation
+            self.partition(old)
+            self.allocation.await_commits()
+
         def run(partition: Partition, old: Block) -> list[Value]:
             for protocol in self.by_mbarriers:
                 protocol.start(partition.job)
-            has_tiles = any(size_of(x) > 1 for inner in old.walk() for x in inner.results)
-            if partition.job != "load":
+            has_tiles = any(is_unplaced(x) for inner in old.walk() for x in inner.results)
+            if partition.job == "compute":
                 self.partition(old)
-            elif gathers or has_tiles:
-                produce(old)
+                if self.allocation:
+                    self.allocation.free()
+                return []
+            copies = partition.job == "load" and gathers
+            code = partial(produce if partition.job == "load" else multiply, old)
+            if partition.job == "mma" and self.allocation and self.allocation.in_pairs:
+                code = partial(in_first_block, code)
+            if copies or has_tiles:
+                code()
             else:
-                in_one_thread(partial(produce, old))  # Then it needs no predicates.
-            if partition.job == "load" and gathers:
+                in_one_thread(code)  # Then it needs no predicates.
+            if copies:
                 machine.cp_async_wait_all.emit()
             return []
 

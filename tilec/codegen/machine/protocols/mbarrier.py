@@ -12,10 +12,11 @@ while they may still signal it.
 """
 
 from functools import partial
+from typing import Any
 
 from tilec.codegen.layout.shared import Buffer
 from tilec.codegen.machine import ops as machine
-from tilec.codegen.machine.protocols.stages import Stages, in_one_thread
+from tilec.codegen.machine.protocols.stages import Stages, in_first_block, in_one_thread
 from tilec.codegen.schedule.schedule import Job, Pipeline, Schedule
 from tilec.ir import build, dtypes, ops
 from tilec.ir.core import Block, Builder, Op, Value
@@ -24,8 +25,12 @@ MBARRIER_BYTES = 8
 
 
 class Mbarriers(Stages):
-    def __init__(self, pipeline: Pipeline, schedule: Schedule) -> None:
+    def __init__(self, pipeline: Pipeline, schedule: Schedule, consumers: set[Job]) -> None:
         super().__init__(pipeline, schedule, unit=pipeline.stage_bytes)
+        self.consumers, self.in_pairs = (
+            consumers,
+            bool(schedule.tensor and schedule.tensor.in_pairs),
+        )
         self.buffer.from_start = True
         size = 2 * pipeline.stages * MBARRIER_BYTES  # The `full` ones, then the `empty` ones.
         self.mbarriers = Buffer(size, MBARRIER_BYTES, from_start=True, to_end=True)
@@ -38,14 +43,23 @@ class Mbarriers(Stages):
         threads = partition(pipeline.producer).threads if self.by_threads else 0
         full = [threads + int(self.by_tma)] * pipeline.stages
         blocks = 1 << pipeline.multicast.bit_count()
-        empty = [partition(pipeline.consumer).warps * blocks] * pipeline.stages
+        releases = sum(1 if job == "mma" else partition(job).warps for job in self.consumers)
+        empty = [releases * blocks] * pipeline.stages
         return (*full, *empty) if pipeline.is_refilled else tuple(full)
 
     def start(self, job: Job) -> None:
+        self.job = job
         is_producer, zero = job == self.pipeline.producer, build.full(0)
         # A fresh mbarrier passes a wait for phase 1, so the producer finds every stage empty.
         self.cursors = {"phase": build.full(int(is_producer))}
         self.cursors |= {"fill": zero} if is_producer else {"read": zero, "held": zero}
+
+    def expand(self, op: Op, operands: list[Value]) -> list[Value]:
+        # A thread that no mbarrier counts could fall a whole phase behind, so it must not wait.
+        if self.job == "mma" and op.kind in (machine.acquire, machine.wait):
+            in_one_thread(partial(super().expand, op, operands))
+            return []
+        return super().expand(op, operands)
 
     def _full(self, cursor: str) -> Value:
         return machine.address(buffer=self.mbarriers) + self.index(cursor) * MBARRIER_BYTES
@@ -61,8 +75,7 @@ class Mbarriers(Stages):
         machine.mbarrier_wait.emit(self._empty("fill"), self.cursors["phase"])
 
     def acquire(self, op: Op) -> None:
-        # A thread that `full` does not count could fall a whole phase behind, so it does not wait.
-        if self.pipeline.is_refilled and self.by_threads:
+        if self.pipeline.is_refilled and self.by_threads:  # Otherwise the one thread of TMA waits.
             self._await_empty()
 
     def copy_window(self, op: Op, *operands: Value) -> None:
@@ -74,7 +87,7 @@ class Mbarriers(Stages):
         target = machine.address(buffer=self.buffer) + self.index("fill") * self.unit + offset
         full, attrs = self._full("fill"), {name: op.attrs[name] for name in ("map", "multicast")}
         with Builder(self.tma_loads):
-            machine.tma_load.emit(array, target, full, *corner, **attrs)
+            machine.tma_load.emit(array, target, full, *corner, in_pairs=self.in_pairs, **attrs)
 
     def commit(self, op: Op) -> None:
         if self.by_threads:
@@ -87,19 +100,34 @@ class Mbarriers(Stages):
         if self.pipeline.is_refilled and not self.by_threads:
             self._await_empty()
         loads, self.tma_loads = self.tma_loads.ops, Block()
-        machine.mbarrier_expect.emit(self._full("fill"), bytes=size)
+        full = self._full("fill")
+        if self.in_pairs:  # The first block's mbarrier counts the bytes of both.
+            in_first_block(lambda: machine.mbarrier_expect.emit(full, bytes=2 * size))
+        else:
+            machine.mbarrier_expect.emit(full, bytes=size)
         Builder.current().block.ops += loads
 
     def wait(self, op: Op) -> None:
         self.wait_again(op)
-        self.touch(self.owner, writes=False, finishes=True)
+        if self.job == "compute":
+            self.idle(op)
         self.fence_copies()
+
+    def idle(self, op: Op) -> None:
+        self.touch(self.owner, writes=False, finishes=True)
+
+    def after_products(self, mbarrier: Value) -> None:
+        attrs: dict[str, Any] = {"in_pairs": self.in_pairs, "to_both": self.in_pairs}
+        in_one_thread(partial(machine.tcgen05_commit.emit, mbarrier, **attrs))
 
     def wait_again(self, op: Op) -> None:
         machine.mbarrier_wait.emit(self._full("read"), self.cursors["phase"])
 
     def _arrive(self, empty: Value, enabled: Value | None = None) -> None:
         """One lane arrives for its warp, once all the lanes have finished reading."""
+        if self.job == "mma":
+            self.after_products(empty)
+            return
         if self.is_read_by_lanes:
             machine.warp_sync.emit()
             if self.by_tma:
@@ -111,7 +139,7 @@ class Mbarriers(Stages):
             machine.mbarrier_arrive.emit(empty, enabled)
 
     def drain(self) -> None:
-        if self.pipeline.multicast and self.pipeline.is_refilled:
+        if (self.pipeline.multicast or self.in_pairs) and self.pipeline.is_refilled:
             for _ in range(self.pipeline.stages):
                 in_one_thread(self._await_empty)
                 self._step("fill")

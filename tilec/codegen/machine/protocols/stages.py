@@ -17,6 +17,14 @@ def in_one_thread(code: Callable[[], object], *, of_each_warp: bool = False) -> 
     machine.elect.emit(blocks=[block], of_each_warp=of_each_warp)
 
 
+def in_first_block(code: Callable[[], object]) -> None:
+    """Of a cluster."""
+    is_first = ops.eq(machine.rank(), build.full(0))
+    with Builder(block := Block()):
+        code()
+    ops.if_.emit(is_first, blocks=[block, Block()])
+
+
 class Stages:
     """A protocol has a method for each `pipeline.*` op, which takes the op and its operands."""
 
@@ -48,13 +56,14 @@ class Stages:
         machine.touch.emit(buffer=self.buffer, writes=writes, owner=owner, finishes=finishes)
 
     def tile(self, op: Op, cursor: str = "read") -> Value:
+        tile = op.attrs.get("tile")
         return machine.stage(
             self.index(cursor),
             buffer=self.buffer,
-            offset=op.attrs["tile"].offset,
+            offset=tile.offset if tile else 0,
             unit=self.unit,
             owner=self.owner,
-            type=type_in(self.pipeline, op.attrs["tile"]),
+            type=type_in(self.pipeline, tile) if tile else op.attrs["type"],
         )
 
     def locate(self, op: Op, *operands: Value) -> Value:

@@ -1,0 +1,175 @@
+"""Products by `tcgen05.mma`, and the tensor memory in which they are summed."""
+
+from itertools import product as combinations
+from itertools import takewhile
+
+from tilec.codegen.layout.atoms import PTX_TYPES, Product
+from tilec.codegen.layout.descriptors import describe_operand, instruction_columns
+from tilec.codegen.layout.linear import LANE_BITS, Layout, span
+from tilec.codegen.layout.tensor_memory import LANE
+from tilec.codegen.lower.context import Context, lowers
+from tilec.codegen.lower.mma.wgmma import descriptor_start
+from tilec.codegen.lower.shared import apply
+from tilec.codegen.lower.values import Fragment, register_type
+from tilec.codegen.machine import ops as machine
+from tilec.codegen.machine.types import TensorType, shared_type
+from tilec.codegen.thread import packing
+from tilec.codegen.thread.code import Reg
+from tilec.ir.bits import bits_of, log2
+from tilec.ir.core import Op, Value
+
+# The instruction's kind for each type of operand, and the type's code in its descriptor.
+KINDS = {
+    "f16": ("f16", 0),
+    "bf16": ("f16", 1),
+    "tf32": ("tf32", 2),
+    "e4m3": ("f8f6f4", 0),
+    "e5m2": ("f8f6f4", 1),
+    "s8": ("i8", 1),
+}
+SUM_CODES = {"f32": 1, "s32": 2}
+MOST_WORDS = 32  # For each thread, in one load or store.
+
+
+def _group(op: Op) -> str:
+    return f"cta_group::{2 if op.attrs['in_pairs'] else 1}"
+
+
+@lowers(machine.tensor_allocate)
+def _allocate(cx: Context, op: Op) -> None:
+    f = cx.f
+    cx.features.use("tcgen05")
+
+    def allocate() -> None:
+        code = (
+            f"tcgen05.alloc.{_group(op)}.sync.aligned.shared::cta.b32 [$0], {op.attrs['columns']};"
+        )
+        f.asm(code, f.address_of(op.attrs["buffer"]))
+        f.asm(f"tcgen05.relinquish_alloc_permit.{_group(op)}.sync.aligned;")
+
+    f.branch(f.compare("eq", cx.warp, 0), allocate)
+
+
+@lowers(machine.tensor_address)
+def _address(cx: Context, op: Op) -> Reg:
+    return cx.f.asm("ld.shared.b32 $0, [$1];", cx.f.address_of(op.attrs["buffer"]), gives=["i32"])[
+        0
+    ]
+
+
+@lowers(machine.tensor_free)
+def _free(cx: Context, op: Op) -> None:
+    code = f"tcgen05.dealloc.{_group(op)}.sync.aligned.b32 $0, {op.attrs['columns']};"
+    cx.f.branch(cx.f.compare("eq", cx.warp, 0), lambda: cx.f.asm(code, cx.scalar(op["address"])))
+
+
+@lowers(machine.tensor_tile)
+def _tile(cx: Context, op: Op) -> Reg:
+    return cx.scalar(op["address"])
+
+
+@lowers(machine.tcgen05_commit)
+def _commit(cx: Context, op: Op) -> None:
+    name, mbarrier = (
+        f"tcgen05.commit.{_group(op)}.mbarrier::arrive::one.shared::cluster",
+        cx.scalar(op["mbarrier"]),
+    )
+    if op.attrs["to_both"]:
+        cx.f.asm(f"{name}.multicast::cluster.b64 [$0], $1;", mbarrier, cx.f.const("i16", 3))
+    else:
+        cx.f.asm(f"{name}.b64 [$0];", mbarrier)
+
+
+def _addresses(value: Value) -> Layout:
+    assert isinstance(value.type, TensorType)
+    return value.type.layout
+
+
+def _strips(
+    cx: Context, tile: Value, layout: Layout, size: int
+) -> tuple[Reg, list[int], tuple[int, ...]]:
+    """For loads or stores: the warp's address, the bits of each in its order, and their keys.
+
+    An instruction takes 16 lanes. Its registers count through the part of a word or of a pair of
+    words, then through the two halves of those lanes, and then along the columns.
+    """
+    place, held = _addresses(tile), bits_of(layout.register_mask(size))
+    start = cx.scalar(tile) + apply(Layout(layout.columns[LANE_BITS:]).then(place), cx.warp)
+    bits = [bit for bit in held if bit < layout.columns[0]]
+    bits += [bit for bit in held if place(bit) == 8 * LANE]
+    further = (4 * layout.columns[0] << i for i in range(log2(MOST_WORDS)))
+    bits += takewhile(lambda bit: bit in held and bit < tile.shape[-1], further)
+    bits = bits[: log2(MOST_WORDS * 4 // tile.dtype.itemsize)]
+    return start, bits, span(tuple(bit for bit in held if bit not in bits))
+
+
+@lowers(machine.from_tensor)
+def _load(cx: Context, op: Op) -> Fragment:
+    layout, tile, size = op.attrs["layout"], op["x"], op.result.type.size  # type: ignore[union-attr]
+    start, bits, firsts = _strips(cx, tile, layout, size)
+    count, regs = 1 << len(bits), dict[int, Reg]()
+    for first in firsts:
+        name = f"tcgen05.ld.sync.aligned.16x256b.x{count // 4}.b32"
+        code = f"{name} {packing.operand_list(0, count)}, [${count}];"
+        words = cx.f.asm(
+            code, start + _addresses(tile)(first), gives=[register_type(tile.dtype)] * count
+        )
+        regs.update(zip((first | key for key in span(tuple(bits))), words, strict=True))
+    landed = cx.f.asm("tcgen05.wait::ld.sync.aligned;", updates=list(regs.values()))
+    return Fragment(layout, size, dict(zip(regs, landed, strict=True)))
+
+
+@lowers(machine.to_tensor)
+def _store(cx: Context, op: Op) -> None:
+    x = cx.tile(op["x"])
+    start, bits, firsts = _strips(cx, op["target"], x.layout, x.size)
+    for first in firsts:
+        words = packing.operand_words([x.regs[first | key] for key in span(tuple(bits))])
+        name = f"tcgen05.st.sync.aligned.16x128b.x{len(words) // 2}.b32"
+        code = f"{name} [$0], {packing.operand_list(1, len(words))};"
+        cx.f.asm(code, start + _addresses(op["target"])(first), *words)
+    cx.f.asm("tcgen05.wait::st.sync.aligned;")
+
+
+@lowers(machine.tcgen05_mma)
+def _product(cx: Context, op: Op) -> None:
+    f, product, choice, pair = cx.f, Product(op), op.attrs["choice"], op.attrs["in_pairs"]
+    atom, itemsize = choice.atom, op["a"].dtype.itemsize
+    cx.features.use(atom.feature)
+    columns = instruction_columns(product, atom, choice.accumulator)
+    (kind, a_code), (_, b_code) = (KINDS[PTX_TYPES[op[name].dtype]] for name in "ab")
+    fields = SUM_CODES[PTX_TYPES[op["acc"].dtype]] << 4 | a_code << 7 | b_code << 10
+    fields |= columns // 8 << 17 | atom.rows * (2 if pair else 1) // 16 << 24
+    descriptors = {}
+    for i, name in enumerate("ab"):
+        if shared := shared_type(op[name]):
+            found = describe_operand(
+                product, atom, name, choice.accumulator, shared.layout, itemsize, pair
+            )
+            assert found is not None
+            descriptors[name], fields = found, fields | found.transposed << 15 + i
+
+    def operand(name: str, corner: int, step: int) -> Reg:
+        key = (
+            product.carry("c", name)(corner)
+            | span(product.along(name, "k")[log2(atom.depth) :])[step]
+        )
+        if name not in descriptors:
+            return cx.scalar(op[name]) + _addresses(op[name])(key)
+        descriptor = descriptors[name]
+        low = descriptor_start(cx, cx.shared(op[name]), descriptor) + (descriptor.offsets(key) >> 4)
+        return f.compute(
+            "i64", "mov.b64 $0, {$1, $2};", low, f.i32(descriptor.high_word(atom.family))
+        )
+
+    a = "$1" if "a" in descriptors else "[$1]"
+    code = f"tcgen05.mma.{_group(op)}.kind::{kind} [$0], {a}, $2, $3, $4;"
+    beyond = product.along("c", "m")[log2(atom.rows) :] + product.along("c", "n")[log2(columns) :]
+    for corner, step in combinations(span(beyond), range(product.k // atom.depth)):
+        total, keep = (
+            cx.scalar(op["acc"]) + _addresses(op["acc"])(corner),
+            f.true if step else cx.scalar(op["begun"]),
+        )
+        f.asm(
+            code, total, operand("a", corner, step), operand("b", corner, step), f.i32(fields), keep
+        )

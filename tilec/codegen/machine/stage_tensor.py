@@ -1,0 +1,164 @@
+"""Writes the `tcgen05` products of a schedule into the IR, with the pipelines round them.
+
+While a sum lives in tensor memory, the value that named it says only whether it has begun: the
+first product discards what its stage held. Any tile that the sum starts from is added in registers.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+
+from tilec.codegen.analysis.info import KernelInfo
+from tilec.codegen.analysis.values import through_views
+from tilec.codegen.layout.atoms import TCGEN05, Product
+from tilec.codegen.layout.tensor_memory import tensor_layout
+from tilec.codegen.machine import ops as machine
+from tilec.codegen.machine.stage import Stager, in_registers, shared_view
+from tilec.codegen.machine.types import SharedType, TensorType, pipeline_of
+from tilec.codegen.prepare.ops import fma
+from tilec.codegen.schedule.schedule import Handoff, Pipeline, Schedule, Total
+from tilec.ir import build, dtypes, ops
+from tilec.ir.core import Block, Builder, Op, Value
+from tilec.ir.types import TileType
+
+FLAG = TileType(dtypes.bool_)
+
+
+class TensorStager(Stager):
+    def __init__(self, info: KernelInfo, schedule: Schedule) -> None:
+        super().__init__(info, schedule)
+        assert schedule.tensor is not None
+        self.plan = schedule.tensor
+        self.totals = {op: pair for pair in self.plan.totals for op in pair[0].sum.products}
+        self.flags = {x for total, _ in self.plan.totals for x in total.sum.values}
+        # By the op that they come before or after.
+        self.starts = defaultdict[Op, list[tuple[Total, Pipeline]]](list)
+        self.ends = defaultdict[Op, list[Pipeline]](list)
+        self.reads = defaultdict[Op | Block, list[tuple[Total, Pipeline]]](list)
+        self.writes = defaultdict[Op, list[tuple[Handoff, Pipeline]]](list)
+        for total, pipeline in self.plan.totals:
+            one = total.sum
+            self.starts[one.first].append((total, pipeline))
+            self.ends[one.steps[-1]].append(pipeline)
+            self.reads[total.reader or info.flow.block_of[one.first]].append((total, pipeline))
+        for handoff, pipeline in self.plan.handoffs:
+            self.writes[handoff.first].append((handoff, pipeline))
+            self.releases[handoff.last].append(pipeline)
+        self.handed: dict[tuple[Op, str], Value] = {}
+        self.operands_of = defaultdict[Total, dict[Pipeline, None]](dict)
+
+    def block(self, old: Block) -> Block:
+        new = Block([Value(FLAG if x in self.flags else x.type) for x in old.args])
+        with Builder(new):
+            new.results = self.inline(old, new.args)
+        return new
+
+    def inline(self, old: Block, args: Sequence[Value]) -> list[Value]:
+        self.values.update(zip(old.args, args, strict=True))
+        self.ops(old.ops)
+        for pair in self.reads.get(old, ()):
+            self._read(*pair)
+        return [in_registers(self[x]) for x in old.results]
+
+    def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        for pair in self.reads.get(op, ()):
+            self._read(*pair)
+        results = super().visit(op, [self[x] for x in op.operands])
+        for pipeline in self.ends.get(op, ()):
+            machine.commit.emit(pipeline=pipeline)
+        return results
+
+    def translate(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        for handoff, pipeline in self.writes.get(op, ()):
+            self._hand_over(handoff, pipeline)
+        for total, pipeline in self.starts.get(op, ()):
+            machine.acquire.emit(pipeline=pipeline)
+            operands[total.sum.operand] = build.full(False, dtypes.bool_)
+        if op in self.totals:
+            return [self._multiply(op, begun=operands[2])]
+        if self.flags.isdisjoint(op.results):
+            return super().translate(op, operands)
+        loop = self.copy(op, list(map(in_registers, operands)))
+        results = list(loop.results)
+        for i, old in enumerate(op.results):
+            # The warps that compute then need not run the loop only to learn this.
+            if old in self.flags and op.kind is ops.for_ and loop.blocks[0].results[i].constant:
+                results[i] = loop.rest[i] | (loop["start"] < loop["stop"])
+        return results
+
+    def _hand_over(self, handoff: Handoff, pipeline: Pipeline) -> None:
+        tile, swizzled = in_registers(self[handoff.tile]), handoff.swizzled
+        machine.acquire.emit(pipeline=pipeline)
+        type: TileType
+        if swizzled:
+            type = SharedType(tile.dtype, tile.shape, layout=swizzled.layout, pipeline=pipeline)
+            target = machine.stage_to_fill(pipeline=pipeline, type=type)
+            machine.write_stage.emit(target, tile, swizzled=swizzled)
+        else:
+            product = handoff.users[0][0]
+            choice = self.schedule.products[product]
+            layout = Product(product).operand_layout(choice.atom, "a", choice.accumulator)
+            type = _in_tensor_memory(tile, 128)
+            machine.to_tensor.emit(
+                machine.stage_to_fill(pipeline=pipeline, type=type), tile, layout=layout
+            )
+        machine.commit.emit(pipeline=pipeline)
+        machine.wait.emit(pipeline=pipeline, pending=None)
+        handed = machine.stage_tile(pipeline=pipeline, type=type)
+        for op, name in handoff.users:
+            views = [] if op[name] is handoff.tile else through_views(op[name])[1]
+            self.handed[op, name] = handed
+            for view in views:
+                self.handed[op, name] = shared_view(self.handed[op, name], view)
+
+    def _multiply(self, op: Op, begun: Value) -> Value:
+        (total, pipeline), choice = self.totals[op], self.schedule.products[op]
+        assert choice.atom and choice.family is TCGEN05
+        a, b = (self.handed.get((op, name)) or self[op[name]] for name in "ab")
+        self.operands_of[total].update(dict.fromkeys(filter(None, map(pipeline_of, (a, b)))))
+        acc = machine.stage_to_fill(
+            pipeline=pipeline, type=_in_tensor_memory(op.result, choice.atom.rows)
+        )
+        machine.tcgen05_mma.emit(a, b, acc, begun, choice=choice, in_pairs=self.plan.in_pairs)
+        return build.full(True, dtypes.bool_)
+
+    def _read(self, total: Total, pipeline: Pipeline) -> None:
+        one, choice = total.sum, total.choice
+        assert choice.atom is not None
+        machine.wait.emit(pipeline=pipeline, pending=None)
+        for operands in self.operands_of[total]:
+            machine.idle.emit(pipeline=operands)
+        stage = machine.stage_tile(
+            pipeline=pipeline, type=_in_tensor_memory(one.total, choice.atom.rows)
+        )
+        read = partial(machine.from_tensor, stage, layout=choice.accumulator)
+        if (begun := self[one.total]).constant:
+            found = read()
+        else:
+            zeros = build.full(0, one.total.dtype, one.total.shape)
+            (found,) = build.branch(begun, lambda: [read()], lambda: [zeros])
+        machine.release.emit(pipeline=pipeline)
+        self.values[one.total] = self._added_to(one.first.operands[one.operand], found, begun)
+
+    def _added_to(self, start: Value, products: Value, begun: Value) -> Value:
+        maker = start.producer
+        if start.constant == 0 and not str(start.constant).startswith("-"):
+            return products
+        is_private = maker and len(self.info.flow.users[start]) == 1 and start.dtype.is_float
+        if (
+            maker
+            and is_private
+            and begun.constant
+            and maker.kind is ops.mul
+            and maker.attrs["rounding"] is None
+        ):
+            return fma(*(in_registers(self[x]) for x in maker.operands), products, **maker.attrs)
+        first = in_registers(self[start])
+        if begun.constant:
+            return first + products
+        return ops.where(build.broadcast(begun, first.shape), first + products, first)
+
+
+def _in_tensor_memory(tile: Value, rows: int) -> TensorType:
+    layout = tensor_layout(tile.shape, tile.dtype.itemsize, rows)
+    return TensorType(tile.dtype, tile.shape, layout=layout)
