@@ -17,9 +17,14 @@ def whole_numbers(*shape, dtype=np.float16, seed=0):
     return array
 
 
-def run(kernel, *args, sm=90, grid=(1,), seed=0):
-    """Launch on the simulator. Returns the compiled kernel and the simulator's counters."""
+def run(kernel, *args, sm=90, grid=(1,), seed=0, may_split=False):
+    """Launch on the simulator. Returns the compiled kernel and the simulator's counters.
+
+    A grid this small would have its tiles shared among blocks, and they would not be those meant.
+    """
     kernel = kernel if isinstance(kernel, ct.kernel) else ct.kernel(kernel)
+    if kernel.hints.num_ctas is None and not may_split:
+        kernel = kernel.replace_hints(num_ctas=1)
     with ct.device(f"sim:sm_{sm}", seed=seed) as simulator:
         ct.launch(None, grid, kernel, args)
         return ct.compile(kernel, args, grid=grid), simulator.counters
@@ -49,10 +54,10 @@ def matmul(a, b, out, TM: Int, TN: Int, TK: Int):
     ct.store(out, (i, j), acc)
 
 
-def run_matmul(a, b, tiles, *, sm, kernel=matmul, dtype=np.float32):
+def run_matmul(a, b, tiles, *, sm, kernel=matmul, dtype=np.float32, **options):
     """Multiply, check against NumPy, and return what `run` does."""
     out = whole_numbers(a.shape[0], b.shape[1], dtype=dtype)
     grid = ct.cdiv(a.shape[0], tiles[0]), ct.cdiv(b.shape[1], tiles[1])
-    found = run(kernel, a, b, out, *tiles, sm=sm, grid=grid)
+    found = run(kernel, a, b, out, *tiles, sm=sm, grid=grid, **options)
     np.testing.assert_array_equal(out, a.astype(np.float64) @ b.astype(np.float64))
     return found

@@ -1,10 +1,13 @@
 """Runs the code generator's steps in order."""
 
+import heapq
 import os
 import re
 from collections.abc import Iterator
+from itertools import repeat
 
 from tilec.codegen import llvm
+from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.lower import lower
 from tilec.codegen.machine import text
 from tilec.codegen.machine.build import MachineKernel, Watcher, build
@@ -12,8 +15,8 @@ from tilec.codegen.machine.verify import verify
 from tilec.codegen.prepare import prepared_forms
 from tilec.codegen.prepare.fusion import sums_of_products
 from tilec.codegen.program import Options, Program, Remark
-from tilec.codegen.schedule.candidates import candidates
-from tilec.codegen.schedule.explain import explain, remark, summary
+from tilec.codegen.schedule.candidates import priced_candidates
+from tilec.codegen.schedule.explain import explain, form, remark, summary
 from tilec.codegen.schedule.schedule import Schedule
 from tilec.codegen.target import CHIPS
 from tilec.codegen.thread.barriers import insert_barriers
@@ -43,17 +46,18 @@ def generate(kernel: Kernel, options: Options) -> Program:
         remarks=tuple(dict.fromkeys(_remarks(kernel, machine))),
         split=machine.info.split.blocks,
         cluster=schedule.cluster,
+        are_neighbours=machine.info.split.are_neighbours,
     )
 
 
 def choose(kernel: Kernel, options: Options, watch: Watcher | None = None) -> MachineKernel:
     """The cheapest schedule that fits, counting from the one that `options` names."""
-    for info in prepared_forms(kernel, options):
-        listed = candidates(info)
+    for forms in prepared_forms(kernel, options):
+        listed = _candidates(forms)
         if options.schedule and (ranked := list(listed)):
             first = options.schedule % len(ranked)
             listed = iter(ranked[first:] + ranked[:first])
-        for schedule in listed:
+        for info, schedule in listed:
             if (machine := build(info, schedule, watch)).fits:
                 return machine
     raise TileUnsupportedFeatureError(
@@ -61,6 +65,13 @@ def choose(kernel: Kernel, options: Options, watch: Watcher | None = None) -> Ma
         f"shared memory that sm_{options.sm} has",
         hint="use smaller tiles",
     )
+
+
+def _candidates(forms: list[KernelInfo]) -> Iterator[tuple[KernelInfo, Schedule]]:
+    """Those of all the forms, cheapest first."""
+    priced = (zip(priced_candidates(info), repeat(info)) for info in forms)
+    merged = heapq.merge(*priced, key=lambda entry: entry[0][0])
+    return ((info, schedule) for (_, schedule), info in merged)
 
 
 def machine_ir(kernel: Kernel, options: Options) -> dict[str, str]:
@@ -77,12 +88,9 @@ def machine_ir(kernel: Kernel, options: Options) -> dict[str, str]:
 
 def schedules(kernel: Kernel, options: Options) -> list[str]:
     """A line for each candidate, cheapest first."""
-    info, lines = choose(kernel, options).info, []
-    for schedule in candidates(info):
-        machine = build(info, schedule)
-        verdict = "" if machine.fits else " (too much)"
-        lines.append(f"{summary(schedule)}; {machine.shared_bytes} bytes of shared memory{verdict}")
-    return lines
+    listed = (list(_candidates(forms)) for forms in prepared_forms(kernel, options))
+    chosen = next(group for group in listed if any(build(*x).fits for x in group))
+    return [form(info) + summary(schedule) for info, schedule in chosen]
 
 
 def _remarks(kernel: Kernel, machine: MachineKernel) -> Iterator[Remark]:

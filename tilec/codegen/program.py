@@ -184,6 +184,7 @@ class Program:
     remarks: tuple[Remark, ...] = ()
     split: int = 1  # The blocks that are launched along x for each of the grid.
     cluster: int = 1  # `split` if they are a cluster, which the PTX says itself.
+    are_neighbours: bool = False  # If so, the `split` blocks stand for as many of the grid.
 
     @property
     def is_persistent(self) -> bool:

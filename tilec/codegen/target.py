@@ -156,6 +156,8 @@ FEATURES = {
     "loads ahead": Feature(50, opt_level=2),  # Of the iteration that uses them.
     "cp.async": Feature(80, 75, opt_level=2),
     "operands in pieces": Feature(50, opt_level=2),
+    "persistent blocks": Feature(90, opt_level=3),
+    "neighbours": Feature(90, opt_level=3, last=90),
     "split blocks": Feature(50, opt_level=3),
     "tma": Feature(90, 80, opt_level=3),
     "tensor maps in memory": Feature(90, 83, opt_level=3),

@@ -61,7 +61,7 @@ def test_one_sum_is_written_out_while_the_next_grows(blocks, trips):
 
 def test_a_tile_too_large_for_one_block_goes_to_a_pair():
     a, b = whole_numbers(272, 400), whole_numbers(400, 256)
-    compiled, counters = run_matmul(a, b, (256, 256, 64), sm=100)
+    compiled, counters = run_matmul(a, b, (256, 256, 64), sm=100, may_split=True)
     assert "mma.cta_group::2" in compiled.ptx and not compiled.assembly.spill_bytes
     assert counters.sectors == (a.nbytes + 2 * b.nbytes + 272 * 256 * 4) // 32
 

@@ -75,7 +75,7 @@ def test_a_row_that_is_too_long_for_one_block_is_read_once():
         ct.store(out, (ct.bid(0), 0), row - ct.max(row))
 
     x, out = (whole_numbers(1, 65536, dtype=np.float32, seed=seed) for seed in (0, 1))
-    compiled, counters = run(centre, x, out)
+    compiled, counters = run(centre, x, out, may_split=True)
     np.testing.assert_array_equal(out, x - 2)
     assert compiled.program.cluster == 2 and counters.sectors == 2 * x.nbytes // 32
 
@@ -117,6 +117,31 @@ def test_a_kernel_that_cannot_be_shared_stays_whole_and_says_why(kernel, expecte
     compiled, _ = run(in_clusters(kernel, 2), x)
     np.testing.assert_array_equal(x, wanted)
     assert compiled.program.split == 1 and cause in "".join(declined(compiled))
+
+
+@pytest.mark.parametrize("grid", [(3, 5), pytest.param((4, 3), marks=long)])
+def test_neighbours_fetch_once_what_both_need(grid):
+    @ct.kernel
+    def in_bands(a, b, out):
+        i, j, acc = ct.bid(0), ct.bid(1), ct.zeros((128, 256), ct.float32)
+        for k in range(a.shape[1] // 64):
+            acc = ct.mma(ct.load(a, (i, k), (128, 64)), ct.load(b, (k, j), (64, 256)), acc)
+        ct.store(out, (i, j), acc.astype(out.dtype))
+
+    a, b = whole_numbers(128 * grid[0], 192), whole_numbers(192, 256 * grid[1])
+    out = whole_numbers(128 * grid[0], 256 * grid[1])
+    with ct.device("sim:sm_90", seed=2) as simulator:
+        ct.launch(None, grid, in_bands, (a, b, out))
+    np.testing.assert_array_equal(out, a.astype(np.float32) @ b)
+    blocks = [(i, j) for j in range(grid[1]) for i in range(grid[0])]
+    pairs = [blocks[n : n + 2] for n in range(0, len(blocks), 2)]
+    rows, columns = (sum(len({block[axis] for block in pair}) for pair in pairs) for axis in (0, 1))
+    assert simulator.counters.sectors == ((rows + 2 * columns) * 128 * 192 * 2 + out.nbytes) // 32
+
+
+def test_a_small_grid_is_spread_over_idle_multiprocessors():
+    a, b = whole_numbers(128, 320), whole_numbers(320, 128)
+    assert run_matmul(a, b, (128, 128, 64), sm=80, may_split=True)[0].program.split > 1
 
 
 def test_a_lower_opt_level_has_no_cluster():

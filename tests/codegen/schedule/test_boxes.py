@@ -18,7 +18,7 @@ def times_b(tile_at, b, out, index=(0, 0)):
 
 
 def only_tma(compiled):
-    return "cp.async.c" not in compiled.ptx and "st.global" not in compiled.ptx
+    return "cp.async.c" not in compiled.ptx and "cp.async.bulk" in compiled.ptx
 
 
 def test_a_slice_ends_where_it_says():
@@ -40,7 +40,7 @@ def test_a_slice_ends_where_it_says():
     compiled, _ = run(segments, a, b, bounds, out, whole, grid=(4, 6))
     np.testing.assert_array_equal(out, expected)
     np.testing.assert_array_equal(whole, padded.reshape(-1, 64))
-    assert only_tma(compiled)
+    assert only_tma(compiled) and "st.global" not in compiled.ptx
 
 
 def test_slices_that_cut_no_box_need_no_further_axes():

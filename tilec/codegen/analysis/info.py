@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from itertools import pairwise
 
-from tilec.codegen.analysis.cluster import Split, all_gather, rank_bit
+from tilec.codegen.analysis.cluster import Split, all_gather, likeness, rank_bit, user_grid
 from tilec.codegen.analysis.order import acquires, holds_loads_back, releases, waits_for_grids
 from tilec.codegen.analysis.slices import LoopSlice
 from tilec.codegen.analysis.values import (
@@ -37,6 +37,7 @@ class KernelInfo:
         self.position = {op: i for i, op in enumerate(everything)}
         self.rematerialised = rematerialised_tiles(everything)
         self.products = [op for op in everything if op.kind is ops.mma]
+        self.is_persistent = any(op.kind is user_grid for op in everything)
         self.gathers = [op for op in everything if op.kind is all_gather]
         self.product_numbers = {op: i for i, op in enumerate(self.products)}
         self.patterns = Patterns(kernel, self.arrays)
@@ -174,7 +175,9 @@ class KernelInfo:
         return self.can_be_repeated(needed) and not any(map(holds_loads_back, nested(loop)))
 
     def alike_ranks(self, load: Op) -> int:
-        """The bits of a block's rank that change nothing about a load."""
+        """The bits of a block's rank that change nothing about a load, or may not."""
+        if self.split.are_neighbours:
+            return int(likeness(load) is not None)
         used = {op.attrs["bit"] for op in self._makers(self.deciders(load)) if op.kind is rank_bit}
         return self.split.blocks - 1 - sum(used)
 

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from tilec.codegen.analysis.cluster import user_grid
 from tilec.codegen.lower import promises
 from tilec.codegen.lower.context import Context, Module, lowers
 from tilec.codegen.lower.values import ArrayRef, ListRef, register_type
-from tilec.codegen.prepare.ops import user_grid
 from tilec.codegen.target import GRID_LIMITS
 from tilec.codegen.thread.code import Reg
 from tilec.codegen.thread.integers import within

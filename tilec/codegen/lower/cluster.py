@@ -1,6 +1,6 @@
 """The blocks of a cluster: their ranks, their barrier, and each other's shared memory."""
 
-from tilec.codegen.analysis.cluster import rank_bit
+from tilec.codegen.analysis.cluster import alike_if, rank_bit
 from tilec.codegen.layout.linear import LANE_BITS, Layout, span
 from tilec.codegen.lower.context import Context, lowers
 from tilec.codegen.lower.shared import apply
@@ -31,6 +31,11 @@ def _rank_bit(cx: Context, op: Op) -> Reg:
     return (_rank(cx) >> log2(op.attrs["bit"])) & 1
 
 
+@lowers(alike_if)
+def _alike_if(cx: Context, op: Op) -> Reg:
+    return cx.scalar(op["index"])
+
+
 @lowers(machine.cluster_arrive, machine.cluster_wait)
 def _barrier(cx: Context, op: Op) -> None:
     cx.features.use("clusters")
@@ -48,6 +53,13 @@ def _arrive_at_peers(cx: Context, op: Op) -> None:
     when = cx.f.compare("ult", lane, count) & cx.scalar(op["enabled"])
     remote = in_block(cx, cx.scalar(op["mbarrier"]), peer)
     cx.f.asm("mbarrier.arrive.shared::cluster.b64 _, [$0];", remote, when=when)
+
+
+@lowers(machine.arrive_at_others)
+def _arrive_at_others(cx: Context, op: Op) -> None:
+    for difference in span(tuple(bits_of(op.attrs["ranks"])))[1:]:
+        remote = in_block(cx, cx.scalar(op["mbarrier"]), _rank(cx) ^ difference)
+        cx.f.asm("mbarrier.arrive.shared::cluster.b64 _, [$0];", remote)
 
 
 @lowers(machine.send)

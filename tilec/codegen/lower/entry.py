@@ -9,7 +9,6 @@ from tilec.codegen.lower.values import register_type
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.machine.build import MachineKernel
 from tilec.codegen.machine.protocols.tma import tensor_maps
-from tilec.codegen.prepare.ops import user_grid
 from tilec.codegen.program import lay_out
 from tilec.codegen.schedule.schedule import Partition
 from tilec.codegen.target import GRID_LIMITS, WARP, WARPGROUP, UsedFeatures
@@ -27,7 +26,9 @@ def lower(source: MachineKernel) -> Module:
     f, features, flow = Emitter(threads), UsedFeatures(info.target), Flow(kernel.body)
     arrays, recipes = Arrays(kernel), tensor_maps(kernel)
     module = Module(kernel, f, features, info.options, arrays, flow, recipes, info.split.blocks)
-    _declare_parameters(module)
+    _declare_parameters(
+        module, info.is_persistent or any(op.kind is ops.scratch for op in flow.ops)
+    )
     thread = f.special("tid.x", threads)
     # Through a shuffle, so that ptxas knows the lanes agree and uses uniform registers.
     warp = thread >> log2(WARP)
@@ -36,14 +37,13 @@ def lower(source: MachineKernel) -> Module:
     return module
 
 
-def _declare_parameters(module: Module) -> None:
+def _declare_parameters(module: Module, is_persistent: bool) -> None:
     f, args = module.f, module.kernel.body.args
     scratch = [op for op in module.flow.ops if op.kind is ops.scratch]
     for op in scratch:
         module.workspace_offsets[op] = module.workspace_bytes
         module.workspace_bytes += scratch_bytes(op)
-    loops = bool(scratch) or any(op.kind is user_grid for op in module.flow.ops)
-    module.params = lay_out([x.type for x in args], module.recipes, bool(scratch), loops)
+    module.params = lay_out([x.type for x in args], module.recipes, bool(scratch), is_persistent)
     fields: dict[Value, list[Reg]] = {}  # Of each array and list.
     for param in module.params:
         type = f"i{8 * param.size}"

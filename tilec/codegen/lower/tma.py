@@ -70,7 +70,7 @@ def _load(cx: Context, op: Op) -> None:
         name, operands = f"{name}.multicast::cluster", f"{operands}, ${len(inputs)}"
         receivers = cx.f.i32(sum(1 << x for x in span(tuple(bits_of(bits)))))
         inputs.append(cx.f.resize(receivers << first_peer(cx, bits), "i16", signed=False))
-    cx.f.asm(f"{name} {operands};", *inputs)
+    cx.f.asm(f"{name} {operands};", *inputs, when=cx.scalar(op["enabled"]))
 
 
 @lowers(machine.tma_store)

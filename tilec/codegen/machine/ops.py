@@ -71,7 +71,9 @@ copy_window = _statement(f"pipeline.copy_window(enabled, array, *index; {_COPY})
 copy_gather = _statement(f"pipeline.copy_gather(enabled, array, mask, *index; {_COPY})")
 # One box by TMA, to `offset` in the stage. It lands in every block whose rank differs from this
 # one's only in the bits of `multicast`.
-copy_box = _statement("pipeline.copy_box(array, offset, *corner; pipeline, map, multicast)")
+copy_box = _statement(
+    "pipeline.copy_box(array, enabled, offset, *corner; pipeline, map, multicast)"
+)
 promise_below = _statement("promise_below(x, limit, enabled)")  # For the simulator to check.
 commit = _statement("pipeline.commit(; pipeline)", in_prologue=False, tma_bytes=0)
 # With a single stage, `pending` later groups of copies may stay in flight, or with None, none.
@@ -148,9 +150,12 @@ cluster_arrive, cluster_wait = (
 )
 # Once for each warp.
 arrive_at_peers = _statement("arrive_at_peers(mbarrier, enabled; ranks)", only_first=False)
+arrive_at_others = _statement("arrive_at_others(mbarrier; ranks)")  # For a thread that runs alone.
 send = _statement("send(x, address, mbarrier; ranks)")  # A dense tile, counted on the mbarrier.
 
-tma_load = _statement("tma_load(array, target, mbarrier, *corner; map, multicast, in_pairs)")
+tma_load = _statement(
+    "tma_load(array, enabled, target, mbarrier, *corner; map, multicast, in_pairs)"
+)
 tma_store = _statement("tma_store(array, tile, offset, *corner; map, by_warps)", Effect.WRITE)
 tma_commit = _statement("tma_commit()")
 tma_wait_read = _statement("tma_wait_read()")  # Until the stores have read their tiles.

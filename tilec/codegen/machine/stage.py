@@ -4,10 +4,12 @@ The result is right as it stands, but nothing in it runs ahead yet.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from tilec.codegen.analysis.cluster import likeness
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.values import VIEWS, size_of, through_views, to_operand, viewed
 from tilec.codegen.layout.atoms import FMA, MMA_SYNC, WGMMA, Product
@@ -107,10 +109,20 @@ class Stager(Rewriter):
             if tile.boxes is None:
                 self._copy_by_threads(load, pipeline, tile)
                 return
-            whole, _ = before_slicing(self[load["array"]])
-            attrs: dict[str, Any] = {"map": tile.boxes.map, "multicast": tile.multicast}
-            for box in corners(load, tile.boxes, self, machine.rank, tile.offset):
-                machine.copy_box.emit(whole, *box, pipeline=pipeline, **attrs)
+            boxes, (whole, _) = tile.boxes, before_slicing(self[load["array"]])
+
+            def copy(enabled: Value, sharer: Callable[[], Value], multicast: int) -> None:
+                attrs: dict[str, Any] = {"map": boxes.map, "multicast": multicast}
+                for box in corners(load, boxes, self, sharer, tile.offset):
+                    machine.copy_box.emit(whole, enabled, *box, pipeline=pipeline, **attrs)
+
+            same = likeness(load) if tile.multicast else None
+            copy(
+                self[same] if same else build.full(True, dtypes.bool_), machine.rank, tile.multicast
+            )
+            if same:  # Where the neighbour needs another tile, a block fetches both shares itself.
+                for share in range(2):
+                    copy(~self[same], partial(build.full, share), 0)
 
     def _tma_store(self, op: Op) -> Op:
         boxes, layout = store_boxes(self.info, self.schedule, op)

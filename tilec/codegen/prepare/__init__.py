@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tilec.codegen.analysis.cluster import Split
+from tilec.codegen.analysis.cluster import Split, alike_if
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.values import bytes_of
 from tilec.codegen.prepare.clusters import split_blocks
@@ -11,10 +11,10 @@ from tilec.codegen.prepare.fusion import fuse_products
 from tilec.codegen.prepare.legalise import legalise
 from tilec.codegen.prepare.operands import cut_operands
 from tilec.codegen.prepare.overlap import overlap_products
-from tilec.codegen.prepare.persistence import loop_over_grid
+from tilec.codegen.prepare.persistence import has_equal_blocks, loop_over_grid
 from tilec.codegen.prepare.prefetch import prefetch_indices, prefetch_streams, unguard_streams
 from tilec.codegen.prepare.weights import weights_first
-from tilec.codegen.program import Options
+from tilec.codegen.program import GridSize, Options
 from tilec.codegen.target import CLUSTER_BLOCKS, Target
 from tilec.ir import ops
 from tilec.ir.core import Kernel
@@ -33,45 +33,92 @@ REORDERINGS = (
     load_early,
 )
 LEAST_STAGES = 3  # That hide the latency of a load.
+FILLING_SPLITS = {GridSize.HALF: (2,), GridSize.QUARTER: (2, 4)}
 
 
-def prepared_forms(kernel: Kernel, options: Options) -> Iterator[KernelInfo]:
-    """The best form of a kernel, and then others for when none of its schedules fits the target."""
-    fused, target = fuse_products(kernel), Target(options.sm, options.opt_level)
-    room, whole = target.chip.shared_bytes(1), Split()
-    stage_bytes = room // (LEAST_STAGES if target.has("cp.async") else 2)
+def prepared_forms(kernel: Kernel, options: Options) -> Iterator[list[KernelInfo]]:
+    """Forms of a kernel that compete, and then others for when none of their schedules fits."""
+    forms, whole = _Forms(kernel, options), Split()
+    target, may_split = forms.target, forms.target.has("split blocks") and not options.plain_grid
+    if may_split and (asked := options.num_ctas or 1) > 1 and target.has("clusters"):
+        shared, split = split_blocks(forms.fused, min(asked, CLUSTER_BLOCKS), may_exchange=True)
+        if split.blocks > 1:
+            yield forms.with_persistent(shared, split)
+        whole = Split(1, split.obstacle or "no schedule for its pieces fits shared memory")
+    plain = forms.with_persistent(forms.fused, whole)
+    if may_split and options.num_ctas is None:
+        if _has_workspace(plain[0].kernel):
+            yield forms.without_workspace()
+        else:
+            plain += forms.for_idle_multiprocessors(plain[0])
+    yield plain
+    for tile_bytes in LARGEST_TILES:
+        yield [forms.finished(forms.cut(forms.fused, tile_bytes, tile_bytes * 3 // 4), whole)]
 
-    def prepared(kernel: Kernel, split: Split, tile_bytes: int, operand_bytes: int) -> KernelInfo:
-        if target.has("operands in pieces"):
-            kernel = cut_operands(kernel, options, min(stage_bytes, operand_bytes))
+
+class _Forms:
+    def __init__(self, kernel: Kernel, options: Options) -> None:
+        self.fused, self.options = fuse_products(kernel), options
+        self.target = Target(options.sm, options.opt_level)
+        self.room = self.target.chip.shared_bytes(1)
+
+    def cut(
+        self, kernel: Kernel, tile_bytes: int = LARGEST_TILES[0], operand_bytes: int = 0
+    ) -> Kernel:
+        """With no tile, and no product's operands, above these sizes."""
+        operand_bytes = operand_bytes or self.room
+        if self.target.has("operands in pieces"):
+            stage_bytes = self.room // (LEAST_STAGES if self.target.has("cp.async") else 2)
+            kernel = cut_operands(kernel, self.options, min(stage_bytes, operand_bytes))
         kernel = split_large_tiles(kernel, tile_bytes, operand_bytes)
-        if _has_workspace(kernel):
-            kernel = loop_over_grid(kernel)
-        info = KernelInfo(eliminate_dead_code(legalise(kernel, target)), options, split)
+        return loop_over_grid(kernel) if _has_workspace(kernel) else kernel
+
+    def finished(self, kernel: Kernel, split: Split) -> KernelInfo:
+        info = KernelInfo(eliminate_dead_code(legalise(kernel, self.target)), self.options, split)
         for reorder in REORDERINGS:
-            info = KernelInfo(reordered, options, split) if (reordered := reorder(info)) else info
+            if reordered := reorder(info):
+                info = KernelInfo(reordered, self.options, split)
         return info
 
-    may_split = target.has("split blocks") and not options.plain_grid
-    if may_split and (options.num_ctas or 1) > 1 and target.has("clusters"):
-        shared, split = split_blocks(fused, target, min(options.num_ctas or 1, CLUSTER_BLOCKS))
-        if split.blocks > 1:
-            yield prepared(shared, split, LARGEST_TILES[0], room)
-        whole = Split(1, split.obstacle or "no schedule for its pieces fits shared memory")
-    first = prepared(fused, whole, LARGEST_TILES[0], room)
-    if may_split and options.num_ctas is None and _has_workspace(first.kernel):
-        # Tiles that are too large for one block's registers may fit those of several.
-        largest = max(bytes_of(x) for op in fused.body.walk() for x in op.results if has_axes(x))
-        shared, split = split_blocks(
-            fused, target, min(largest // LARGEST_TILES[0], CLUSTER_BLOCKS)
-        )
-        if split.blocks > 1:
-            info = prepared(shared, Split(split.blocks), LARGEST_TILES[0], room)
-            yield from [] if _has_workspace(info.kernel) else [info]
-    yield first
-    for tile_bytes in LARGEST_TILES:
-        yield prepared(fused, whole, tile_bytes, tile_bytes * 3 // 4)
+    def with_persistent(self, kernel: Kernel, split: Split) -> list[KernelInfo]:
+        """A kernel as it is, and as a persistent one if a producer could gain by that."""
+        options, info = self.options, self.finished(kernel := self.cut(kernel), split)
+        is_large = options.grid_size is GridSize.LARGE and not options.plain_grid
+        loops = any(map(info.flow.loops_around, info.products))
+        # Larger clusters do not divide the SMs evenly, so some would have to wait for a place.
+        if not (is_large and loops and split.blocks <= 2 and self.target.has("persistent blocks")):
+            return [info]
+        if not has_equal_blocks(info):
+            return [info]
+        is_free = options.num_ctas is None and split.blocks == 1
+        if is_free and self.target.has("neighbours") and not _reads_its_writes(info):
+            paired = eliminate_dead_code(loop_over_grid(kernel, with_a_neighbour=True))
+            if any(op.kind is alike_if for op in paired.body.walk()):
+                return [info, self.finished(paired, Split(2, are_neighbours=True))]
+        return [info, self.finished(loop_over_grid(kernel), split)]
+
+    def without_workspace(self) -> list[KernelInfo]:
+        """Tiles that are too large for one block's registers may fit those of several."""
+        tiles = (x for op in self.fused.body.walk() for x in op.results if has_axes(x))
+        blocks = min(max(map(bytes_of, tiles), default=0) // LARGEST_TILES[0], CLUSTER_BLOCKS)
+        shared, split = split_blocks(self.fused, blocks, may_exchange=self.target.has("clusters"))
+        found = self.with_persistent(shared, Split(split.blocks)) if split.blocks > 1 else []
+        return [info for info in found if not _has_workspace(info.kernel)]
+
+    def for_idle_multiprocessors(self, plain: KernelInfo) -> list[KernelInfo]:
+        """The blocks exchange nothing, so no sum is cut in one grid and whole in another."""
+        found = []
+        for blocks in FILLING_SPLITS.get(self.options.grid_size, ()):
+            if any(map(plain.flow.loops_around, plain.products)):
+                shared, split = split_blocks(self.fused, blocks, may_exchange=False)
+                found += [self.finished(self.cut(shared), split)] if split.blocks == blocks else []
+        return found
 
 
 def _has_workspace(kernel: Kernel) -> bool:
     return any(op.kind is ops.scratch for op in kernel.body.walk())
+
+
+def _reads_its_writes(info: KernelInfo) -> bool:
+    """Then a block that repeats its neighbour's work, past the grid's end, would race with it."""
+    return any(op.results and info.arrays.is_written(op["array"]) for op in info.accesses)

@@ -16,7 +16,6 @@ from tilec.codegen.analysis.cluster import Split, all_gather, rank_bit
 from tilec.codegen.analysis.order import acquires, releases
 from tilec.codegen.layout.access import WINDOWS, accessed_tile
 from tilec.codegen.layout.atoms import WARPGROUP_ROWS
-from tilec.codegen.target import Target
 from tilec.ir import build, ops
 from tilec.ir.analysis.aliasing import Arrays
 from tilec.ir.bits import bits_of
@@ -28,9 +27,9 @@ MOST_GATHERED_BYTES = 16 * 1024  # By one reduction. A block keeps room for twic
 EXCHANGE_COST = 1024  # An exchange takes about as long as to handle so many bytes.
 
 
-def split_blocks(kernel: Kernel, target: Target, blocks: int) -> tuple[Kernel, Split]:
+def split_blocks(kernel: Kernel, blocks: int, *, may_exchange: bool) -> tuple[Kernel, Split]:
     """Among up to `blocks`. Each doubling cuts the dimension that leaves a block the least work."""
-    chooser, counts, obstacle = _Chooser(kernel, target), Counts(), None
+    chooser, counts, obstacle = _Chooser(kernel, may_exchange), Counts(), None
     while math.prod(counts.values()) < blocks and obstacle is None:
         options = sorted(chooser.doublings(counts), key=chooser.work)
         options = [x for x in options if chooser.work(x) < 0.9 * chooser.work(counts)]
@@ -46,8 +45,9 @@ def split_blocks(kernel: Kernel, target: Target, blocks: int) -> tuple[Kernel, S
 
 
 class _Chooser:
-    def __init__(self, kernel: Kernel, target: Target) -> None:
-        self.dimensions, self.arrays, self.target = Dimensions(kernel), Arrays(kernel), target
+    def __init__(self, kernel: Kernel, may_exchange: bool) -> None:
+        self.dimensions, self.arrays = Dimensions(kernel), Arrays(kernel)
+        self.may_exchange = may_exchange
         self.flow = self.dimensions.flow
 
     def doublings(self, counts: Counts) -> Iterator[Counts]:
@@ -85,7 +85,7 @@ class _Chooser:
                 return "it keeps tiles in a workspace"
             if joined is not None and joined in counts:
                 parts = counts[joined] * math.prod(self._shapes(op, counts)[-1])
-                if not self.target.has("clusters"):
+                if not self.may_exchange:
                     return "its blocks would have to exchange partial results"
                 if parts * sum(max(x.dtype.itemsize, 4) for x in op.results) > MOST_GATHERED_BYTES:
                     return "its blocks would have to exchange too many partial results"

@@ -7,7 +7,6 @@ from tilec.codegen import timing
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.products import usable_atoms
 from tilec.codegen.analysis.values import through_views
-from tilec.codegen.layout.atoms import WGMMA
 from tilec.codegen.program import GridSize
 from tilec.codegen.schedule.schedule import Pipeline, Schedule
 from tilec.codegen.schedule.warps import legal_warps, usual_warps
@@ -19,6 +18,7 @@ USUAL_DEPTH, GREATEST_DEPTH = 4, 8
 # of the time decide for what stands more kinds of launch.
 WITHOUT_WGMMA, UNUSUAL_WARPS, ONE_BLOCK, PLAIN_STORES = 0.05, 0.015, 0.01, 0.04
 WITHOUT_PIPELINES, WITHOUT_TMA, MISSING_STAGE, FURTHER_STAGE = 0.1, 0.04, 0.005, 0.002
+OTHER_FORM = 0.01
 
 
 class Cost(NamedTuple):
@@ -46,7 +46,7 @@ class Prices:
         keeps_warps = info.options.num_worker_warps or not any(x.atom for x in choices)
         if keeps_warps and self._has_unusual_warps(schedule):
             return True
-        return self.suits_wgmma and WGMMA not in schedule.families
+        return self.suits_wgmma and not schedule.reads_by_async_proxy
 
     def _has_unusual_warps(self, schedule: Schedule) -> bool:
         legal = legal_warps(schedule.families, has_producer=len(schedule.partitions) > 1)
@@ -57,7 +57,7 @@ class Prices:
         wanted, depth = wanted_depth(schedule.pipelines), schedule.depth
         is_large = self.info.options.grid_size is GridSize.LARGE
         doubts = (
-            WITHOUT_WGMMA * (WGMMA not in schedule.families)
+            WITHOUT_WGMMA * (not schedule.reads_by_async_proxy)
             + UNUSUAL_WARPS * self._has_unusual_warps(schedule)
             + ONE_BLOCK / (schedule.blocks_per_sm if is_large else 1)
             + WITHOUT_PIPELINES * (not schedule.pipelines)
@@ -67,6 +67,7 @@ class Prices:
             # A further stage takes memory from the L1 cache, but few blocks need all they can get.
             + FURTHER_STAGE * (max(depth - wanted, 0) if is_large else GREATEST_DEPTH - depth)
             + PLAIN_STORES * (not schedule.tma_stores)
+            + OTHER_FORM * (self.info.is_persistent + (self.info.split.blocks > 1))
         )
         microseconds = timing.time_of(self.sketch.work(schedule), self.info.target.card)
         return Cost(
@@ -78,7 +79,7 @@ class Prices:
 
 
 def _takes_wgmma(info: KernelInfo, op: Op) -> bool:
-    return any(atom.family is WGMMA for atom in usable_atoms(info.target, op))
+    return any(atom.family.async_proxy for atom in usable_atoms(info.target, op))
 
 
 def _is_b_copied(info: KernelInfo, op: Op) -> bool:

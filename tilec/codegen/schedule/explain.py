@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 
 from tilec.codegen.analysis.info import KernelInfo
-from tilec.codegen.analysis.products import atoms_for_dtype, suits_a_warpgroup
+from tilec.codegen.analysis.products import atoms_for_dtype, usable_atoms
 from tilec.codegen.analysis.values import through_views, viewed
-from tilec.codegen.layout.atoms import WGMMA, Product
+from tilec.codegen.layout.atoms import TCGEN05, Product
 from tilec.codegen.program import Remark, counted
 from tilec.codegen.schedule import copies
 from tilec.codegen.schedule.boxes import boxes_for
 from tilec.codegen.schedule.schedule import Schedule
 from tilec.ir import dtypes
 from tilec.ir.core import Op
+
+NO_FASTER = "no schedule with it both fits and is estimated to be faster"
 
 
 def remark(text: str, op: Op | None = None, *, declined: bool = False) -> Remark:
@@ -36,8 +38,19 @@ def summary(schedule: Schedule) -> str:
     return ", ".join(dict.fromkeys([*parts, f"{counted(schedule.blocks_per_sm, 'block')} per SM"]))
 
 
+def form(info: KernelInfo) -> str:
+    """Words to go before a summary, where forms of a kernel compete."""
+    blocks = "with a neighbour" if info.split.are_neighbours else f"split in {info.split.blocks}"
+    return "persistent, " * info.is_persistent + f"{blocks}, " * (info.split.blocks > 1)
+
+
 def explain(info: KernelInfo, schedule: Schedule) -> Iterator[Remark]:
-    if (blocks := info.split.blocks) > 1:
+    blocks = info.split.blocks
+    if info.is_persistent:
+        yield remark("persistent: each launched block runs many blocks of the grid in turn")
+    if info.split.are_neighbours and schedule.cluster > 1:
+        yield remark("neighbours form clusters of 2, and fetch a tile once if both need it")
+    elif blocks > 1 and not info.split.are_neighbours:
         how = ", as a cluster" if schedule.cluster > 1 else ""
         yield remark(f"{blocks} blocks share the tiles of each block of the grid{how}")
     if info.split.obstacle:
@@ -68,17 +81,21 @@ def explain(info: KernelInfo, schedule: Schedule) -> Iterator[Remark]:
         if op in schedule.tma_stores:
             yield remark("stored by TMA", op)
         else:
-            why = copies.store_obstacle(info, op) or "the schedule has no shared memory for it"
+            why = copies.store_obstacle(info, op) or NO_FASTER
             yield remark(f"no TMA store: {why}", op, declined=True)
 
 
 def _product(info: KernelInfo, schedule: Schedule, op: Op) -> Iterator[Remark]:
     atom, target, dtype = schedule.products[op].atom, info.target, op["a"].dtype
     listed, depth = atoms_for_dtype(target, op), op["a"].shape[-1]
-    if any(x.family is WGMMA and x.depth <= depth for x in listed) and not suits_a_warpgroup(op):
-        yield remark(
-            "no wgmma: it needs M >= 64, N >= 8, one dtype and no batch", op, declined=True
-        )
+    fastest = next((x.family for x in listed if x.family.async_proxy and x.depth <= depth), None)
+    if fastest and not any(x.family is fastest for x in usable_atoms(target, op)):
+        needs = f"M >= 64, N >= {16 if fastest is TCGEN05 else 8}, one dtype and no batch"
+        yield remark(f"no {fastest.name}: it needs {needs}", op, declined=True)
+    elif fastest is TCGEN05 and not schedule.tensor:
+        obstacle = info.producer_obstacle(op)
+        why = f"this product {obstacle}" if obstacle else NO_FASTER
+        yield remark(f"no tcgen05: {why}", op, declined=True)
     if atom:
         yield remark(f"product by {atom.family.name} {atom.shape}", op)
         yield from _turned_operands(schedule, op)
@@ -95,7 +112,8 @@ def _product(info: KernelInfo, schedule: Schedule, op: Op) -> Iterator[Remark]:
 def _turned_operands(schedule: Schedule, op: Op) -> Iterator[Remark]:
     for name in "ab":
         (root, views), dtype = through_views(op[name]), op[name].dtype
-        if dtype.itemsize != 2 and root.producer in schedule.staged:
+        lies_either_way = dtype.itemsize == 2 or (dtype.itemsize == 1 and schedule.tensor)
+        if not lies_either_way and root.producer in schedule.staged:
             _, tile = schedule.staged[root.producer]
             if (
                 viewed(tile.swizzled.layout, views)(Product(op).along(name, "k")[0])
@@ -106,20 +124,26 @@ def _turned_operands(schedule: Schedule, op: Op) -> Iterator[Remark]:
 
 
 def _loads(info: KernelInfo, schedule: Schedule) -> Iterator[Remark]:
-    has_producer = len(schedule.partitions) > 1
     for op in copies.operand_loads(info):
-        if op not in schedule.staged:
-            answer = copies.stage_tile(info, op, by_tma=has_producer)
-            why = answer if isinstance(answer, str) else "the schedule has no shared memory for it"
-            yield remark(f"not pipelined: {why}", op, declined=True)
+        possible = copies.stage_tile(info, op, by_tma=info.target.has("tma"))
+        if isinstance(possible, str):
+            yield remark(f"not pipelined: {possible}", op, declined=True)
             continue
-        pipeline, tile = schedule.staged[op]
-        how = f"{tile.method}, from a producer," if has_producer else tile.method
-        how += (
-            f" and multicast to {1 << tile.multicast.bit_count()} blocks," if tile.multicast else ""
-        )
-        yield remark(f"copied by {how} into a pipeline of {counted(pipeline.stages, 'stage')}", op)
-        if info.target.has("warp specialisation") and (obstacle := info.producer_obstacle(op)):
+        if op in schedule.staged:
+            yield _copied(schedule, op)
+        else:
+            yield remark(f"not pipelined: {NO_FASTER}", op, declined=True)
+        if not info.target.has("warp specialisation"):
+            continue
+        if obstacle := info.producer_obstacle(op):
             yield remark(f"no producer warpgroup: this load {obstacle}", op, declined=True)
-        if info.target.has("tma") and isinstance(cause := boxes_for(info, op), str):
+        elif isinstance(cause := boxes_for(info, op), str):
             yield remark(f"no TMA: {cause}", op, declined=True)
+
+
+def _copied(schedule: Schedule, load: Op) -> Remark:
+    pipeline, tile = schedule.staged[load]
+    how = tile.method + ", from a producer," * (pipeline.producer == "load")
+    if tile.multicast:
+        how += f" and multicast to {1 << tile.multicast.bit_count()} blocks,"
+    return remark(f"copied by {how} into a pipeline of {counted(pipeline.stages, 'stage')}", load)

@@ -11,7 +11,7 @@ from tilec.codegen.analysis.cluster import all_gather
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.products import is_only_accumulated
 from tilec.codegen.analysis.values import bytes_of, size_of, through_views
-from tilec.codegen.layout.atoms import WGMMA
+from tilec.codegen.layout.atoms import TCGEN05, WGMMA
 from tilec.codegen.layout.linear import LANE_BITS
 from tilec.codegen.schedule.schedule import Schedule
 from tilec.codegen.target import SCHEDULERS, SHARED_RATE, WARP
@@ -165,6 +165,9 @@ class Pass:
 
     def _product(self, op: Op) -> None:
         choice, parts = self.schedule.products[op], self._splits(op)
+        if choice.family is TCGEN05:
+            self._in_tensor_memory(op)
+            return
         batch, m, n = (1, *op.result.shape)[-3:]
         itemsize, k = op["a"].dtype.itemsize, op["a"].shape[-1]
         depth = batch / parts["z"] * k
@@ -203,3 +206,27 @@ class Pass:
         loading, self.now = self.now - start, start
         self._issue(timing.TENSOR, count, cycles / self.card.mma_sync_share / count)
         self.now = start + (loading**3 + (self.now - start) ** 3) ** (1 / 3) + SHUFFLE
+
+    def _in_tensor_memory(self, op: Op) -> None:
+        """Another warp issues it. These only hand operands over, and read results."""
+        (m, n), plan = op.result.shape[-2:], self.schedule.tensor
+        assert plan is not None
+        handed = {name: x for x, _ in plan.handoffs for user, name in x.users if user is op}
+        read = 0.0
+        for name in "ab":
+            handoff = handed.get(name)
+            if handoff and self.info.flow.block_of[handoff.first] is self.info.flow.block_of[op]:
+                self._move(bytes_of(op[name]) / self.warps / (1 if handoff.swizzled else 4))
+                self.now += STAGE_WAIT
+            if handoff is None or handoff.swizzled:
+                times = 1 if name == "a" else max(m / 128, 1) / (2 if plan.in_pairs else 1)
+                read += bytes_of(op[name]) * times / SHARED_RATE
+        # An instruction of 64 rows takes as long as one of 128.
+        depth = op["a"].shape[-1] * op["a"].dtype.itemsize / 2
+        cycles = max(m, 128) * n * depth / self.card.tensor_fmas
+        self.busy[timing.SHARED] += read
+        self.busy[timing.TENSOR] += cycles
+        self.tensor_free = max(self.tensor_free, self.now) + max(cycles, read)
+        if not is_only_accumulated(self.info, op) or op["acc"].producer is not None:
+            self._issue(None, self._each(op.result) / 8)
+            self.now += WGMMA_WAIT

@@ -18,7 +18,7 @@ from tilec.codegen.schedule.steps import Pass
 from tilec.codegen.target import SCHEDULERS, SHARED_RATE, STORE_RATE, WARP
 from tilec.codegen.timing import Stretch, Work
 from tilec.ir import ops
-from tilec.ir.analysis.flow import controls, is_loop, nested
+from tilec.ir.analysis.flow import is_loop, nested
 from tilec.ir.core import Block, Effect, Op
 
 INNER_TRIPS, OUTER_TRIPS = 32, 4
@@ -43,13 +43,13 @@ class _Piece:
 class Sketch:
     def __init__(self, info: KernelInfo) -> None:
         self.info, self.card = info, info.target.card
-        self.blocks = info.options.grid_size.blocks(self.card.multiprocessors) * info.split.blocks
-        self.is_persistent = False
+        split = 1 if info.split.are_neighbours else info.split.blocks
+        self.blocks = info.options.grid_size.blocks(self.card.multiprocessors) * split
         self.pieces = list(self._pieces(info.kernel.body, 1, None))
         hints = (op.attrs.get("latency") or 0 for op in info.accesses if op.results)
         self.hinted_depth = min(max(hints, default=0), MOST_HINTED_DEPTH) if info.products else 0
         rows = min((size_of(x.result) // x.result.shape[-1] for x in info.products), default=0)
-        self.reuse = REUSE * info.split.blocks if rows * info.split.blocks >= REUSED_ROWS else 1
+        self.reuse = REUSE * split if rows * split >= REUSED_ROWS else 1
         self._computed: dict[Hashable, list[Stretch]] = {}
 
     def _pieces(self, block: Block, trips: float, loop: Op | None) -> Iterator[_Piece]:
@@ -72,9 +72,7 @@ class Sketch:
         if (known := trip_count(loop)) is not None:
             return known
         flow = self.info.flow
-        makers = {x.producer.kind.name for x in flow.sources(controls(loop)) if x.producer}
-        if {"user_grid", "num_blocks"} <= makers and not flow.loops_around(loop):
-            self.is_persistent = True
+        if self.info.is_persistent and not flow.around(loop):
             return 1
         if any(map(is_loop, list(nested(loop))[1:])):
             return OUTER_TRIPS
@@ -86,7 +84,7 @@ class Sketch:
     def work(self, schedule: Schedule) -> Work:
         resident = self._resident(schedule)
         places = resident * self.card.multiprocessors
-        blocks = min(self.blocks, places) if self.is_persistent else self.blocks
+        blocks = min(self.blocks, places) if self.info.is_persistent else self.blocks
         rounds = self.blocks / blocks
         has_producer = len(schedule.partitions) > 1
         start = START_CYCLES + has_producer * PRODUCER_START_CYCLES
@@ -99,14 +97,20 @@ class Sketch:
                 stretch = _with_spills(stretch, spilled, schedule)
             stretches.append(stretch)
             for op, size in piece.accesses.items():
-                sharers = schedule.staged[op][1].multicast if op in schedule.staged else 0
-                l2 += piece.trips * size / (1 << sharers.bit_count())
+                l2 += piece.trips * size * self._own_share(op, schedule)
                 dram += piece.trips * size / (self.reuse if op.results else 1)
         # A block must wait for its last store, whoever makes it.
         behind = [x.stored for x in stretches if x.stores_behind]
         stretches.append(Stretch(1, max(behind, default=0) / STORE_RATE))
         totals = l2 * self.blocks, dram * self.blocks
         return Work(stretches, blocks, resident, *totals, cluster=schedule.cluster)
+
+    def _own_share(self, access: Op, schedule: Schedule) -> float:
+        """How much of its tile a block asks L2 for."""
+        boxes = schedule.staged[access][1].boxes if access in schedule.staged else None
+        share = 1 / (1 << boxes.shares.mask.bit_count()) if boxes else 1
+        # Neighbours have one of two operands in common.
+        return (1 + share) / 2 if self.info.split.are_neighbours else share
 
     def _needed_registers(self, schedule: Schedule) -> int:
         spare = min(
@@ -132,7 +136,7 @@ class Sketch:
         """One trip of each piece with its loads at hand, which the depth does not change."""
         warps = schedule.partition("compute").warps
         feeds = tuple((x.producer, x.methods, len(x.loads)) for x in schedule.pipelines)
-        key = warps, frozenset(schedule.families), feeds, schedule.tma_stores
+        key = warps, frozenset(schedule.families), feeds, schedule.tma_stores, schedule.cluster
         if key not in self._computed:
             found = self._computed[key] = []
             for piece in self.pieces:

@@ -10,6 +10,7 @@ import functools
 import itertools
 import struct
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from tilec.codegen.program import GridSize, Parameter
@@ -49,6 +50,8 @@ class Launcher:
         self.context, self.stream = context, stream
         gpu = context.gpu
         options = variant.options(devices.target_for(gpu), grid, gpu.multiprocessors)
+        if options.sm != gpu.sm and options.sm >= 90:  # Level 3 has forms for one chip alone.
+            options = replace(options, opt_level=min(options.opt_level, 2))
         self.program = program = variant.program(options)
         # It serves the grids that lie between the same two of these numbers of blocks.
         self.grid_limits = GridSize.limits(gpu.multiprocessors) if variant.minds_the_grid else ()

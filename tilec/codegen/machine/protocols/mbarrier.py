@@ -8,12 +8,15 @@ warp has released the stage. A wait names a phase, which flips each time that a 
 
 With multicast, each producer writes a share of the stage in every block. So `empty` counts the
 consumers of them all, and a producer ends by waiting for the last of these: its block must not exit
-while they may still signal it.
+while they may still signal it. A consumer must not release a stage in another block before that
+block has seen it empty, which its share of the stage proves. If a block may have no share to send,
+its producer arrives at the other's `full` instead.
 """
 
 from functools import partial
 from typing import Any
 
+from tilec.codegen.analysis.cluster import likeness
 from tilec.codegen.layout.shared import Buffer
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.machine.protocols.stages import Stages, in_first_block, in_one_thread
@@ -35,14 +38,22 @@ class Mbarriers(Stages):
         size = 2 * pipeline.stages * MBARRIER_BYTES  # The `full` ones, then the `empty` ones.
         self.mbarriers = Buffer(size, MBARRIER_BYTES, from_start=True, to_end=True)
         self.by_threads, self.by_tma = (x in pipeline.methods for x in ("cp.async", "TMA"))
+        self.greets = pipeline.is_refilled and not all(
+            any(
+                x.multicast == pipeline.multicast and not likeness(op)
+                for op, x in fill.tiles.items()
+            )
+            for fill in pipeline.fills
+            if pipeline.multicast
+        )
         self.tma_loads = Block()  # Those of the stage being filled.
 
     def arrivals(self) -> tuple[int, ...]:
         """What completes each mbarrier."""
         pipeline, partition = self.pipeline, self.schedule.partition
         threads = partition(pipeline.producer).threads if self.by_threads else 0
-        full = [threads + int(self.by_tma)] * pipeline.stages
         blocks = 1 << pipeline.multicast.bit_count()
+        full = [threads + self.by_tma + self.greets * (blocks - 1)] * pipeline.stages
         releases = sum(1 if job == "mma" else partition(job).warps for job in self.consumers)
         empty = [releases * blocks] * pipeline.stages
         return (*full, *empty) if pipeline.is_refilled else tuple(full)
@@ -83,11 +94,13 @@ class Mbarriers(Stages):
 
     copy_gather = copy_window
 
-    def copy_box(self, op: Op, array: Value, offset: Value, *corner: Value) -> None:
+    def copy_box(self, op: Op, array: Value, enabled: Value, offset: Value, *corner: Value) -> None:
         target = machine.address(buffer=self.buffer) + self.index("fill") * self.unit + offset
         full, attrs = self._full("fill"), {name: op.attrs[name] for name in ("map", "multicast")}
         with Builder(self.tma_loads):
-            machine.tma_load.emit(array, target, full, *corner, in_pairs=self.in_pairs, **attrs)
+            machine.tma_load.emit(
+                array, enabled, target, full, *corner, in_pairs=self.in_pairs, **attrs
+            )
 
     def commit(self, op: Op) -> None:
         if self.by_threads:
@@ -106,6 +119,8 @@ class Mbarriers(Stages):
         else:
             machine.mbarrier_expect.emit(full, bytes=size)
         Builder.current().block.ops += loads
+        if self.greets:
+            machine.arrive_at_others.emit(full, ranks=self.pipeline.multicast)
 
     def wait(self, op: Op) -> None:
         self.wait_again(op)
