@@ -9,13 +9,14 @@ import numpy as np
 import torch
 
 import tilec
-from benchmarks import gpu_problems
-from benchmarks.builds import Settings, cutile_workload, family
+from benchmarks import gpu_problems, rows
+from benchmarks.builds import Settings, build, cutile_workload, family
 from benchmarks.workloads import ALL, MAKERS, real_sizes
 from tests.random_kernels import campaign
 from tests.random_kernels.check import failures
 from tests.random_kernels.generate import generate
 from tests.workloads import Workload, arrays_in
+from tilec.codegen.timing import Estimate
 from tilec.runtime.cuda import driver
 
 STREAM = 0  # The default stream, which torch and Triton use too.
@@ -63,7 +64,19 @@ def time_problem(
         (work.flops / 1e12, "TFLOP/s") if work.flops else (work.bytes_moved / 1e9, "GB/s")
     )
     rate = {"seconds": seconds, "rate": amount / seconds, "unit": unit, "runs": times}
-    return rate | ({"library": problem.library} if label == "library" else {})
+    if label == "library":
+        return rate | {"library": problem.library}
+    found = estimate(name, label, settings, work, None if small else context.gpu.sm)
+    return rate | ({"estimated_us": found.microseconds, "bound": found.bound} if found else {})
+
+
+def estimate(
+    name: str, label: str, settings: Settings, work: Workload, sm: int | None
+) -> Estimate | None:
+    """What the model says of the same launch. Peers are built only for the benchmark's own rows."""
+    if label == "tilec":
+        return tilec.compile(work.kernel, work.args, grid=work.grid).estimate
+    return rows.estimate(name, sm, build(label, name, sm, settings)) if sm in (80, 90) else None
 
 
 def launcher(name: str, label: str, settings: Settings, work: Workload) -> Callable[[], Any]:

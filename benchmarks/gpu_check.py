@@ -183,7 +183,8 @@ def climb(runner: Runner, names: Sequence[str], sm: int, jobs: int) -> None:
 
 def show(results: list[Result], names: Sequence[str], levels: Sequence[int]) -> None:
     checks = Table("Workload", *(f"opt_level {n}" for n in levels), box=None)
-    times = Table("Workload", "By", "Microseconds", "Rate", "tilec's time over it", box=None)
+    columns = "Workload", "By", "Microseconds", "Estimated", "Bound", "Rate", "tilec's time over it"
+    times = Table(*columns, box=None)
     for name in names:
         cases = [result for result in results if result["workload"] == name]
         statuses = {case["opt_level"]: case["status"] for case in cases if case["step"] == "check"}
@@ -198,11 +199,12 @@ def show(results: list[Result], names: Sequence[str], levels: Sequence[int]) -> 
             ours = timed[0].get("seconds")
             ratio = f"{ours / case['seconds']:.2f}" if ours else ""
             rate = f"{case['rate']:.1f} {case['unit']}"
-            times.add_row(name, by, f"{case['seconds'] * 1e6:.1f}", rate, ratio)
+            model = (f"{case['estimated_us']:.1f}", case["bound"]) if "bound" in case else ("", "")
+            times.add_row(name, by, f"{case['seconds'] * 1e6:.1f}", *model, rate, ratio)
     batches = [result for result in results if result["step"] == "random"]
     random = [f"{sum(x.get('kernels', 0) for x in batches)} random kernels gave the right values"]
     random += [f"seeds {x['workload']}: {x['status']}" for x in batches if x["status"] != "ok"]
-    Console(width=100).print(checks, "", "\n".join(random), "", times)
+    Console(width=140).print(checks, "", "\n".join(random), "", times)
 
 
 def parse(argv: Sequence[str] | None, workloads: Sequence[str]) -> argparse.Namespace:

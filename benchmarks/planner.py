@@ -7,12 +7,17 @@ code, with the true trips. To compile them all would take hours, so the rivals a
 of each kind, and the next few in price.
 """
 
+import argparse
+import itertools
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import tilec as ct
 from benchmarks import workloads
+from tests.random_kernels.check import define, materialise
+from tests.random_kernels.generate import generate
 from tilec.codegen import driver
 from tilec.codegen.schedule.candidates import candidates
 from tilec.codegen.schedule.explain import summary
@@ -20,7 +25,8 @@ from tilec.codegen.schedule.schedule import Schedule
 from tilec.runtime import estimates
 
 BAR = 1.05
-NEXT_IN_PRICE, KINDS = 2, 6
+NEXT_IN_PRICE, KINDS = 2, 4
+RANDOM_KERNELS = 20
 
 
 @dataclass(frozen=True)
@@ -58,8 +64,45 @@ def trial(name: str, kernel: Any, grid: Sequence[int], args: Sequence[Any], sm: 
 
 
 def workload_trials(names: Sequence[str] = ()) -> Iterator[Trial]:
-    for sm in (80, 90):
-        for name in names or workloads.MAKERS:
-            work = workloads.real(name, sm)
-            if work.flops and (name, sm) != ("fp8_matmul", 80):
-                yield trial(name, work.kernel, work.grid, work.args, sm)
+    for name, sm in itertools.product(names or workloads.MAKERS, (80, 90)):
+        work = workloads.real(name, sm)
+        if work.flops and (name, sm) != ("fp8_matmul", 80):
+            yield trial(name, work.kernel, work.grid, work.args, sm)
+
+
+def random_trials(count: int) -> Iterator[Trial]:
+    """Without their hints, which would overrule the price. They are small, and so is their time."""
+    for seed in range(count):
+        program, sm = generate("mma", seed), (80, 90)[seed % 2]
+        hints = dict.fromkeys(("occupancy", "num_worker_warps", "num_ctas"))
+        kernel = define(program, ct=ct).replace_hints(opt_level=3, **hints)
+        yield trial(f"random {seed}", kernel, program.grid, materialise(program)[0], sm)
+
+
+def figure(random: int = RANDOM_KERNELS) -> float:
+    """The share of the workloads and random kernels with products that are within the bar."""
+    trials = itertools.chain(workload_trials(), random_trials(random))
+    return statistics.fmean(x.ratio <= BAR for x in trials)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="workloads; by default, all")
+    parser.add_argument("--random", type=int, default=RANDOM_KERNELS, metavar="N")
+    options = parser.parse_args()
+    for trials in (workload_trials(options.names), random_trials(options.random)):
+        within = []
+        for x in trials:
+            (chosen, time), best = (
+                next(iter(x.times.items())),
+                min(x.times, key=x.times.__getitem__),
+            )
+            print(f"{x.name:28}{time:9.1f} us  {x.ratio:.3f}  {chosen}", flush=True)
+            within.append(x.ratio <= BAR)
+            if not within[-1]:
+                print(f"{'The best is':>47}  {best}")
+        print(f"Within {BAR}: {sum(within)} of {len(within)}")
+
+
+if __name__ == "__main__":
+    main()

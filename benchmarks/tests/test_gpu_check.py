@@ -45,6 +45,7 @@ def test_it_checks_then_times_beside_the_library(run, capsys):
     timed = cases["time", "matmul_128x128", "tilec", 3]
     assert len(timed["runs"]) == 2
     assert timed["rate"] == pytest.approx(2 * 272 * 304 * 336 / 1e12 / timed["seconds"])
+    assert 2 < timed["estimated_us"] < 50 and timed["bound"] == "idle SMs"
     assert "cuBLAS" in capsys.readouterr().out
 
 

@@ -81,7 +81,8 @@ def launch(program, device, opt_level, assemble):
         tilec.launch(None, program.grid, kernel, args)
     arch = device.partition(":")[2]
     if assemble and arch:
-        assembly = tilec.compile(kernel, args, arch=arch).assembly
+        with tilec.device(device):
+            assembly = tilec.compile(kernel, args, grid=program.grid).assembly
         for note in assembly.notes:
             if not _is_the_programs_doing(note, program, assembly):
                 raise PtxasNote(note)

@@ -44,7 +44,8 @@ class FusedKernel:
     @property
     def compiled(self) -> CompiledKernel:
         """Its code for the generator's target and aligned arrays, as from `tilec.compile`."""
-        return compile(self._launch.kernel, self._launch.args, f"sm_{self._sm}")
+        launch = self._launch
+        return compile(launch.kernel, launch.args, f"sm_{self._sm}", grid=launch.grid)
 
 
 class Plan:

@@ -42,4 +42,4 @@ def compile_adjoint(
     if unknown := [name for name in chosen if name not in names]:
         raise TileArgumentError(f"wrt has {unknown[0]!r}, but may name {', '.join(names)}")
     step = adjoint_steps(step, list(map(names.index, chosen))).step
-    return compile(step.kernel, step.args, arch)
+    return compile(step.kernel, step.args, arch, grid=step.grid)

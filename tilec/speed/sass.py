@@ -135,6 +135,8 @@ class Program:
         code = [self.code[i] for i in body]
         waiting = ("SYNCS", "USETMAXREG", "BRA", "NANOSLEEP", "YIELD", "NOP")
         polls = any("PHASECHK" in x.op or "TRY_ALLOC" in x.op for x in code)
+        if any(x.product or x.name.startswith(("UTMA", "UTC", "LD", "ST")) for x in code):
+            return False
         return sum(x.name not in waiting for x in code) <= (3 if polls else 0)
 
 

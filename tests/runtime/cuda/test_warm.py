@@ -58,6 +58,22 @@ def test_new_addresses_and_scalars_take_the_short_way(stand_in, checked, library
     assert checked.call_count == 1
 
 
+def test_a_kernel_that_loops_has_a_launcher_for_each_size_of_grid(stand_in, checked):
+    @ct.kernel
+    def count(out, n):
+        total = 0
+        for i in range(n):
+            total += i
+        ct.store(out, (ct.bid(0),), total)
+
+    gpu = stand_in("80")  # It has 3 SMs.
+    out = gpu.array(np.zeros(8, np.int32))
+    for grid, sizes in [((1,), 1), ((2,), 2), ((3,), 2), ((2, 2), 3), ((8,), 3), ((1,), 3)]:
+        ct.launch(None, grid, count, (out, 5))
+        assert checked.call_count == sizes
+    assert out.host.tolist() == [10] * 8
+
+
 def test_new_shapes_and_grids_take_it_too_unless_an_extent_is_static(stand_in, checked):
     Static = Annotated[ct.Array, ct.ArrayAnnotation(static_shape_dims=(1,))]
 
