@@ -68,8 +68,8 @@ def test_a_kernel_that_loops_has_a_launcher_for_each_size_of_grid(stand_in, chec
 
     gpu = stand_in("80")  # It has 3 SMs.
     out = gpu.array(np.zeros(8, np.int32))
-    for grid, sizes in [((1,), 1), ((2,), 2), ((3,), 2), ((2, 2), 3), ((8,), 3), ((1,), 3)]:
-        ct.launch(None, grid, count, (out, 5))
+    for x, y, sizes in [(1, 1, 1), (2, 1, 2), (1, 3, 2), (2, 2, 3), (8, 1, 3), (1, 1, 3)]:
+        ct.launch(None, (x, y), count, (out, 5))
         assert checked.call_count == sizes
     assert out.host.tolist() == [10] * 8
 
