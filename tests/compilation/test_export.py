@@ -10,7 +10,7 @@ import pytest
 import tilec as ct
 from tests.workloads import WORKLOADS
 from tilec.compilation import CallingConvention, KernelSignature, export_kernel
-from tilec.sim import run_ptx
+from tilec.sim import TensorMap, run_ptx
 
 V2 = CallingConvention.cutile_python_v2()
 
@@ -92,6 +92,21 @@ def test_an_exported_matmul_needs_no_tensor_maps():
     ptx, (entry,) = export(work.kernel, [work.args], "ptx", gpu_code="sm_90")
     run(ptx, entry, work.grid, [x for array in (*work.inputs, work.out) for x in fields(array)])
     work.check()
+
+
+def test_the_host_may_encode_tensor_maps():
+    work = WORKLOADS["matmul_128x128"]()
+    ptx, (entry,) = export(work.kernel, [work.args], "ptx", gpu_code="sm_90", tensor_maps=True)
+    arrays, maps = (*work.inputs, work.out), []
+    for recipe in entry.tensor_maps:
+        array = arrays[recipe.param]
+        shape, strides, box = zip(
+            *recipe.dimensions(array.shape, fields(array)[3:], 2), strict=True
+        )
+        maps.append(TensorMap(array, box, recipe.swizzle, shape=shape, strides=strides))
+    run(ptx, entry, work.grid, [*(x for array in arrays for x in fields(array)), *maps])
+    work.check()
+    assert b"cp.async.bulk.tensor" in ptx and b"cp.async.c" not in ptx
 
 
 def test_a_name_outside_ascii_is_escaped():

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from tilec import frontend
-from tilec.codegen.program import Options, Parameter, Program
+from tilec.codegen.program import Options, Parameter, Program, TensorMapRecipe
 from tilec.compilation import archive
 from tilec.compilation.constraints import group_numbers
 from tilec.compilation.linking import link
@@ -30,6 +30,7 @@ class ExportedEntry:
     shared_bytes: int  # Of dynamic shared memory.
     workspace_bytes: int  # Per block; if not zero, the entry takes four more parameters.
     params: tuple[Parameter, ...] = field(default=(), repr=False, compare=False)
+    tensor_maps: tuple[TensorMapRecipe, ...] = field(default=(), repr=False, compare=False)
 
 
 def export_kernel(
@@ -41,13 +42,15 @@ def export_kernel(
     output_format: Literal["cubin", "ptx", "tileir_bytecode"],
     bytecode_version: str | None = None,
     debug_info: Literal["full", "line", "none"] = "line",
+    tensor_maps: bool = False,
 ) -> tuple[ExportedEntry, ...]:
     """Compile `kernel` once for each signature, into one path or binary file.
 
     "ptx" and "cubin" need a target such as "sm_90" in `gpu_code`, and the result describes their
     entries. "tileir_bytecode" is tilec's own IR, for any target, which `load_kernel` reads; it
     ignores `bytecode_version`. With `debug_info`, "none" leaves out the source lines, and "full"
-    also compiles at `opt_level` 0.
+    also compiles at `opt_level` 0. With `tensor_maps`, the entries may use TMA, and the host must
+    then encode the maps that each describes.
     """
     if not isinstance(kernel, SourceKernel):
         raise TypeError(f"{kernel!r} is not a function decorated with tilec.kernel")
@@ -63,8 +66,9 @@ def export_kernel(
         data = archive.dumps(kernel.__name__, kernel.hints, entries)
     else:
         for signature, ir in entries:
-            variant = Variant(ir, kernel.hints)
-            programs.append(variant.program(_options(variant, sm, signature, debug_info)))
+            variant = Variant(_with_no_empty_array(ir) if tensor_maps else ir, kernel.hints)
+            options = _options(variant, sm, signature, debug_info)
+            programs.append(variant.program(replace(options, tensor_maps=tensor_maps)))
         data = _image(programs, output_format, debug_info)
 
     # Nothing is written until everything has compiled.
@@ -73,7 +77,9 @@ def export_kernel(
     else:
         Path(os.fsdecode(output_file)).write_bytes(data)
     return tuple(
-        ExportedEntry(p.symbol, p.threads, p.shared_bytes, p.workspace_bytes, p.params)
+        ExportedEntry(
+            p.symbol, p.threads, p.shared_bytes, p.workspace_bytes, p.params, p.tensor_maps
+        )
         for p in programs
     )
 
@@ -123,11 +129,14 @@ def _build(kernel: SourceKernel, signature: KernelSignature, locations: bool) ->
     return ir
 
 
+def _with_no_empty_array(ir: Kernel) -> Kernel:
+    """A tensor map cannot describe one."""
+    params = [replace(x, facts=x.facts and replace(x.facts, nonempty=True)) for x in ir.params]
+    return Kernel(ir.name, params, ir.body)
+
+
 def _options(variant: Variant, sm: int, signature: KernelSignature, debug_info: str) -> Options:
-    # The calling convention has no room for tensor maps, and the host chooses the grid.
-    options = replace(
-        variant.options(sm), tensor_maps=False, plain_grid=True, symbol=signature.symbol
-    )
+    options = replace(variant.options(sm), plain_grid=True, symbol=signature.symbol)
     return replace(options, opt_level=0) if debug_info == "full" else options
 
 

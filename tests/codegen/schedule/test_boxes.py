@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilec as ct
-from tests.codegen.helpers import declined, run, whole_numbers
+from tests.codegen.helpers import declined, machine_kernel, run, whole_numbers
 
 Int = ct.Constant[int]
 long = pytest.mark.long
@@ -76,6 +76,33 @@ def test_pages_smaller_than_the_tile(dtype):
     keys = (cache[table.clip(0, 5)] * wanted).reshape(2, 64, 64).astype(np.float32)
     np.testing.assert_array_equal(out, keys[0] @ b[:64] + keys[1] @ b[64:])
     assert only_tma(compiled)
+
+
+@pytest.mark.parametrize("sm", [90, pytest.param(80, marks=long)])
+def test_pages_that_are_joined_by_cat(sm):
+    def paged(cache, table, b, out):
+        def page(k, i):
+            number = ct.load(table, (k, i), ())
+            return ct.load(cache, (number, 0, 1), (1, 16, 64)).reshape((16, 64))
+
+        def keys(k):
+            halves = ct.cat((page(k, 0), page(k, 1)), 0), ct.cat((page(k, 2), page(k, 3)), 0)
+            return ct.cat(halves, 0)
+
+        times_b(keys, b, out)
+
+    cache, b = whole_numbers(6, 16, 128), whole_numbers(128, 64)
+    table = np.array([[4, 0, -1, 5], [3, 3, 2, 6]], np.int32)
+    out = whole_numbers(64, 64, dtype=np.float32)
+    compiled, _ = run(paged, cache, table, b, out, sm=sm)
+    pages = cache[table.clip(0, 5), :, 64:] * np.isin(table, range(6))[..., None, None]
+    keys = pages.reshape(2, 64, 64).astype(np.float32)
+    np.testing.assert_array_equal(out, keys[0] @ b[:64] + keys[1] @ b[64:])
+    assert not any(
+        op.kind.name == "to_shared" and op["x"].dtype is ct.float16
+        for op in machine_kernel(compiled).kernel.body.walk()
+    )
+    assert only_tma(compiled) == (sm == 90)
 
 
 def test_a_gather_from_any_row_on():

@@ -11,6 +11,7 @@ from tilec.codegen.prepare.fusion import fuse_products
 from tilec.codegen.prepare.legalise import legalise
 from tilec.codegen.prepare.operands import cut_operands
 from tilec.codegen.prepare.overlap import overlap_products
+from tilec.codegen.prepare.pages import gather_pages
 from tilec.codegen.prepare.persistence import has_equal_blocks, loop_over_grid
 from tilec.codegen.prepare.prefetch import prefetch_indices, prefetch_streams, unguard_streams
 from tilec.codegen.prepare.weights import weights_first
@@ -60,6 +61,8 @@ class _Forms:
     def __init__(self, kernel: Kernel, options: Options) -> None:
         self.fused, self.options = fuse_products(kernel), options
         self.target = Target(options.sm, options.opt_level)
+        if self.target.has("cp.async"):
+            self.fused = gather_pages(self.fused)
         self.room = self.target.chip.shared_bytes(1)
 
     def cut(

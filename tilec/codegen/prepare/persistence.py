@@ -25,14 +25,17 @@ Position = Sequence[Value]  # Along x, y and z, as uint32.
 
 def has_equal_blocks(info: KernelInfo) -> bool:
     """Whether all blocks take the same steps, and may run in any order. Equal shares then fit."""
-    if info.has_order or any(
-        op.kind is ops.num_blocks or op.kind.effect & Effect.OTHER for op in info.flow.ops
-    ):
+    if info.has_order or any(_knows_of_others(info, op) for op in info.flow.ops):
         return False
     varying = _varying(info.flow)
     round_products = (outer for op in info.products for outer in info.flow.around(op))
     steering = {*round_products, *filter(is_loop, info.flow.ops)}
     return all(varying.isdisjoint(controls(op)) for op in steering)
+
+
+def _knows_of_others(info: KernelInfo, op: Op) -> bool:
+    watches = op.attrs.get("order") == "relaxed" and any(map(info.flow.users.get, op.results))
+    return watches or op.kind is ops.num_blocks or Effect.OTHER in op.kind.effect
 
 
 def _varying(flow: Flow) -> set[Value]:

@@ -11,7 +11,7 @@ first. 128 keys of 128 halves, gathered from pages of 16 rows, have the bits
 and take 16 boxes. The gather's indices are then needed only at the first element of each page.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.values import size_of
@@ -28,7 +28,7 @@ from tilec.ir.passes.pieces import has_recipe
 from tilec.ir.types import ArrayType
 
 # One thread finds and issues every box, so it must have few of them, and each must be worth it.
-MOST_ANCHORS, MOST_INDEX_OPS, LEAST_BOX_BYTES = 16, 64, 1024
+MOST_ANCHORS, MOST_INDEX_OPS, LEAST_BOX_BYTES = 16, 256, 1024
 Move = tuple[int, int]  # An axis of the array, and a distance along it.
 
 
@@ -38,7 +38,7 @@ class Boxes:
     map: TensorMapRecipe
     inside: int  # The mask of the tile's bits that vary within a box.
     # Where each bit of the tile leads. With None, only the gather's indices can tell.
-    moves: tuple[Move | None, ...]
+    moves: tuple[Move | None, ...] = field(repr=False)
     # If several blocks or warps share the copy: from the number of one to the corner of its share.
     shares: Layout
 
