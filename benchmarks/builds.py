@@ -147,7 +147,7 @@ def build_triton(call: Any, sm: int, settings: Settings) -> Build:
 def build_tilec(work: Any, sm: int) -> Build:
     import tilec
 
-    compiled = tilec.compile(work.kernel, work.args, arch=f"sm_{sm}")
+    compiled = tilec.compile(work.kernel, work.args, f"sm_{sm}", grid=work.grid)
     is_dynamic = re.search(r"\.extern\s+\.shared", compiled.ptx)
     return Build(compiled.cubin, compiled.threads, compiled.shared_bytes if is_dynamic else 0)
 

@@ -13,7 +13,6 @@ import math
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -91,8 +90,7 @@ def measured(label: str, direction: str, sm: int, built: Build) -> Row:
 def compare(direction: str, sm: int, side: int, channels: int) -> tuple[Row, Row]:
     """tilec's row, and Triton's best."""
     launch, tile = planned(direction, sm, side, channels)
-    work = SimpleNamespace(kernel=launch.kernel, args=launch.args)
-    ours = measured("tilec", direction, sm, build_tilec(work, sm))
+    ours = measured("tilec", direction, sm, build_tilec(launch, sm))
 
     image = np.empty((BATCH, side, side, channels), np.float16)
     out = np.empty(16, np.float32 if direction == "backward_weight" else np.float16)

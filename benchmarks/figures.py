@@ -18,7 +18,7 @@ from itertools import groupby
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks import compare, page
+from benchmarks import compare, page, planner
 from benchmarks.bars import Bar, bars_table
 from benchmarks.builds import build_afresh
 from benchmarks.rows import Row, estimate_tilec, instruction_count, is_comparable, stored_peers
@@ -82,6 +82,12 @@ def model_bars() -> list[Bar]:
     return [
         Bar("The model on published timings that it was not fitted to: mean error", error, 0.15),
         Bar("Of their pairs that differ by 10%, the share in order", in_order, 0.9, at_least=True),
+        Bar(
+            "Kernels planned within 5% of their best candidate",
+            planner.figure(),
+            0.9,
+            at_least=True,
+        ),
     ]
 
 

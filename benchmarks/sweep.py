@@ -7,6 +7,7 @@ setting lowers the estimated time. A first run compiles for half an hour; later 
 """
 
 import argparse
+import itertools
 import json
 import math
 from collections.abc import Callable
@@ -108,7 +109,13 @@ def search(label: str, name: str, sm: int, space: Space) -> Row | None:
         rows.append({"settings": settings, "microseconds": time, "bound": found.bound})
         return time
 
-    descend(space, cost)
+    best = descend(space, cost)
+    if best.get("num_stages") == max(space.get("num_stages", [0])) > 1:  # Go on while it gains.
+        last = cost(best)
+        for stages in itertools.count(best["num_stages"] + 1):
+            if (time := cost(best | {"num_stages": stages})) >= TIE * last:
+                break
+            last = time
     return min(rows, key=lambda row: row["microseconds"], default=None)
 
 
