@@ -9,20 +9,16 @@ of each kind, and the next few in price.
 
 import argparse
 import itertools
+import re
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import tilec as ct
 from benchmarks import workloads
 from tests.random_kernels.check import define, materialise
 from tests.random_kernels.generate import generate
-from tilec.codegen import driver
-from tilec.codegen.schedule.candidates import candidates
-from tilec.codegen.schedule.explain import summary
-from tilec.codegen.schedule.schedule import Schedule
-from tilec.runtime import estimates
 
 BAR = 1.05
 NEXT_IN_PRICE, KINDS = 2, 4
@@ -39,27 +35,23 @@ class Trial:
         return next(iter(self.times.values())) / min(self.times.values())
 
 
-def _kind(x: Schedule) -> tuple[Any, ...]:
-    warps = tuple(partition.warps for partition in x.partitions)
-    return frozenset(x.families), warps, bool(x.pipelines), x.blocks_per_sm
+def _kind(line: str) -> str:
+    """A schedule's form, instructions, warps and blocks."""
+    return re.sub(r"\d+ stages? by|, \d+ TMA stores?|, taking turns", "", line)
 
 
-def rivals(listed: Sequence[Schedule]) -> list[int]:
-    firsts = {_kind(x): number for number, x in reversed(list(enumerate(listed)))}
-    numbers = {*range(min(1 + NEXT_IN_PRICE, len(listed))), *sorted(firsts.values())[:KINDS]}
+def rivals(lines: Sequence[str]) -> list[int]:
+    firsts = {_kind(line): number for number, line in reversed(list(enumerate(lines)))}
+    numbers = {*range(min(1 + NEXT_IN_PRICE, len(lines))), *sorted(firsts.values())[:KINDS]}
     return sorted(numbers)
 
 
 def trial(name: str, kernel: Any, grid: Sequence[int], args: Sequence[Any], sm: int) -> Trial:
-    compiled = ct.compile(kernel, args, f"sm_{sm}", grid=grid)
-    chosen = driver.choose(compiled._variant.optimised, compiled.options)
-    listed = list(candidates(chosen.info))
-    times = {summary(chosen.schedule): compiled.estimate.microseconds}
-    for number in rivals(listed):
-        if summary(listed[number]) not in times:
-            options = replace(compiled.options, schedule=number)
-            given = compiled._variant, options, compiled._grid, compiled._args
-            times[summary(listed[number])] = estimates.estimate_variant(*given)[0].microseconds
+    def build(number: int) -> Any:
+        return ct.compile(kernel.replace_hints(schedule=number), args, f"sm_{sm}", grid=grid)
+
+    lines = build(0).schedules
+    times = {lines[number]: build(number).estimate.microseconds for number in rivals(lines)}
     return Trial(f"{name} sm_{sm}", times)
 
 

@@ -71,12 +71,12 @@ def estimate_variant(
     cubin = ptxas.assemble(program.ptx, target).cubin
     binary = replace(read_cubin(cubin, program.threads, program.shared_bytes), sm=options.sm)
     launched = problem = _problem(variant, grid, args) if grid else _guessed(variant, args)
+    split = 1 if program.are_neighbours else program.split
     if program.is_persistent:
         resident = max(binary.blocks_per_sm, 1) * card.multiprocessors
-        launched = problem.shared_among(
-            launched_grid(program, (problem.blocks, 1, 1), resident)[0] // program.split
-        )
-    return timing.estimate(work.describe(binary, launched, program.split), card), problem
+        workers = launched_grid(program, (problem.blocks, 1, 1), resident)[0] // split
+        launched = problem.shared_among(min(workers, problem.blocks))
+    return timing.estimate(work.describe(binary, launched, split), card), problem
 
 
 def _guessed(variant: Variant, args: Sequence[Any]) -> Problem:

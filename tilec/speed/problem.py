@@ -42,6 +42,7 @@ class Region:
     # Bytes of the sectors that L2 is asked for.
     read: float = 0
     written: float = 0
+    read_again: float = 0  # By an odd block, that the block before it reads too.
     inner: list[Region] = field(default_factory=list)
 
     def scaled(self, factor: float, outer: Region) -> Region:
@@ -321,6 +322,9 @@ class _Survey:
         else:
             bases = np.array([x.address for x in self.launch.sources], np.int64)
             address = bases[arrays.source] + offset * itemsize
+        if not stores:
+            paired, is_odd = address * (len(self.sampled) + 1) + block // 2, block % 2 == 1
+            region.read_again += self._mean(moved[is_odd][np.isin(paired[is_odd], paired[~is_odd])])
         writes = np.full(lanes.count, stores)
         self.entries.append((visits.start, block, arrays.source, address, moved, writes))
 

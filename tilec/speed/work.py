@@ -232,18 +232,16 @@ class _Reader:
 
     def read_from_l2(self) -> float:
         """For one block of the problem. Under multicast, a cluster reads a tile once."""
-        copies = [x for x in self.binary.program.code if x.name == "UTMALDG"]
-        multicast = any("MULTICAST" in x.op for x in copies)
+        multicast = any(
+            x.name == "UTMALDG" and "MULTICAST" in x.op for x in self.binary.program.code
+        )
         total = 0.0
         for region in self.problem.body.nest():
             widest = region.widest_load / region.loaded if region.flops and region.loaded else 0
             if self.split > 1 and widest and not multicast:
                 total += region.read * (widest + (1 - widest) * self.split)
-            elif self.split == 1 and multicast and widest:
-                # Tiles of one size, such as keys and values, are shared alike or one of them is.
-                looped = [x for code in self.copy_loops for x in code if x.name == "UTMALDG"]
-                shared = 1 if all("MULTICAST" in x.op for x in looped or copies) else widest
-                total += region.read * (1 - shared + shared / self.binary.cluster)
+            elif self.split == 1 and multicast and region.flops:
+                total += region.read - 2 * region.read_again * (1 - 1 / self.binary.cluster)
             else:
                 total += region.read
         return total

@@ -10,8 +10,7 @@ from tests.codegen.helpers import machine_kernel, matmul, run, run_matmul, whole
 from tests.workloads import WORKLOADS
 from tilec.codegen import driver
 from tilec.codegen.machine.build import build
-from tilec.codegen.schedule.candidates import candidates
-from tilec.codegen.schedule.cost import Prices
+from tilec.codegen.schedule.candidates import candidates, priced_candidates
 from tilec.codegen.schedule.explain import summary
 from tilec.codegen.schedule.resources import least_shared_bytes
 from tilec.codegen.target import CHIPS
@@ -26,11 +25,12 @@ def compiled_workload(name, sm, **hints):
 
 
 @pytest.mark.parametrize(("name", "sm"), [("matmul_128x128", 90), ("attention_128x64", 80)])
-def test_candidates_are_distinct_and_in_order_of_price(name, sm):
+def test_candidates_are_distinct_and_the_cheapest_is_first(name, sm):
     info = machine_kernel(compiled_workload(name, sm)).info
     before, listed = to_text(info.kernel), list(candidates(info))
-    prices = list(map(Prices(info).cost, listed))
-    assert 5 < len(listed) == len(set(map(summary, listed))) and prices == sorted(prices)
+    prices = [cost for cost, _ in priced_candidates(info)]
+    assert 5 < len(listed) == len(set(map(summary, listed)))
+    assert prices[0] == min(prices) and prices[-1].is_last_resort
     assert list(map(summary, candidates(info))) == list(map(summary, listed))
     for schedule in listed[::5]:
         assert least_shared_bytes(info, schedule) <= build(info, schedule).shared_bytes

@@ -5,10 +5,10 @@ the operands; the depth of the pipelines; whether TMA stores the results; and th
 Those that plainly cannot fit are left out. `machine.build` counts the rest exactly.
 """
 
+import heapq
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from operator import itemgetter
 
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.pressure import Pressure
@@ -26,6 +26,7 @@ from tilec.ir.core import Op
 USUAL_BLOCKS, MOST_BLOCKS = 2, 4  # With pipelines. Two hide each other's prologue and epilogue.
 
 Atoms = dict[Op, Atom | None]
+Series = Iterator[Schedule]  # That differ only in their depth, deepest first.
 
 
 @dataclass(frozen=True)
@@ -42,24 +43,52 @@ def candidates(info: KernelInfo) -> Iterator[Schedule]:
 
 
 def priced_candidates(info: KernelInfo) -> Iterator[tuple[Cost, Schedule]]:
+    """To price them all would take long, so most are priced only when those before have failed."""
     pressure, feeds, prices = Pressure(info), list(_feeds(info)), Prices(info)
-    tiers: tuple[list[Iterator[Schedule]], ...] = [], []
-    for atoms, scale in itertools.product(_instructions(info), (1, 2, 0.5, 4, 8)):
-        for feed in feeds:
-            drafts = _drafts(info, atoms, scale, feed, pressure)
-            if first := next(drafts, None):
-                varied = _varied(info, atoms, itertools.chain([first], drafts))
-                tiers[prices.is_last_resort(first)].append(varied)
-    for tier in tiers:
-        priced = [(prices.cost(x), x) for varied in tier for x in varied]
-        yield from sorted(priced, key=itemgetter(0))
+    tiers: tuple[list[Iterator[Series]], ...] = [], []
+    for atoms, feed in itertools.product(_instructions(info), feeds):
+        families = {op: atom.family if atom else FMA for op, atom in atoms.items()}
+        if not _can_feed(info, feed, families):
+            continue
+        words = pressure.words(feed.staged, [op for op in atoms if families[op].async_proxy])
+        is_outdone = _is_outdone(info, feed, feeds, families)
+        for warps, is_usual in _warps(info, feed, families, words):
+            is_last = is_outdone or prices.is_last_resort(families.values(), is_usual)
+            tiers[is_last].append(_series(info, atoms, feed, warps, words))
+    for is_last in (False, True):
+        yield from _cheapest_first(prices, itertools.chain(*tiers[is_last]), is_last)
 
 
-def _varied(info: KernelInfo, atoms: Atoms, drafts: Iterator[Schedule]) -> Iterator[Schedule]:
-    """With each choice of stores and of blocks that may fit."""
-    stores = _tma_stores(info, atoms)
-    varied = (replace(draft, tma_stores=x) for draft in drafts for x in stores)
-    yield from (x for draft in varied for x in _with_blocks(info, draft) if may_fit(info, x))
+def _cheapest_first(
+    prices: Prices, listed: Iterable[Series], is_last: bool
+) -> Iterator[tuple[Cost, Schedule]]:
+    """A series waits at the price of its deepest schedule, as fewer stages seldom save time."""
+    heap: list[tuple[Cost, int, Schedule, Series | None]] = []
+    order = itertools.count()
+    for series in listed:
+        if deepest := next(series, None):
+            cost = prices.cost(deepest, is_last, at_best_depth=True)
+            heapq.heappush(heap, (cost, next(order), deepest, series))
+    while heap:
+        cost, _, schedule, rest = heapq.heappop(heap)
+        if rest is None:
+            yield cost, schedule
+            continue
+        for x in (schedule, *rest):
+            heapq.heappush(heap, (prices.cost(x, is_last), -next(order), x, None))
+
+
+def _is_outdone(
+    info: KernelInfo, feed: _Feed, feeds: list[_Feed], families: dict[Op, Family]
+) -> bool:
+    """In a loop of products, a pipeline beats none, and TMA beats the warps' own copies."""
+
+    def rank(x: _Feed) -> int:
+        looped = [tile for op, tile in x.staged.items() if info.flow.loops_around(op)]
+        return bool(looped) + (bool(looped) and all(tile.boxes for tile in looped))
+
+    others = (x for x in feeds if _can_feed(info, x, families))
+    return bool(families) and not feed.has_producer and rank(feed) < max(map(rank, others))
 
 
 def _instructions(info: KernelInfo) -> list[Atoms]:
@@ -106,29 +135,44 @@ def _feeds(info: KernelInfo) -> Iterator[_Feed]:
     yield _Feed({}, False, {0: ()})
 
 
-def _drafts(
-    info: KernelInfo, atoms: Atoms, scale: float, feed: _Feed, pressure: Pressure
-) -> Iterator[Schedule]:
-    """With `scale` times the usual warps, one block on each SM, and ordinary stores."""
-    families = {op: atom.family if atom else FMA for op, atom in atoms.items()}
-    if not _can_feed(info, feed, families):
-        return
-    words = pressure.words(feed.staged, [op for op in atoms if families[op].async_proxy])
+def _warps(
+    info: KernelInfo, feed: _Feed, families: dict[Op, Family], words: int
+) -> Iterator[tuple[int, bool]]:
+    """Each number that may compute, and whether it is the usual one."""
     legal = legal_warps(families.values(), has_producer=feed.has_producer)
-    warps = int(scale * usual_warps(info, families.values(), words, legal))
-    if warps not in legal or (scale < 1 and not has_room(warps, words)):
-        return
-    if scale > 2 and not (warps <= 8 and any(atoms.values())):
-        return
+    usual = usual_warps(info, families.values(), words, legal)
+    more = (4, 8) if set(families.values()) - {FMA} else ()
+    for warps in dict.fromkeys((usual, 2 * usual, usual // 2, *(n for n in more if n > usual))):
+        if warps in legal and (warps >= usual or has_room(warps, words)):
+            yield warps, warps == usual
+
+
+def _series(
+    info: KernelInfo, atoms: Atoms, feed: _Feed, warps: int, words: int
+) -> Iterator[Series]:
+    """One for each choice of turns, of stores and of blocks."""
     products = {op: _choice(info, op, atom, warps) for op, atom in atoms.items()}
-    for depth, staging in feed.by_depth.items():
-        partitions, _ = divide_block(warps, staging, blocks=1)
-        shares = any(tile.boxes and tile.boxes.shares.mask for tile in feed.staged.values())
-        cluster = info.split.blocks if info.gathers or shares else 1
-        draft = Schedule(partitions, products, staging, depth, live_words=words, cluster=cluster)
-        if feed.has_producer and WARP * warps == 2 * WARPGROUP and _waits_in_a_loop(info, families):
-            yield replace(draft, takes_turns=True)
-        yield draft
+    families = {op: choice.family for op, choice in products.items()}
+    shares = any(tile.boxes and tile.boxes.shares.mask for tile in feed.staged.values())
+    cluster = info.split.blocks if info.gathers or shares else 1
+    multiplies = TCGEN05 in families.values()
+
+    def by_depth(takes_turns: bool, stores: frozenset[Op], blocks: int) -> Series:
+        for depth, staging in sorted(feed.by_depth.items(), reverse=True):
+            partitions, entry = divide_block(warps, staging, blocks, multiplies=multiplies)
+            found = Schedule(partitions, products, staging, depth, words, stores, blocks, entry)
+            found = replace(found, cluster=cluster, takes_turns=takes_turns)
+            if multiplies:
+                found = replace(found, tensor=tensor_plan(info, found))
+            if (found.tensor or not multiplies) and may_fit(info, found):
+                yield found
+
+    in_two = feed.has_producer and WARP * warps == 2 * WARPGROUP
+    turns = (True, False) if in_two and _waits_in_a_loop(info, families) else (False,)
+    hinted = info.options.occupancy
+    most = min(hinted or USUAL_BLOCKS, MOST_BLOCKS) if feed.staged and products else hinted or 1
+    choices = itertools.product(turns, _tma_stores(info, atoms), range(1, most + 1))
+    yield from itertools.starmap(by_depth, choices)
 
 
 def _can_feed(info: KernelInfo, feed: _Feed, families: dict[Op, Family]) -> bool:
@@ -166,17 +210,3 @@ def _tma_stores(info: KernelInfo, atoms: Atoms) -> list[frozenset[Op]]:
     stores = copies.result_stores(info) if is_async else []
     possible = frozenset(op for op in stores if copies.store_obstacle(info, op) is None)
     return [possible, frozenset()] if possible else [possible]
-
-
-def _with_blocks(info: KernelInfo, draft: Schedule) -> Iterator[Schedule]:
-    hinted = info.options.occupancy
-    has_operands = draft.pipelines and draft.products
-    most = min(hinted or USUAL_BLOCKS, MOST_BLOCKS) if has_operands else hinted or 1
-    for blocks in range(1, most + 1):
-        warps, multiplies = draft.partition("compute").warps, TCGEN05 in draft.families
-        partitions, entry = divide_block(warps, draft.pipelines, blocks, multiplies=multiplies)
-        found = replace(draft, partitions=partitions, blocks_per_sm=blocks, entry_registers=entry)
-        if not multiplies:
-            yield found
-        elif plan := tensor_plan(info, found):
-            yield replace(found, tensor=plan)

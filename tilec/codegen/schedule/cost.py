@@ -1,12 +1,13 @@
 """The price of a schedule: the time of a launch, by the same model that reads machine code."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from tilec.codegen import timing
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.products import usable_atoms
 from tilec.codegen.analysis.values import through_views
+from tilec.codegen.layout.atoms import FMA, Family
 from tilec.codegen.program import GridSize
 from tilec.codegen.schedule.schedule import Pipeline, Schedule
 from tilec.codegen.schedule.warps import legal_warps, usual_warps
@@ -24,7 +25,7 @@ OTHER_FORM = 0.01
 class Cost(NamedTuple):
     """Lower is better, also between the forms of one kernel. A hint outweighs any time."""
 
-    is_last_resort: bool  # For its warps or its instructions: see `Prices.is_last_resort`.
+    is_last_resort: bool  # Its warps, instructions or copies are plainly not the best.
     missing_blocks: int
     missing_stages: int
     microseconds: float  # For a grid of the size in `Options`, with the doubts above.
@@ -39,22 +40,24 @@ class Prices:
         chosen = [op for op in info.products if _takes_wgmma(info, op)]
         self.suits_wgmma = bool(chosen) and all(_is_b_copied(info, op) for op in chosen)
 
-    def is_last_resort(self, schedule: Schedule) -> bool:
-        """Such schedules are priced only if no other fits, which saves time in compiling."""
-        info, choices = self.info, schedule.products.values()
+    def is_last_resort(self, families: Collection[Family], has_usual_warps: bool) -> bool:
         # Without tensor cores the time is memory's, and `usual_warps` knows more of what serves it.
-        keeps_warps = info.options.num_worker_warps or not any(x.atom for x in choices)
-        if keeps_warps and self._has_unusual_warps(schedule):
+        keeps_warps = self.info.options.num_worker_warps or not set(families) - {FMA}
+        if keeps_warps and not has_usual_warps:
             return True
-        return self.suits_wgmma and not schedule.reads_by_async_proxy
+        return self.suits_wgmma and not any(family.async_proxy for family in families)
 
     def _has_unusual_warps(self, schedule: Schedule) -> bool:
         legal = legal_warps(schedule.families, has_producer=len(schedule.partitions) > 1)
         usual = usual_warps(self.info, schedule.families, schedule.live_words, legal)
         return schedule.partition("compute").warps != usual
 
-    def cost(self, schedule: Schedule) -> Cost:
+    def cost(
+        self, schedule: Schedule, is_last_resort: bool, *, at_best_depth: bool = False
+    ) -> Cost:
+        """With `at_best_depth`, it is not charged for stages that it could do without."""
         wanted, depth = wanted_depth(schedule.pipelines), schedule.depth
+        further = 0 if at_best_depth else max(depth - wanted, 0)
         is_large = self.info.options.grid_size is GridSize.LARGE
         doubts = (
             WITHOUT_WGMMA * (not schedule.reads_by_async_proxy)
@@ -65,13 +68,13 @@ class Prices:
             * (not any(x.is_refilled and "TMA" in x.methods for x in schedule.pipelines))
             + MISSING_STAGE * max(wanted - depth, 0)
             # A further stage takes memory from the L1 cache, but few blocks need all they can get.
-            + FURTHER_STAGE * (max(depth - wanted, 0) if is_large else GREATEST_DEPTH - depth)
+            + FURTHER_STAGE * (further if is_large else GREATEST_DEPTH - depth)
             + PLAIN_STORES * (not schedule.tma_stores)
             + OTHER_FORM * (self.info.is_persistent + (self.info.split.blocks > 1))
         )
         microseconds = timing.time_of(self.sketch.work(schedule), self.info.target.card)
         return Cost(
-            is_last_resort=self.is_last_resort(schedule),
+            is_last_resort=is_last_resort,
             missing_blocks=max((self.info.options.occupancy or 0) - schedule.blocks_per_sm, 0),
             missing_stages=max(self.sketch.hinted_depth - depth, 0),
             microseconds=microseconds * (1 + doubts),
