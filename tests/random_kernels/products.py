@@ -284,7 +284,7 @@ def attention(w):
 
 def scaled_product(w):
     dtype, scale, block = w.choose(*SCALED)
-    m, n, k = w.choose(1, 16, 32, 64), w.choose(2, 8, 32, 64), block * w.choose(1, 2, 4)
+    m, n, k = w.choose(1, 16, 64, 128, 128), w.choose(2, 8, 64, 128, 128), block * w.choose(1, 2, 4)
 
     def scales(*shape):
         powers = 2.0 ** w.numbers.integers(0, 3, (shape[0] * step.count, shape[1]))

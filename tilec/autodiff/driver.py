@@ -22,6 +22,7 @@ from tilec.ir.passes.cse import merge_common_ops
 from tilec.ir.passes.dce import eliminate_dead_code
 from tilec.ir.passes.fold import fold
 from tilec.ir.passes.hoist import hoist_invariants
+from tilec.ir.passes.scales import apply_scales
 from tilec.ir.types import ArrayType, ListType, TileType
 
 TAPE_BYTES = 512 * 1024
@@ -96,7 +97,7 @@ def reads_results(kernel: Kernel, grid_axes: Collection[int]) -> bool:
 
 
 def _prepare(kernel: Kernel) -> Kernel:
-    return _tidy(move_writes_out_of_tests(expose_sorts(kernel)))
+    return _tidy(move_writes_out_of_tests(expose_sorts(apply_scales(kernel))))
 
 
 def _copied(kernel: Kernel, shared: list[int]) -> list[int]:

@@ -16,13 +16,14 @@ from tilec.codegen.prepare import prepared_forms
 from tilec.codegen.prepare.fusion import sums_of_products
 from tilec.codegen.program import Options, Program, Remark
 from tilec.codegen.schedule.candidates import priced_candidates
-from tilec.codegen.schedule.explain import explain, form, remark, summary
+from tilec.codegen.schedule.explain import NO_SCALED_INSTRUCTION, explain, form, remark, summary
 from tilec.codegen.schedule.schedule import Schedule
 from tilec.codegen.target import CHIPS
 from tilec.codegen.thread.barriers import insert_barriers
 from tilec.codegen.thread.text import Writer
 from tilec.ir.core import Kernel
 from tilec.ir.errors import TileUnsupportedFeatureError
+from tilec.ir.passes.scales import is_scaled
 
 
 def generate(kernel: Kernel, options: Options) -> Program:
@@ -95,6 +96,9 @@ def schedules(kernel: Kernel, options: Options) -> list[str]:
 
 def _remarks(kernel: Kernel, machine: MachineKernel) -> Iterator[Remark]:
     yield from explain(machine.info, machine.schedule)
+    native = {op.loc for op in machine.info.products if op.rest}
+    for op in (op for op in kernel.body.walk() if is_scaled(op) and op.loc not in native):
+        yield remark(f"scales applied in registers: {NO_SCALED_INSTRUCTION}", op, declined=True)
     for op in sums_of_products(kernel):
         reason = "the product is rounded and then added; mma(a, b, acc) would be faster"
         yield remark(f"not accumulated in place: {reason}", op, declined=True)

@@ -165,6 +165,9 @@ FEATURES = {
     "warp specialisation": Feature(90, 80, opt_level=3, only=(90, 100, 103, 120, 121)),
     "tcgen05": Feature(100, 86, opt_level=3, only=(100, 103)),
     "tcgen05 int8": Feature(100, 86, opt_level=3, only=(100,)),
+    "tcgen05 scaled": Feature(100, 87, opt_level=3, only=(100, 103)),
+    "scaled mma": Feature(120, 87, opt_level=3, only=(120, 121)),
+    "named scale blocks": Feature(103, 88),
     "tcgen05 pairs": Feature(100, 86, opt_level=3, only=(100, 103)),
     # Before it, the tensor cores keep too few digits of a sum of 8-bit floats.
     "full float8 sums": Feature(100),

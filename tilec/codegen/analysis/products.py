@@ -1,15 +1,51 @@
 """Which tensor-core instructions can compute a product."""
 
 from tilec.codegen.analysis.info import KernelInfo
-from tilec.codegen.layout.atoms import ATOMS, PTX_TYPES, TCGEN05, WARPGROUP_ROWS, Atom
+from tilec.codegen.layout.atoms import (
+    ATOMS,
+    MMA_SYNC,
+    PTX_TYPES,
+    SCALE_BLOCK,
+    SCALE_TYPES,
+    SCALED_ATOMS,
+    TCGEN05,
+    WARPGROUP_ROWS,
+    Atom,
+)
 from tilec.codegen.target import Target
-from tilec.ir import ops
+from tilec.ir import dtypes, ops
 from tilec.ir.core import Op
 
 
 def atoms_for_dtype(target: Target, op: Op) -> list[Atom]:
+    if op.rest:
+        return scaled_atoms(target, op)
     name = PTX_TYPES[op["a"].dtype]
     return [atom for atom in ATOMS if name in atom.inputs and target.has(atom.feature)]
+
+
+def scaled_atoms(target: Target, op: Op) -> list[Atom]:
+    """The instructions that could do a block-scaled product, once its 4-bit floats are packed."""
+    if not op.rest or op.rest[0].shape[-1] != op.rest[1].shape[-2]:
+        return []
+    (*batch, m, n), dtype = op["acc"].shape, op["a"].dtype
+    depth = op["a"].shape[-1] * dtype.bitwidth // 8
+    name = "u8" if dtype is dtypes.float4_e2m1fn else PTX_TYPES[dtype]
+    form = SCALE_TYPES.get(op.rest[0].dtype), op.rest[0].shape[-1] * SCALE_BLOCK / depth
+    # In tensor memory, the scales of 128 rows or columns lie together.
+    fits = {
+        TCGEN05: m >= 128 and n in (128, 256) and batch in ([], [1]),
+        MMA_SYNC: m >= 16 and n >= 8,
+    }
+    return [
+        atom
+        for atom in SCALED_ATOMS
+        if target.has(atom.feature)
+        and name in atom.inputs
+        and depth >= atom.depth
+        and fits[atom.family]
+        if atom.scaling and (atom.scaling.scale_type, atom.scaling.count) == form
+    ]
 
 
 def suits_a_warpgroup(op: Op) -> bool:
@@ -32,6 +68,8 @@ def usable_atoms(target: Target, op: Op) -> list[Atom]:
 def is_only_accumulated(info: KernelInfo, op: Op) -> bool:
     """Whether a product's result goes only to the next product's sum, or to the next iteration."""
     return all(
-        op.result not in user.operands[:2] if user.kind is ops.mma else user in info.flow.around(op)
+        op.result not in (*user.operands[:2], *user.rest)
+        if user.kind is ops.mma
+        else user in info.flow.around(op)
         for user in info.flow.users[op.result]
     )

@@ -57,6 +57,13 @@ TCGEN05 = Family("tcgen05", "b", least_warps=4, most_warps=8, spare_registers=32
 
 
 @dataclass(frozen=True)
+class Scaling:
+    kind: str
+    scale_type: str
+    count: int  # The scales of a row in one instruction.
+
+
+@dataclass(frozen=True)
 class Atom:
     feature: str
     shape: str
@@ -66,6 +73,10 @@ class Atom:
     b: str
     c: str = "n1 n2 m0 m1 m2 / n0 m3"
     family: Family = MMA_SYNC
+    scaling: Scaling | None = None
+    # The lanes that supply the scales of A and of B to an `mma.sync`.
+    of_a: str = "m3 - m0 m1 m2 /"
+    of_b: str = "- - n0 n1 n2 /"
 
     @property
     def rows(self) -> int:
@@ -114,17 +125,34 @@ ATOMS = (
     # Volta runs four of these side by side; here they make up 16 rows and 16 columns.
     Atom("mma m8n8k4", "m8n8k4", ("f16",), 4, *VOLTA),
 )
+# A "u8" here is two 4-bit floats, so every instruction takes 32 bytes along K.
+SCALE_BLOCK = 32
+SCALED_ATOMS = tuple(
+    Atom(feature, shape, inputs, SCALE_BLOCK, A8, b, c, family, scaling)
+    for inputs, depth, scaling in (
+        (FLOAT8, 32, Scaling("mxf8f6f4", "ue8m0", 1)),
+        (("u8",), 64, Scaling("mxf4", "ue8m0", 2)),
+        (("u8",), 64, Scaling("mxf4nvf4", "ue4m3", 4)),
+    )
+    for feature, shape, b, c, family in (
+        ("tcgen05 scaled", f"m128nNk{depth}", "", C128, TCGEN05),
+        ("scaled mma", f"m16n8k{depth}", B8, Atom.c, MMA_SYNC),
+    )
+)
+SCALE_TYPES = {dtypes.float8_e8m0fnu: "ue8m0", dtypes.float8_e4m3fn: "ue4m3"}
 WARPGROUP_ROWS, WARPGROUP_COLUMNS = 64, 256
 
 
 class Product:
     """Names the bits of one `mma`: "m3" is bit 3 of the row, and "z0" bit 0 of the batch."""
 
-    AXES = {"a": "zmk", "b": "zkn", "c": "zmn"}  # noqa: RUF012
+    AXES = {"a": "zmk", "b": "zkn", "c": "zmn", "of_a": "zmk", "of_b": "zkn"}  # noqa: RUF012
 
     def __init__(self, op: Op) -> None:
         self.bits: dict[str, dict[str, int]] = {}
-        for (operand, letters), value in zip(self.AXES.items(), op.operands[:3], strict=True):
+        for (operand, letters), value in zip(
+            self.AXES.items(), [*op.operands[:3], *op.rest], strict=False
+        ):
             shape = (1, *value.shape)[-3:]
             self.bits[operand] = {
                 f"{letter}{i}": bit

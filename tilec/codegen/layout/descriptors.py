@@ -62,7 +62,9 @@ def describe_operand(
         across = product.along("b", "n")[
             : log2(instruction_columns(product, atom, accumulator)) - pair
         ]
-    turnable = itemsize == 2 or (itemsize == 1 and atom.family is TCGEN05)
+    turnable = itemsize == 2 or (
+        itemsize == 1 and atom.family is TCGEN05 and "u8" not in atom.inputs
+    )
     return _match(
         shared, itemsize, across, product.along(operand, "k")[: log2(atom.depth)], turnable
     )

@@ -9,6 +9,7 @@ instructions of 128 rows, an accumulator of 256 x 64 lies as
 An instruction of 64 rows uses only the first 16 lanes of each 32.
 """
 
+from tilec.codegen.layout.atoms import Product
 from tilec.codegen.layout.linear import Layout
 from tilec.ir.bits import log2
 
@@ -27,3 +28,18 @@ def tensor_layout(shape: tuple[int, ...], itemsize: int, rows: int) -> Layout:
     along = [(itemsize << i) // 4 for i in range(log2(shape[-1]))]
     further = [words << i for i in range(log2(shape[-2] // rows))]
     return Layout((*along, *(lane * LANE for lane in LANES_OF_ROWS[rows]), *further))
+
+
+def scale_layout(rows: tuple[int, ...], depth: tuple[int, ...]) -> Layout:
+    """For scales, given the bits of their rows and along K. Four in a row make a word, and the rows
+    go down 32 lanes and then across. The other three quarters of the lanes hold copies.
+    """
+    across = [*rows[5:], *depth[2:]]
+    places = {bit: LANE << i for i, bit in enumerate(rows[:5])} | {
+        bit: 1 << i for i, bit in enumerate(across)
+    }
+    return Layout(tuple(places.get(1 << i, 0) for i in range(len(rows) + len(depth))))
+
+
+def scale_bits(product: Product, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return product.along(name, "m" if name == "of_a" else "n"), product.along(name, "k")

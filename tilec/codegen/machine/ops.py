@@ -50,7 +50,7 @@ def _product(declaration: str) -> OpDef:
 # Products, each as its `MmaChoice` says. An `mma_sync` does the steps along K from `start` up to
 # `stop`. A `wgmma` only starts its product.
 mma_fma = _product("mma_fma(a, b, acc; choice)")
-mma_sync = _product("mma_sync(a, b, acc; choice, start, stop)")
+mma_sync = _product("mma_sync(a, b, acc, *scales; choice, start, stop)")
 wgmma = _product("wgmma(a, b, acc; choice)")
 PRODUCTS = (mma_fma, mma_sync, wgmma)
 # Waits until only the last `pending` products are in flight. The results among `tiles` pass through
@@ -164,10 +164,12 @@ prefetch_maps = _statement("prefetch_maps()")
 acquire_map = _statement("acquire_map(array; map)")
 
 # Tensor memory. A product adds to `acc` if that has `begun`, and otherwise overwrites it.
-tcgen05_mma = _statement("tcgen05_mma(a, b, acc, begun; choice, in_pairs)")
+tcgen05_mma = _statement("tcgen05_mma(a, b, acc, begun, *scales; choice, in_pairs)")
 tcgen05_commit = _statement("tcgen05_commit(mbarrier; in_pairs, to_both)")
 from_tensor = OpDef("from_tensor(x; layout)", _plain, effect=Effect.OTHER)
 to_tensor = _statement("to_tensor(target, x; layout)")
+# Every warp writes all the scales, as each quarter of the lanes needs them.
+scales_to_tensor = _statement("scales_to_tensor(target, x; layout)")
 tensor_tile = OpDef("tensor_tile(address; type)", _given)
 tensor_allocate = _statement("tensor_allocate(; buffer, columns, in_pairs)")
 tensor_address = OpDef("tensor_address(; buffer)", _int32, effect=Effect.OTHER)

@@ -85,7 +85,9 @@ class _Placer:
         count, advised = len(op.operands), [self.advice.get(x) for x in op.results]
         if op.kind in machine.PRODUCTS:
             factors = [operand_layout(op, x) if is_unplaced(op[x]) else None for x in "ab"]
-            return [*factors, op.attrs["choice"].accumulator], [op.attrs["choice"].accumulator]
+            scales = [operand_layout(op, x) for x in ("of_a", "of_b")[: len(op.rest)]]
+            total = op.attrs["choice"].accumulator
+            return [*factors, total, *scales], [total]
         if controls(op):
             return [None] * len(op.kind.operands) + advised[: len(op.rest)], advised
         if op.kind in (ops.reduce, ops.scan):
@@ -97,7 +99,7 @@ class _Placer:
             return [chosen or self._for_writing(op)], [None]
         if op.kind is machine.write_stage:
             return [None, self._own_layout([op["x"]]) or self._for_writing(op)], []
-        if op.kind in (machine.from_tensor, machine.to_tensor):
+        if op.kind in (machine.from_tensor, machine.to_tensor, machine.scales_to_tensor):
             return [None, op.attrs["layout"]], [op.attrs["layout"]]
         if op.kind is machine.locate_gather:
             return [op.attrs["layout"]] * count, [None]

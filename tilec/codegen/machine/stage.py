@@ -158,7 +158,15 @@ class Stager(Rewriter):
         acc = in_registers(self[op["acc"]])
         if choice.atom and choice.family is MMA_SYNC:
             steps = Product(op).k // choice.atom.depth
-            return machine.mma_sync(a, b, acc, choice=choice, start=0, stop=steps)
+            return machine.mma_sync(
+                a,
+                b,
+                acc,
+                *(in_registers(self[x]) for x in op.rest),
+                choice=choice,
+                start=0,
+                stop=steps,
+            )
         return (machine.mma_fma if choice.family is FMA else machine.wgmma)(
             a, b, acc, choice=choice
         )

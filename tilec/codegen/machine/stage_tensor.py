@@ -11,7 +11,8 @@ from functools import partial
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.values import through_views
 from tilec.codegen.layout.atoms import TCGEN05, Product
-from tilec.codegen.layout.tensor_memory import tensor_layout
+from tilec.codegen.layout.linear import LANE_BITS, thread_layout
+from tilec.codegen.layout.tensor_memory import scale_bits, scale_layout, tensor_layout
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.machine.stage import Stager, in_registers, shared_view
 from tilec.codegen.machine.types import SharedType, TensorType, pipeline_of
@@ -94,6 +95,13 @@ class TensorStager(Stager):
             type = SharedType(tile.dtype, tile.shape, layout=swizzled.layout, pipeline=pipeline)
             target = machine.stage_to_fill(pipeline=pipeline, type=type)
             machine.write_stage.emit(target, tile, swizzled=swizzled)
+        elif (name := handoff.users[0][1]) != "a":
+            rows, depth = scale_bits(Product(handoff.users[0][0]), name)
+            type = TensorType(tile.dtype, tile.shape, layout=scale_layout(rows, depth))
+            layout = thread_layout(rows[:LANE_BITS], self.schedule.partition("compute").threads)
+            machine.scales_to_tensor.emit(
+                machine.stage_to_fill(pipeline=pipeline, type=type), tile, layout=layout
+            )
         else:
             product = handoff.users[0][0]
             choice = self.schedule.products[product]
@@ -106,7 +114,7 @@ class TensorStager(Stager):
         machine.wait.emit(pipeline=pipeline, pending=None)
         handed = machine.stage_tile(pipeline=pipeline, type=type)
         for op, name in handoff.users:
-            views = [] if op[name] is handoff.tile else through_views(op[name])[1]
+            views = through_views(op[name])[1] if swizzled and op[name] is not handoff.tile else []
             self.handed[op, name] = handed
             for view in views:
                 self.handed[op, name] = shared_view(self.handed[op, name], view)
@@ -119,7 +127,15 @@ class TensorStager(Stager):
         acc = machine.stage_to_fill(
             pipeline=pipeline, type=_in_tensor_memory(op.result, choice.atom.rows)
         )
-        machine.tcgen05_mma.emit(a, b, acc, begun, choice=choice, in_pairs=self.plan.in_pairs)
+        machine.tcgen05_mma.emit(
+            a,
+            b,
+            acc,
+            begun,
+            *(self.handed[op, x] for x in ("of_a", "of_b")[: len(op.rest)]),
+            choice=choice,
+            in_pairs=self.plan.in_pairs,
+        )
         return build.full(True, dtypes.bool_)
 
     def _read(self, total: Total, pipeline: Pipeline) -> None:

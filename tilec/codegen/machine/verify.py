@@ -82,7 +82,12 @@ class _MachineVerifier(Verifier):
             check(own.then(to_operand(op)) == source, op, "a view would have to move data")
         if op.kind in machine.PRODUCTS:
             wanted = [operand_layout(op, "a"), operand_layout(op, "b")]
-            wanted += [op.attrs["choice"].accumulator] * 2
+            total = op.attrs["choice"].accumulator
+            wanted += [
+                total,
+                *(operand_layout(op, x) for x in ("of_a", "of_b")[: len(op.rest)]),
+                total,
+            ]
             for value, layout in zip(values, wanted, strict=True):
                 check(_layout(value) in (None, layout), op, "the instruction needs another layout")
         if op.kind is machine.view and isinstance(op.result.type, SharedType):

@@ -14,6 +14,7 @@ from tilec.codegen.prepare.overlap import overlap_products
 from tilec.codegen.prepare.pages import gather_pages
 from tilec.codegen.prepare.persistence import has_equal_blocks, loop_over_grid
 from tilec.codegen.prepare.prefetch import prefetch_indices, prefetch_streams, unguard_streams
+from tilec.codegen.prepare.scaled import for_scaled_instructions
 from tilec.codegen.prepare.weights import weights_first
 from tilec.codegen.program import GridSize, Options
 from tilec.codegen.target import CLUSTER_BLOCKS, Target
@@ -22,6 +23,7 @@ from tilec.ir.core import Kernel
 from tilec.ir.passes.dce import eliminate_dead_code
 from tilec.ir.passes.large_tiles import split_large_tiles
 from tilec.ir.passes.pieces import has_axes
+from tilec.ir.passes.scales import apply_scales
 
 LARGEST_TILES = (128 * 1024, 32 * 1024, 8 * 1024)  # In bytes. Larger ones go through a workspace.
 # Each gives None if it has nothing to do.
@@ -39,6 +41,12 @@ FILLING_SPLITS = {GridSize.HALF: (2,), GridSize.QUARTER: (2, 4)}
 
 def prepared_forms(kernel: Kernel, options: Options) -> Iterator[list[KernelInfo]]:
     """Forms of a kernel that compete, and then others for when none of their schedules fits."""
+    if scaled := for_scaled_instructions(kernel, Target(options.sm, options.opt_level)):
+        yield from _forms_of(scaled, options, may_shrink=False)
+    yield from _forms_of(apply_scales(kernel), options, may_shrink=True)
+
+
+def _forms_of(kernel: Kernel, options: Options, *, may_shrink: bool) -> Iterator[list[KernelInfo]]:
     forms, whole = _Forms(kernel, options), Split()
     target, may_split = forms.target, forms.target.has("split blocks") and not options.plain_grid
     if may_split and (asked := options.num_ctas or 1) > 1 and target.has("clusters"):
@@ -53,7 +61,7 @@ def prepared_forms(kernel: Kernel, options: Options) -> Iterator[list[KernelInfo
         else:
             plain += forms.for_idle_multiprocessors(plain[0])
     yield plain
-    for tile_bytes in LARGEST_TILES:
+    for tile_bytes in LARGEST_TILES if may_shrink else ():
         yield [forms.finished(forms.cut(forms.fused, tile_bytes, tile_bytes * 3 // 4), whole)]
 
 

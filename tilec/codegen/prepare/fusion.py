@@ -32,7 +32,7 @@ def sums_of_products(kernel: Kernel) -> list[Op]:
                 term = term.producer["x"]
             product = term.producer
             if product and product.kind is ops.mma and len(flow.users[term]) == 1:
-                a, _, start = product.operands
+                a, _, start, *_ = product.operands
                 if start.constant == 0 and not is_float8(a):  # Those restart in any case.
                     found.append(op)
     return found

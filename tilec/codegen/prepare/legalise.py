@@ -29,7 +29,7 @@ class _Legaliser(Rewriter):
             return _by_elements(op, operands[0], None, operands[1:])
         if op.kind is ops.store and op.attrs["steps"] != op["tile"].shape:
             return _by_elements(op, operands[0], operands[1], operands[2:])
-        if op.kind is ops.mma:
+        if op.kind is ops.mma and not op.rest:
             return [self._product(op, *operands)]
         return self.clone(op, operands).results
 

@@ -76,9 +76,10 @@ class _InTurn(Cutter):
     def join(self, op: Op, dimension: Dimension) -> list[Value]:
         if op.kind is not ops.mma:
             return super().join(op, dimension)
-        acc, (of_a, of_b, *_) = self[op["acc"]], self.dimensions.signature(op)
+        acc, signature = self[op["acc"]], self.dimensions.signature(op)
         total = build.cast(acc, dtypes.float32) if acc.dtype is dtypes.float16 else acc
         for i in range(self.held):
-            a, b = self.piece(op["a"], of_a, i), self.piece(op["b"], of_b, i)
-            total = ops.mma(a, b, total, **op.attrs)
+            pairs = zip(op.operands, signature, strict=False)
+            a, b, _, *scales = (self.piece(x, axes, i) for x, axes in pairs)
+            total = ops.mma(a, b, total, *scales, **op.attrs)
         return [build.cast(total, acc.dtype)]

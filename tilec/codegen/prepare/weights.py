@@ -21,6 +21,8 @@ def weights_first(info: KernelInfo) -> Kernel | None:
 
 
 def _gains(info: KernelInfo, op: Op) -> bool:
+    if op.rest:
+        return False
     shape, depth = op.result.shape, op["a"].shape[-1]
     if not any(x.family.async_proxy and x.depth <= depth for x in atoms_for_dtype(info.target, op)):
         return False

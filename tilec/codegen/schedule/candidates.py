@@ -99,7 +99,8 @@ def _instructions(info: KernelInfo) -> list[Atoms]:
         op: next((x for x in atoms if not x.family.async_proxy), None)
         for op, atoms in usable.items()
     }
-    return [best] if by_warps == best else [best, by_warps]
+    listed = [best] if by_warps == best else [best, by_warps]
+    return [atoms for atoms in listed if all(atom or not op.rest for op, atom in atoms.items())]
 
 
 def _feeds(info: KernelInfo) -> Iterator[_Feed]:

@@ -34,7 +34,7 @@ def copy_bits(access: Access) -> tuple[int, ...]:
 def operand_loads(info: KernelInfo) -> list[Op]:
     """The loads and gathers whose tiles reach a product, in program order."""
     found = set()
-    for operand in (op[name] for op in info.products for name in "ab"):
+    for operand in (x for op in info.products for x in (op["a"], op["b"], *op.rest)):
         for value in info.feeding(operand):
             op = value.producer
             is_loaded = op is not None and op.kind in (ops.load, ops.gather) and size_of(value) > 1

@@ -14,6 +14,10 @@ from tilec.ir import dtypes
 from tilec.ir.core import Op
 
 NO_FASTER = "no schedule with it both fits and is estimated to be faster"
+NO_SCALED_INSTRUCTION = (
+    "the instructions for them need Blackwell, mxfp8, mxfp4 or nvfp4, and on sm_100 "
+    "M >= 128 and an N of 128 or 256"
+)
 
 
 def remark(text: str, op: Op | None = None, *, declined: bool = False) -> Remark:

@@ -19,7 +19,7 @@ from tilec.codegen.layout.atoms import TCGEN05, WARPGROUP_COLUMNS, Atom, Product
 from tilec.codegen.layout.descriptors import describe_operand
 from tilec.codegen.layout.linear import Layout
 from tilec.codegen.layout.shared import SwizzledLayout
-from tilec.codegen.layout.tensor_memory import columns_of
+from tilec.codegen.layout.tensor_memory import LANE, columns_of, scale_bits, scale_layout
 from tilec.codegen.schedule.boxes import layout_for
 from tilec.codegen.schedule.schedule import (
     Handoff,
@@ -132,11 +132,15 @@ class _Planner:
 
     def _handoffs(self) -> Iterator[tuple[Handoff, int]]:
         """With the size of each. Products that need a tile in the same form share it."""
-        uses: dict[tuple[Value, SwizzledLayout | MmaChoice], list[tuple[Op, str]]] = {}
+        uses: dict[tuple[Value, SwizzledLayout | MmaChoice | Layout], list[tuple[Op, str]]] = {}
         for op, choice in self.products.items():
             for name in "ab":
                 if key := self._form(op, name, choice):
                     uses.setdefault(key, []).append((op, name))
+            for name, scales in zip(("of_a", "of_b"), op.rest, strict=False):
+                uses.setdefault((scales, scale_layout(*scale_bits(Product(op), name))), []).append(
+                    (op, name)
+                )
         flow = self.info.flow
         owners = {x: block for op in flow.ops for block in op.blocks for x in block.args}
         for (tile, form), users in uses.items():
@@ -147,7 +151,11 @@ class _Planner:
                 size = form.bytes + -form.bytes % ALIGNMENT
                 yield Handoff(tile, tuple(users), first, last, form), size
             else:
-                size = columns_of(tile.shape, tile.dtype.itemsize, 128)
+                size = (
+                    form.mask % LANE + 1
+                    if isinstance(form, Layout)
+                    else columns_of(tile.shape, tile.dtype.itemsize, 128)
+                )
                 yield Handoff(tile, tuple(users), first, last, None), size + -size % 8
 
     def _form(
@@ -164,7 +172,7 @@ class _Planner:
 
         if root.producer in self.staged and is_readable(self.staged[root.producer].swizzled):
             return None
-        if name == "a" and self.a_too and choice.atom and choice.atom.rows == 128:
+        if name == "a" and self.a_too and not op.rest and choice.atom and choice.atom.rows == 128:
             return operand, choice
         # It is written fastest in the order in which it was loaded.
         loads = (x.producer for x in self.info.feeding(root) if x.shape == root.shape)
@@ -201,7 +209,9 @@ def for_a_pair(info: KernelInfo, staged: dict[Op, StageTile]) -> dict[Op, StageT
     found = {}
     for op in info.products:
         atom = next(iter(usable_atoms(info.target, op)), None)
-        if not (atom and atom.rows == 128 and 32 <= op.result.shape[-1] <= WARPGROUP_COLUMNS):
+        if op.rest or not (
+            atom and atom.rows == 128 and 32 <= op.result.shape[-1] <= WARPGROUP_COLUMNS
+        ):
             return None
         for name in "ab":
             root, views = through_views(op[name])

@@ -7,18 +7,11 @@ from tilec.frontend.language.tile import Tile, describe
 from tilec.ir import dtypes, ops
 from tilec.ir.dtypes import DType
 from tilec.ir.errors import TileTypeError
-from tilec.ir.ops.tiles import MMA_ACCUMULATORS
+from tilec.ir.ops.tiles import MMA_ACCUMULATORS, SCALE_BLOCKS
 from tilec.ir.types import TileType
 
 _FLOAT8 = (dtypes.float8_e4m3fn, dtypes.float8_e5m2)
-# How many elements may share a scale, by the dtypes of the elements and the scale.
-_SCALE_BLOCKS = {
-    (dtypes.float8_e4m3fn, dtypes.float8_e8m0fnu): (32,),
-    (dtypes.float8_e5m2, dtypes.float8_e8m0fnu): (32,),
-    (dtypes.float4_e2m1fn, dtypes.float8_e8m0fnu): (16, 32),
-    (dtypes.float4_e2m1fn, dtypes.float8_e4m3fn): (16,),
-    (dtypes.float4_e2m1fn, dtypes.float8_e5m3fnu): (16,),
-}
+_SCALE_BLOCKS = {pair: n for pair, n in SCALE_BLOCKS.items() if pair[0].is_float}
 
 
 def _product_shape(a: Tile, b: Tile) -> tuple[int, ...]:
@@ -75,8 +68,7 @@ def matmul(x: Tile, y: Tile, /) -> Tile:
     return cast(reshape(product, (*batch, *kept)), dtype)
 
 
-def _scaled(x: Tile, scale: Tile, axis: int, name: str) -> Tile:
-    """Multiply each block along `axis` by its scale. Each product fits in bfloat16's 8 bits."""
+def _check_scale(x: Tile, scale: Tile, axis: int, name: str) -> None:
     before, depth, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     blocks = _SCALE_BLOCKS.get((x.dtype, scale.dtype))
     if blocks is None:
@@ -85,17 +77,20 @@ def _scaled(x: Tile, scale: Tile, axis: int, name: str) -> Tile:
     if scale.shape not in [(*before, depth // n, *after) for n in blocks]:
         wanted = f"one scale for every {' or '.join(map(str, blocks))} along axis {axis}"
         checks.refuse(f"{name}_scale, for {describe(x)},", wanted, scale)
-    groups = reshape(cast(x, dtypes.float32), (*before, scale.shape[axis], -1, *after))
-    product = groups * expand_dims(cast(scale, dtypes.float32), axis + 1)
-    return cast(reshape(product, x.shape), dtypes.bfloat16)
 
 
 def mma_scaled(x: Tile, x_scale: Tile, y: Tile, y_scale: Tile, /, acc: Tile) -> Tile:
     """`mma` of 8-bit or 4-bit floats, where each run of 16 or 32 along K has its own scale."""
     a, b = checks.tile(x, "x"), checks.tile(y, "y")
     p, q = checks.tile(x_scale, "x_scale"), checks.tile(y_scale, "y_scale")
-    _product_shape(a, b)
-    left, right = _scaled(a, p, a.ndim - 1, "x"), _scaled(b, q, b.ndim - 2, "y")
+    shape = _product_shape(a, b)
+    _check_scale(a, p, a.ndim - 1, "x")
+    _check_scale(b, q, b.ndim - 2, "y")
     if (a.dtype, p.dtype) != (b.dtype, q.dtype):
         checks.refuse("the two sides of mma_scaled", "alike in their dtypes", (a, p, b, q))
-    return mma(left, right, acc)
+    if (total := checks.tile(acc, "acc")).shape != shape:
+        checks.refuse("acc", f"of the product's shape, {shape}", total)
+    if total.dtype is not dtypes.float32:
+        checks.refuse("acc, for scaled operands,", "float32", total)
+    a, b, p, q = (broadcast(t, shape[:-2] + t.shape[-2:]) for t in (a, b, p, q))
+    return Tile(ops.mma(a.ir, b.ir, total.ir, p.ir, q.ir))

@@ -85,14 +85,38 @@ MMA_ACCUMULATORS = {
     dtypes.int8: (dtypes.int32,),
     dtypes.uint8: (dtypes.int32,),
 }
+# How many elements may share a scale, by the dtypes of the elements and the scale. A uint8 is two
+# 4-bit floats, the lower first.
+SCALE_BLOCKS = {
+    (dtypes.float8_e4m3fn, dtypes.float8_e8m0fnu): (32,),
+    (dtypes.float8_e5m2, dtypes.float8_e8m0fnu): (32,),
+    (dtypes.float4_e2m1fn, dtypes.float8_e8m0fnu): (16, 32),
+    (dtypes.float4_e2m1fn, dtypes.float8_e4m3fn): (16,),
+    (dtypes.float4_e2m1fn, dtypes.float8_e5m3fnu): (16,),
+    (dtypes.uint8, dtypes.float8_e8m0fnu): (16,),
+    (dtypes.uint8, dtypes.float8_e4m3fn): (8,),
+}
+
+
+def _check_scales(op: Op, a: TileType, b: TileType, acc: TileType) -> None:
+    require(len(op.rest) == 2, op, "no scales, or those of both operands")
+    (*batch, m, k), n, (of_a, of_b) = a.shape, b.shape[-1], (tile(op, x) for x in op.rest)
+    counts = [k // size for size in SCALE_BLOCKS.get((a.dtype, of_a.dtype), ())]
+    require(of_a.shape in [(*batch, m, count) for count in counts], op, "scales that suit A")
+    require(of_b.shape in [(*batch, count, n) for count in counts], op, "scales that suit B")
+    alike = (a.dtype, of_a.dtype, acc.dtype) == (b.dtype, of_b.dtype, dtypes.float32)
+    require(alike, op, "dtypes that go together")
 
 
 def _infer_mma(op: Op) -> TileType:
-    a, b, acc = (tile(op, x) for x in op.operands)
+    a, b, acc = (tile(op, x) for x in op.operands[:3])
     require(len(a.shape) == len(b.shape) == len(acc.shape) in (2, 3), op, "rank 2 or rank 3")
     *batch, m, n = acc.shape
     k = a.shape[-1]
     require((a.shape, b.shape) == ((*batch, m, k), (*batch, k, n)), op, "shapes MxK, KxN and MxN")
+    if op.rest:
+        _check_scales(op, a, b, acc)
+        return acc
     same = a.dtype is b.dtype or {a.dtype, b.dtype} == {dtypes.int8, dtypes.uint8}
     require(same and acc.dtype in MMA_ACCUMULATORS.get(a.dtype, ()), op, "dtypes that go together")
     return acc
@@ -140,8 +164,18 @@ def _scan(op: Op, *tiles: Array, combine: Combiner) -> list[Array]:
     return [np.moveaxis(x[::direction], 0, op.attrs["axis"]) for x in rows]
 
 
-def _mma(op: Op, a: Array, b: Array, acc: Array) -> Array:
+def _times_scales(x: Array, scales: Array, axis: int) -> Array:
+    if x.dtype == np.uint8:
+        halves = np.stack([x & 15, x >> 4], axis).view(dtypes.float4_e2m1fn.numpy)
+        x = halves.reshape(*(2 * n if i == x.ndim + axis else n for i, n in enumerate(x.shape)))
+    spread = np.repeat(scales.astype(np.float64), x.shape[axis] // scales.shape[axis], axis)
+    return numerics.convert(x.astype(np.float64) * spread, dtypes.bfloat16)
+
+
+def _mma(op: Op, a: Array, b: Array, acc: Array, *scales: Array) -> Array:
     with np.errstate(all="ignore"):
+        if scales:
+            a, b = _times_scales(a, scales[0], -1), _times_scales(b, scales[1], -2)
         # Sums of products of bytes stay far below 2**53, so float64 is exact for them.
         total = a.astype(np.float64) @ b.astype(np.float64) + acc.astype(np.float64)
     dtype = dtypes.FROM_NUMPY[acc.dtype]
@@ -178,4 +212,5 @@ scan = OpDef("scan(*tiles; axis)", _infer_scan, _scan, defaults={"reverse": Fals
 
 # a @ b + acc. With `fast`, sums of 8-bit floats may keep fewer digits. Outside its loop, the result
 # would hold many registers throughout.
-mma = OpDef("mma(a, b, acc)", _infer_mma, _mma, pinned=True, defaults={"fast": False})
+# With `scales`, each run along K of A and of B is first multiplied by its own.
+mma = OpDef("mma(a, b, acc, *scales)", _infer_mma, _mma, pinned=True, defaults={"fast": False})

@@ -117,7 +117,10 @@ def _labels(op: Op) -> list[tuple[Hashable, ...]]:
     rank = max(map(len, shapes))
     labels: list[Hashable] = list(range(rank))
     if op.kind is ops.mma:
-        return [tuple(letters[-rank:]) for letters in ("zmk", "zkn", "zmn", "zmn")]
+        return [
+            tuple(letters[-rank:])
+            for letters in ("zmk", "zkn", "zmn", *("zmk", "zkn")[: len(op.rest)], "zmn")
+        ]
     if op.kind is ops.permute:
         return [tuple(labels), op.attrs["axes"]]
     if op.kind is ops.reshape:  # Two axes match if they begin with the same bit.

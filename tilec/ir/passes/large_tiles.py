@@ -34,6 +34,7 @@ from tilec.ir.passes.pieces import (
     unravel,
     window,
 )
+from tilec.ir.passes.scales import apply_scales
 from tilec.ir.rewrite import Rewriter
 from tilec.ir.types import TileType
 
@@ -51,6 +52,7 @@ def split_large_tiles(
     splitter = _Splitter(limit_bytes, operand_bytes or limit_bytes * 3 // 4)
     if not any(map(splitter.concerns, kernel.body.walk())):
         return kernel
+    kernel = apply_scales(kernel)
     splitter.survey(kernel)
     new = splitter.run(kernel)
     new.body.ops[:0] = _reuse_scratch(splitter.allocations.ops, new.body)

@@ -1,5 +1,6 @@
 """Products by `tcgen05.mma`, and the tensor memory in which they are summed."""
 
+from collections import defaultdict
 from itertools import product as combinations
 from itertools import takewhile
 
@@ -8,11 +9,13 @@ from tilec.codegen.layout.descriptors import describe_operand, instruction_colum
 from tilec.codegen.layout.linear import LANE_BITS, Layout, span
 from tilec.codegen.layout.tensor_memory import LANE
 from tilec.codegen.lower.context import Context, lowers
+from tilec.codegen.lower.mma.scales import refuse_signs, scale_word
 from tilec.codegen.lower.mma.wgmma import descriptor_start
 from tilec.codegen.lower.shared import apply
 from tilec.codegen.lower.values import Fragment, register_type
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.machine.types import TensorType, shared_type
+from tilec.codegen.target import WARP, WARPGROUP
 from tilec.codegen.thread import packing
 from tilec.codegen.thread.code import Reg
 from tilec.ir.bits import bits_of, log2
@@ -26,6 +29,7 @@ KINDS = {
     "e4m3": ("f8f6f4", 0),
     "e5m2": ("f8f6f4", 1),
     "s8": ("i8", 1),
+    "u8": ("mxf4", 1),  # Only with scales, as two 4-bit floats.
 }
 SUM_CODES = {"f32": 1, "s32": 2}
 MOST_WORDS = 32  # For each thread, in one load or store.
@@ -131,6 +135,27 @@ def _store(cx: Context, op: Op) -> None:
     cx.f.asm("tcgen05.wait::st.sync.aligned;")
 
 
+@lowers(machine.scales_to_tensor)
+def _store_scales(cx: Context, op: Op) -> None:
+    x, place, by_column = (
+        cx.tile(op["x"]),
+        _addresses(op["target"]),
+        defaultdict[int, list[Reg]](list),
+    )
+    for key in sorted(x.regs):
+        by_column[place(key)].append(x.regs[key])
+    words = [scale_word(by_column[column]) for column in sorted(by_column)]
+    refuse_signs(words, op["x"].dtype)
+    name = f"tcgen05.st.sync.aligned.32x32b.x{len(words)}.b32"
+    code = f"{name} [$0], {packing.operand_list(1, len(words))};"
+
+    def write() -> None:
+        cx.f.asm(code, cx.scalar(op["target"]) + cx.warp * (WARP * LANE), *words)
+        cx.f.asm("tcgen05.wait::st.sync.aligned;")
+
+    cx.f.branch(cx.f.compare("ult", cx.warp, WARPGROUP // WARP), write)
+
+
 @lowers(machine.tcgen05_mma)
 def _product(cx: Context, op: Op) -> None:
     f, product, choice, pair = cx.f, Product(op), op.attrs["choice"], op.attrs["in_pairs"]
@@ -138,7 +163,16 @@ def _product(cx: Context, op: Op) -> None:
     cx.features.use(atom.feature)
     columns = instruction_columns(product, atom, choice.accumulator)
     (kind, a_code), (_, b_code) = (KINDS[PTX_TYPES[op[name].dtype]] for name in "ab")
-    fields = SUM_CODES[PTX_TYPES[op["acc"].dtype]] << 4 | a_code << 7 | b_code << 10
+    fields = a_code << 7 | b_code << 10
+    if scaling := atom.scaling:
+        size = f"block{32 if scaling.scale_type == 'ue8m0' else 16}"
+        size = size if cx.features.use("named scale blocks") else f"scale_vec::{scaling.count}X"
+        kind, fields = (
+            f"{scaling.kind}.block_scale.{size}",
+            fields | (scaling.scale_type == "ue8m0") << 23,
+        )
+    else:
+        fields |= SUM_CODES[PTX_TYPES[op["acc"].dtype]] << 4
     fields |= columns // 8 << 17 | atom.rows * (2 if pair else 1) // 16 << 24
     descriptors = {}
     for i, name in enumerate("ab"):
@@ -163,13 +197,30 @@ def _product(cx: Context, op: Op) -> None:
         )
 
     a = "$1" if "a" in descriptors else "[$1]"
-    code = f"tcgen05.mma.{_group(op)}.kind::{kind} [$0], {a}, $2, $3, $4;"
+    operands = f"[$0], {a}, $2, $3, [$5], [$6], $4" if scaling else f"[$0], {a}, $2, $3, $4"
+    code = f"tcgen05.mma.{_group(op)}.kind::{kind} {operands};"
     beyond = product.along("c", "m")[log2(atom.rows) :] + product.along("c", "n")[log2(columns) :]
     for corner, step in combinations(span(beyond), range(product.k // atom.depth)):
-        total, keep = (
-            cx.scalar(op["acc"]) + _addresses(op["acc"])(corner),
+        total = cx.scalar(op["acc"]) + _addresses(op["acc"])(corner)
+        keep, first = (
             f.true if step else cx.scalar(op["begun"]),
+            step * scaling.count if scaling else 0,
         )
+        scales = [
+            cx.scalar(x)
+            + _addresses(x)(
+                product.carry("c", name)(corner) | span(product.along(name, "k"))[first]
+            )
+            for name, x in zip(("of_a", "of_b"), op.rest, strict=False)
+        ]
+        # The descriptor says at which byte of their words the scales of A and of B start.
+        descriptor = f.i32(fields | first % 4 << 29 | first % 4 << 4)
         f.asm(
-            code, total, operand("a", corner, step), operand("b", corner, step), f.i32(fields), keep
+            code,
+            total,
+            operand("a", corner, step),
+            operand("b", corner, step),
+            descriptor,
+            keep,
+            *scales,
         )

@@ -33,13 +33,16 @@ class Background:
         self.block = outer
 
     def beside(self, product: Op, operands: list[Value]) -> Value:
-        (a, b, acc), attrs = operands, product.attrs
+        (a, b, acc, *scales), attrs = operands, product.attrs
         if product.kind is machine.mma_fma:  # It is a loop.
             self.issue()
         elif product.kind is machine.mma_sync and self.block.ops and attrs["stop"] > 1:
-            acc, attrs = product.kind(a, b, acc, **attrs | {"stop": 1}), attrs | {"start": 1}
+            acc, attrs = (
+                product.kind(a, b, acc, *scales, **attrs | {"stop": 1}),
+                attrs | {"start": 1},
+            )
             self.issue()
-        result = product.kind(a, b, acc, **attrs)
+        result = product.kind(a, b, acc, *scales, **attrs)
         self.issue()
         return result
 
