@@ -19,7 +19,7 @@ from tilec.codegen.analysis.values import (
 from tilec.codegen.layout.access import ACCESSES, describe_access
 from tilec.codegen.program import Options
 from tilec.codegen.target import Target
-from tilec.ir import ops
+from tilec.ir import dtypes, ops
 from tilec.ir.analysis.aliasing import Arrays
 from tilec.ir.analysis.contiguity import Patterns
 from tilec.ir.analysis.flow import Flow, controls, is_loop, nested
@@ -77,6 +77,14 @@ class KernelInfo:
         if any(x.producer in self.product_numbers for x in found):
             return False
         return is_computed and 0 < 2 * max(map(bytes_of, sources), default=0) <= bytes_of(operand)
+
+    def is_worth_converting_once(self, operand: Value) -> bool:
+        """Whether an operand comes from loads by several instructions for each element."""
+        cast = through_views(operand)[0].producer
+        if operand.dtype is not dtypes.tfloat32 or cast is None or cast.kind is not ops.cast:
+            return self.is_dequantised(operand)
+        is_loaded = through_views(cast["x"])[0].producer in self.accesses
+        return is_loaded and not self.target.has("tfloat32 conversion")
 
     def real_users(self, value: Value) -> list[Op]:
         """The ops that use `value` or a view of it."""

@@ -28,8 +28,8 @@ class Pressure:
         self.info = info
         self.lives: dict[Value, tuple[int, int, int]] = {}
         operands = (op[name] for op in info.products for name in "ab")
-        # The steps from packed weights to an operand are taken a few elements at a time.
-        steps = (info.feeding(x) for x in operands if info.is_dequantised(x))
+        # The steps from a load to an operand are taken a few elements at a time.
+        steps = (info.feeding(x) for x in operands if info.is_worth_converting_once(x))
         self._fleeting = {x for step in steps for x in step if _is_passed_on(info, x)}
         for op in info.flow.ops:
             loops = info.flow.loops_around(op)

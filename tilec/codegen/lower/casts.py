@@ -237,10 +237,12 @@ def _to_tfloat32(features: UsedFeatures, x: Reg) -> Reg:
     f, bits = x.scope.emitter, as_integer(x)
     if features.use("tfloat32 conversion"):
         return bitcast(f.compute("i32", "cvt.rn.tf32.f32 $0, $1;", x), "float")
-    is_nan = f.pure("i1", "fcmp", "fcmp uno float {}, 0.0", x)
-    return bitcast(
-        f.select(is_nan, f.i32(MAGNITUDE), bits + ((bits >> 13) & 1) + 0xFFF) & -0x2000, "float"
-    )
+    # The last bit that is kept breaks a tie. As a carry, it joins the sum in one instruction.
+    carry = "shl.b32 t, $1, 18;\nadd.cc.u32 t, t, 0x80000000;"
+    code = f"{{\n.reg .b32 t;\n{carry}\naddc.u32 $0, $1, 0xfff;\n}}"
+    rounded = bitcast(f.compute("i32", code, bits) & -0x2000, "float")
+    # That may turn a NaN into a number. The product brings it back, and is too small to do more.
+    return f.call("float", "llvm.fma.f32", x, f.const("float", 2.0**-100), rounded)
 
 
 def _encode(bits: Reg, format: Format, rounding: str) -> Reg:

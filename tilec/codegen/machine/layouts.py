@@ -103,6 +103,8 @@ def _anchors(flow: Flow, threads: int) -> Iterator[tuple[Value, Layout]]:
     for op in flow.ops:
         if op.kind is machine.locate_gather:
             yield from ((x, op.attrs["layout"]) for x in op.operands if is_unplaced(x))
+        elif op.kind is machine.to_shared and (turning := _turning_layout(op, threads)):
+            yield op["x"], turning
 
     # Then the largest tiles. At each size, accesses go first: those in the deepest loop, and of
     # those the widest dtype. The default goes last.
@@ -122,6 +124,20 @@ def _anchors(flow: Flow, threads: int) -> Iterator[tuple[Value, Layout]]:
             ranked.append((rank, value if access else x, access or in_row_major(x.type), prefer))
     for _, value, best, prefer in sorted(ranked, key=lambda row: row[0]):
         yield value, best.coalesced(threads, prefer)
+
+
+def _turning_layout(write: Op, threads: int) -> Layout | None:
+    """For words that are read from shared memory along one axis, and written along another.
+
+    Each thread reads vectors, and the lanes lie along the new rows. Neither then has conflicts.
+    """
+    maker, target = write["x"].producer, write.attrs["swizzled"]
+    operands = maker.operands if maker and maker.kind.elementwise and target.itemsize == 4 else []
+    source = next(filter(None, map(_staged_access, operands)), None)
+    if source is None or source.order[:1] == target.order[:1]:
+        return None
+    by_words = Access(target.shape, target.order, len(target.order), 0, target.itemsize)
+    return by_words.coalesced(threads, sum(source.order[: source.vector]))
 
 
 def _source_map(x: Value) -> Layout | None:

@@ -212,8 +212,8 @@ class Stager(Rewriter):
         if loops and root.producer and loops[0] not in flow.around(root.producer):
             return True  # It would hold its registers through the whole loop.
         copies = Product(op).operand_layout(choice.atom, name, choice.accumulator).copies
-        if copies >> LANE_BITS and self.info.is_dequantised(op[name]):
-            return True  # Several warps would each convert the same weights.
+        if copies >> LANE_BITS and self.info.is_worth_converting_once(op[name]):
+            return True  # Several warps would each convert the same elements.
         return self._source_load(root) is not None
 
     def _source_load(self, value: Value) -> Op | None:
