@@ -29,10 +29,10 @@ def row_energy(x, out):
     ct.store(out, (ct.bid(0),), ct.sum(acc, 1))
 
 
-def build(kernel, *args, sm=90):
+def build(kernel, *args, sm=90, blocks=64):
     """The compiled kernel, its instructions, and those of its one loop."""
     import_peer("triton")
-    compiled = ct.compile(kernel, args, arch=f"sm_{sm}")
+    compiled = ct.compile(kernel, args, arch=f"sm_{sm}", grid=(blocks,))
     program = sass.disassemble(compiled.cubin)
     (body,) = program.loops()
     return compiled, program.code, [program.code[i] for i in sorted(body)]
@@ -40,11 +40,11 @@ def build(kernel, *args, sm=90):
 
 def column_sums(sm):
     squares, sums = (empty(4096, 4096) for _ in range(3)), empty(132, 4096, dtype=np.float32)
-    return build(centred_column_sums, *squares, sums, 31, sm=sm)
+    return build(centred_column_sums, *squares, sums, 31, sm=sm, blocks=132)
 
 
-def energy(length):
-    return build(row_energy, empty(64, length), empty(64, dtype=np.float32))
+def energy(length, rows=64):
+    return build(row_energy, empty(rows, length), empty(rows, dtype=np.float32), blocks=rows)
 
 
 def loads_come_first(loop):
@@ -80,6 +80,11 @@ def test_one_float32_store_does_not_narrow_the_loads_in_a_loop(sm):
 def test_a_block_that_walks_along_a_row_is_not_one_waiting_warp():
     compiled, _, loop = energy(8192)
     assert compiled.threads >= 128 and bytes_in_flight(compiled, loop) >= 28 * 1024
+
+
+def test_many_short_rows_leave_room_for_many_blocks():
+    compiled, _, loop = energy(8192, rows=4096)
+    assert bytes_in_flight(compiled, loop) == 8 * 1024 and compiled.shared_bytes < 13 * 1024
 
 
 def test_rows_that_are_not_aligned_are_not_waited_for_to_be_packed():

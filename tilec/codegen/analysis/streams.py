@@ -13,6 +13,7 @@ from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.order import holds_loads_back
 from tilec.codegen.analysis.slices import LoopSlice
 from tilec.codegen.analysis.values import bytes_of, size_of, through_views
+from tilec.codegen.program import GridSize
 from tilec.ir import dtypes, ops
 from tilec.ir.analysis.affine import Forms, affine_forms
 from tilec.ir.analysis.flow import controls, is_loop, nested
@@ -122,6 +123,16 @@ class Streams:
         return is_wide and has_padding and fits and not (is_scattered or is_late or in_combiner)
 
 
+def has_many_blocks(info: KernelInfo, loop: Op) -> bool:
+    """Whether an SM is likely to have several blocks, each with few trips of this loop.
+
+    A loop that shares its range out among the blocks is written for a grid that just fills the GPU.
+    """
+    makers = (x.producer for x in info.flow.sources(controls(loop)) if x.producer)
+    is_shared_out = any(op.kind in (ops.bid, ops.num_blocks) for op in makers)
+    return info.options.grid_size is GridSize.LARGE and not is_shared_out
+
+
 def padding_of(load: Op) -> Any:
     """The number that a load or a gather gives outside its array, or None if that varies."""
     return load.attrs["padding"] if load.kind is ops.load else load["padding"].constant
@@ -134,7 +145,11 @@ def trip_count(loop: Op) -> int | None:
 
 
 def streams_of(info: KernelInfo) -> list[Streams]:
-    """One for each loop that repeats, and that no acquire or assertion holds back."""
+    """For the loops that gain, and that no acquire or assertion holds back."""
     loops = filter(is_loop, info.flow.ops if info.target.has("loads ahead") else ())
     repeating = (loop for loop in loops if trip_count(loop) not in (0, 1))
-    return [Streams(info, x) for x in repeating if not any(map(holds_loads_back, nested(x)))]
+    found = [Streams(info, x) for x in repeating if not any(map(holds_loads_back, nested(x)))]
+    # Several passes over a row often have a trip or two each. Only other blocks can hide the wait
+    # at the start of each, and a second copy of the tiles would leave room for fewer of those.
+    passes = [x for x in found if has_many_blocks(info, x.loop) and x.loads]
+    return found if len(passes) < 2 or info.products else [x for x in found if x not in passes]

@@ -3,13 +3,20 @@
 from dataclasses import replace
 
 from tilec.codegen.analysis.info import KernelInfo
-from tilec.codegen.analysis.streams import MOST_AHEAD, padding_of, streams_of, trip_count
+from tilec.codegen.analysis.streams import (
+    MOST_AHEAD,
+    has_many_blocks,
+    padding_of,
+    streams_of,
+    trip_count,
+)
 from tilec.codegen.schedule import copies, pipelines
 from tilec.codegen.schedule.boxes import layout_for
 from tilec.codegen.schedule.schedule import Pipeline, StageTile
 from tilec.ir.core import Op
 
 BYTES_IN_FLIGHT = 32 * 1024  # On each SM. With less, DRAM's latency bounds the rate.
+SHARERS = 4  # The blocks that an SM is taken to have, if the grid has more than SMs.
 
 
 def stream_tiles(info: KernelInfo) -> pipelines.Tiles:
@@ -27,20 +34,17 @@ def _tile(info: KernelInfo, load: Op) -> StageTile:
 
 
 def stream_pipelines(info: KernelInfo, tiles: pipelines.Tiles) -> tuple[Pipeline, ...]:
-    """One for each loop. An SM may have only one block, so that alone must fetch enough.
-
-    Several loops are passes over a row, and so are short. Only other blocks can hide the wait at
-    the start of each, so their pipelines leave shared memory for more of those.
-    """
+    """One for each loop."""
     found = pipelines.in_the_same_warps(info, tiles, ahead=True)
-    wanted = BYTES_IN_FLIGHT // len(found)
-    return tuple(replace(x, stages=1 + _ahead(info, x, wanted), protocol="groups") for x in found)
+    return tuple(replace(x, stages=1 + _ahead(info, x), protocol="groups") for x in found)
 
 
-def _ahead(info: KernelInfo, pipeline: Pipeline, wanted: int) -> int:
-    """By how many iterations the copies lead."""
+def _ahead(info: KernelInfo, pipeline: Pipeline) -> int:
+    """By how many iterations the copies lead. A block alone on its SM must fetch enough itself."""
+    loop = info.flow.parent[pipeline.loads[0]]
+    wanted = BYTES_IN_FLIGHT // (SHARERS if has_many_blocks(info, loop) else 1)
     hinted = max((op.attrs["latency"] or 0) - 1 for op in pipeline.loads)
     enough = max(round(wanted / pipeline.stage_bytes), hinted)
     room = info.target.chip.shared_bytes(info.options.occupancy or 1) // pipeline.stage_bytes - 2
-    trips = trip_count(info.flow.parent[pipeline.loads[0]]) or MOST_AHEAD
+    trips = trip_count(loop) or MOST_AHEAD
     return max(min(enough, room, trips, MOST_AHEAD), 1)

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from tilec.codegen.analysis.info import KernelInfo
+from tilec.codegen.analysis.streams import has_many_blocks
 from tilec.codegen.analysis.values import size_of
 from tilec.codegen.layout.access import WINDOWS
 from tilec.codegen.layout.atoms import FMA, WARPGROUP_ROWS, Family
@@ -58,9 +59,14 @@ def usual_warps(info: KernelInfo, families: Collection[Family], words: int, lega
 
 def _warps_for_streams(info: KernelInfo) -> int:
     """A block that loops may be alone on its SM, and then it needs all four schedulers."""
-    loads = (op for op in info.accesses if op.results and info.flow.loops_around(op))
-    largest = 0 if info.products else max((size_of(op.result) for op in loads), default=0)
-    return max(min(largest // (WARP * 8), SCHEDULERS), min(largest // (WARP * 16), 2 * SCHEDULERS))
+    found = 0
+    for op, access in () if info.products else info.accesses.items():
+        if op.results and (loops := info.flow.loops_around(op)):
+            by_vectors, by_pairs = (access.size // (WARP * n) for n in (8, 16))
+            alone = max(min(by_vectors, SCHEDULERS), min(by_pairs, 2 * SCHEDULERS))
+            is_shared = has_many_blocks(info, loops[0])  # Each warp then adds to every reduction.
+            found = max(found, min(by_pairs, SCHEDULERS) if is_shared else alone)
+    return found
 
 
 def _elements_per_thread(info: KernelInfo, words: int) -> int:
