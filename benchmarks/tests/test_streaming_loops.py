@@ -1,5 +1,7 @@
 """A block that is alone on its SM must keep memory busy by itself."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -38,6 +40,7 @@ def build(kernel, *args, sm=90, blocks=64):
     return compiled, program.code, [program.code[i] for i in sorted(body)]
 
 
+@functools.cache
 def column_sums(sm):
     squares, sums = (empty(4096, 4096) for _ in range(3)), empty(132, 4096, dtype=np.float32)
     return build(centred_column_sums, *squares, sums, 31, sm=sm, blocks=132)
@@ -60,7 +63,7 @@ def bytes_in_flight(compiled, loop):
     return (int(wait.operands.split()[-1], 16) + 1) * each
 
 
-@pytest.mark.parametrize("sm", [80, 90])
+@pytest.mark.parametrize("sm", [pytest.param(80, marks=pytest.mark.long), 90])
 def test_a_loop_over_rows_keeps_32_kb_in_flight(sm):
     compiled, _, loop = column_sums(sm)
     assert bytes_in_flight(compiled, loop) == 32 * 1024
@@ -82,6 +85,7 @@ def test_a_block_that_walks_along_a_row_is_not_one_waiting_warp():
     assert compiled.threads >= 128 and bytes_in_flight(compiled, loop) >= 28 * 1024
 
 
+@pytest.mark.long
 def test_many_short_rows_leave_room_for_many_blocks():
     compiled, _, loop = energy(8192, rows=4096)
     assert bytes_in_flight(compiled, loop) == 8 * 1024 and compiled.shared_bytes < 13 * 1024

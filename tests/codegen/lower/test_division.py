@@ -51,7 +51,8 @@ def test_zeros_keep_their_signs_with_no_division():
     assert check(np.resize(np.float32([0, -0.0, 1]), WIDTH), np.float32([3, -3, 1, -1])) == 0
 
 
-@pytest.mark.parametrize("sm", [90, pytest.param(50, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("sm", [50, 90])
 def test_every_pair_of_exponents(sm):
     """Each thread has one exponent, so none is sent to the slow path by another's."""
     rng = np.random.default_rng(1)

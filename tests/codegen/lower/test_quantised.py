@@ -108,7 +108,7 @@ def mostly_long(cases, every):
 
 @pytest.mark.parametrize("sm", TARGETS)
 @pytest.mark.parametrize(
-    ("formula", "dtype"), mostly_long([(f, t) for f in OF_BYTES for t in (np.int8, np.uint8)], 3)
+    ("formula", "dtype"), mostly_long([(f, t) for f in OF_BYTES for t in (np.int8, np.uint8)], 5)
 )
 def test_bytes_and_nibbles(sm, formula, dtype):
     ptx = check(formula, BYTES.view(dtype), sm=sm)
@@ -117,7 +117,10 @@ def test_bytes_and_nibbles(sm, formula, dtype):
 
 
 @pytest.mark.parametrize("sm", TARGETS)
-@pytest.mark.parametrize("formula", [across_bytes, top_of_a_word, plain, by_any_count])
+@pytest.mark.parametrize(
+    "formula",
+    [across_bytes, *(pytest.param(f, marks=LONG) for f in (top_of_a_word, plain, by_any_count))],
+)
 @pytest.mark.parametrize(
     "dtype", [np.int32, *(pytest.param(t, marks=LONG) for t in (np.uint32, np.int64, np.uint64))]
 )
@@ -134,7 +137,9 @@ def test_every_short(sm, dtype):
 
 
 @pytest.mark.parametrize("sm", TARGETS)
-@pytest.mark.parametrize("formula", [integer_zero_point, float_zero_point])
+@pytest.mark.parametrize(
+    "formula", [integer_zero_point, pytest.param(float_zero_point, marks=LONG)]
+)
 @pytest.mark.parametrize("dtype", [np.int8, pytest.param(np.uint8, marks=LONG)])
 def test_every_byte_with_every_zero_point(sm, formula, dtype):
     check(formula, VALUES.repeat(256).view(dtype), np.tile(VALUES, 256).view(dtype), sm=sm)
@@ -147,7 +152,7 @@ def test_float8(sm, dtype):
 
 
 @pytest.mark.parametrize("sm", TARGETS)
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype", [FLOATS[1], *(pytest.param(t, marks=LONG) for t in FLOATS[::2])])
 def test_float4_in_bytes(sm, dtype):
     def kernel(x, out):
         weights = ct.unpack_from_bytes(ct.load(x, ct.bid(0), 1024), ct.float4_e2m1fn)
@@ -183,6 +188,7 @@ def multiply_by_nibbles(rows, columns, sm, via=ct.float16, dtype=np.float16, dep
     return found
 
 
+@LONG
 def test_nibbles_convert_to_float16_as_cheaply_as_through_float32():
     direct, detour = (multiply_by_nibbles(16, 128, 90, via)[1] for via in (ct.float16, ct.float32))
     assert direct.instructions == detour.instructions
@@ -201,7 +207,7 @@ def test_more_rows_do_not_convert_the_weights_again():
             for sm in (80, 90)
             for dtype in FLOATS[:2]
         ],
-        9,
+        19,
     ),
 )
 def test_each_weight_is_converted_once_and_comes_through_the_pipeline(rows, columns, sm, dtype):

@@ -12,6 +12,7 @@ from tilec.ir import ops
 
 WIDTH = 1024
 TARGETS = [75, 80]  # Without `cp.async`, and with it.
+MOSTLY_80 = [pytest.param(75, marks=pytest.mark.long), 80]
 
 
 def fetches_ahead(compiled):
@@ -66,7 +67,7 @@ def indirect(x, table, out, n):
     ct.store(out, (0, 0), acc)
 
 
-@pytest.mark.parametrize("sm", TARGETS)
+@pytest.mark.parametrize("sm", MOSTLY_80)
 @pytest.mark.parametrize("kernel", [counted, until, leaving, guarded, indirect])
 def test_any_number_of_trips_reads_just_its_own_rows(sm, kernel):
     for trips in (0, 1, 2, 11):
@@ -113,7 +114,7 @@ def test_a_load_passes_only_stores_that_it_cannot_see(sm, shift, is_aliased):
     assert fetches_ahead(compiled) == (shift == 0)
 
 
-@pytest.mark.parametrize("sm", TARGETS)
+@pytest.mark.parametrize("sm", MOSTLY_80)
 @pytest.mark.parametrize("obstacle", ["acquire", "assertion", "opt_level"])
 def test_what_holds_loads_back(sm, obstacle):
     def kernel(x, out, ACQUIRES: ct.Constant[bool], ASSERTS: ct.Constant[bool]):
