@@ -65,6 +65,9 @@ class TensorMapRecipe:
     box: tuple[int, ...]  # Elements per copy, in the order of `axes`.
     swizzle: int  # 0, 32, 64 or 128 bytes.
     ragged_axis: int | None = None
+    # For im2col: the lower corner, the upper corner and the stride of each axis but the first and
+    # the last. The last two numbers of `box` are then its pixels and channels.
+    windows: tuple[tuple[int, int, int], ...] = ()
 
     def dimensions(
         self, shape: Sequence[int], strides: Sequence[int], itemsize: int

@@ -15,6 +15,8 @@ REGISTERS_PER_SM, REGISTERS_PER_THREAD = 65536, 255
 REGISTER_UNIT = 8  # A thread is given registers in multiples of this.
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 TMA_BOX = 256  # The most elements that one copy moves along an axis.
+# By the array's rank, the bits of an im2col map's corners and offsets; and its greatest stride.
+IM2COL_BITS, IM2COL_STRIDE = {3: 16, 4: 8, 5: 5}, 8
 TMA_AXES = 5
 TENSOR_COLUMNS, LEAST_COLUMNS = 512, 32  # Of tensor memory: an SM's, and the least for a block.
 CLUSTER_BLOCKS = 8  # The most that every GPU with clusters allows.

@@ -31,7 +31,14 @@ def _simulate(where: device, variant: Variant, grid: Grid, leaves: Sequence[Leaf
     def tensor_map(recipe: TensorMapRecipe, view: View) -> bytes:
         dimensions = recipe.dimensions(view.shape, view.strides, view.dtype.itemsize)
         shape, strides, box = zip(*dimensions, strict=True)
-        return bytes(sim.TensorMap(view.numpy(), box, recipe.swizzle, shape=shape, strides=strides))
+        form: dict[str, Any] = {"shape": shape, "strides": strides}
+        if recipe.windows:
+            columns = zip(*recipe.windows, strict=True)
+            box, form["im2col"] = (
+                box[-2:],
+                dict(zip(("lower", "upper", "steps"), columns, strict=True)),
+            )
+        return bytes(sim.TensorMap(view.numpy(), box, recipe.swizzle, **form))
 
     program = variant.program(variant.options(where.sm, grid, where.multiprocessors))
     memory = [view.numpy() for leaf in leaves for view in views_in(leaf)]

@@ -117,8 +117,11 @@ def _generate(kernel: Kernel, options: Options) -> Program:
 
 
 def _read_program(data: dict[str, Any]) -> Program:
+    def as_tuples(value: Any) -> Any:
+        return tuple(map(as_tuples, value)) if isinstance(value, list) else value
+
     def frozen(fields: dict[str, Any]) -> dict[str, Any]:
-        return {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
+        return {name: as_tuples(value) for name, value in fields.items()}
 
     data["params"] = [Parameter(**param) for param in data["params"]]
     data["tensor_maps"] = [TensorMapRecipe(**frozen(recipe)) for recipe in data["tensor_maps"]]

@@ -55,16 +55,19 @@ def _promise(cx: Context, op: Op) -> None:
 
 @lowers(machine.tma_load)
 def _load(cx: Context, op: Op) -> None:
-    corner = [cx.scalar(x) for x in reversed(op.rest)]
+    rank, numbers = len(op.rest) - len(op.attrs["map"].windows), list(map(cx.scalar, op.rest))
+    corner, offsets = numbers[:rank][::-1], numbers[rank:][::-1]
     inputs = [cx.scalar(op["target"]), _map_address(cx, op), cx.scalar(op["mbarrier"]), *corner]
     is_own = not (op.attrs["multicast"] or op.attrs["in_pairs"])
     space = "cta" if is_own and cx.features.use("tma to own block") else "cluster"
-    name = (
-        f"cp.async.bulk.tensor.{len(corner)}d.shared::{space}.global.mbarrier::complete_tx::bytes"
-    )
+    name = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global{'.im2col' if offsets else ''}"
+    name += ".mbarrier::complete_tx::bytes"
     if op.attrs["in_pairs"]:
         name, inputs[2] = f"{name}.cta_group::2", in_block(cx, inputs[2], cx.f.i32(0))
-    operands = f"[$0], [$1, {packing.operand_list(3, len(corner), braces=True)}], [$2]"
+    operands = f"[$0], [$1, {packing.operand_list(3, rank, braces=True)}], [$2]"
+    if offsets:
+        operands += f", {packing.operand_list(len(inputs), len(offsets), braces=True)}"
+        inputs += [cx.f.resize(x, "i16", signed=False) for x in offsets]
     if bits := op.attrs["multicast"]:
         cx.features.use("multicast")
         name, operands = f"{name}.multicast::cluster", f"{operands}, ${len(inputs)}"

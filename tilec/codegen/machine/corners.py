@@ -6,6 +6,7 @@ sent to `NOWHERE`. If they may cut a box, the map is ragged: see `TensorMapRecip
 
 from collections.abc import Callable, Iterator
 
+from tilec.codegen.analysis.patches import Sum
 from tilec.codegen.layout.access import WINDOWS, Access
 from tilec.codegen.layout.linear import Layout, span
 from tilec.codegen.machine import ops as machine
@@ -23,7 +24,7 @@ NOWHERE = -(2**31)  # A coordinate outside every array, with room for a tile aft
 def corners(
     access: Op, boxes: Boxes, new: Rewriter, sharer: Callable[[], Value], offset: int = 0
 ) -> Iterator[list[Value]]:
-    """Each box's place, for a tile at `offset`, and then its coordinates.
+    """Each box's place, for a tile at `offset`, then its coordinates, and any offsets of im2col.
 
     `new` translates the values of the kernel that `access` is in. `sharer` gives the number of this
     block or warp, if it copies only a share.
@@ -46,6 +47,9 @@ def corners(
     for first in span(tuple(bit for bit in beyond if bit & irregular)):
         starts, wanted = _anchor(access, first, new)
         starts = list(map(in_share, starts, along))
+        offsets = [_evaluated(x, new) for x in boxes.offsets]
+        for axis, added in enumerate(offsets, 1):
+            starts[axis] -= added
         for key in span(tuple(bit for bit in beyond if not bit & irregular)):
             corner = [_plus(x, layout(key)) for x, layout in zip(starts, along, strict=True)]
             if not access.attrs["check_bounds"]:
@@ -53,7 +57,7 @@ def corners(
             if not wanted.constant:
                 inner = boxes.map.axes[-1]
                 corner[inner] = ops.where(wanted, corner[inner], build.full(NOWHERE))
-            yield [_plus(base, dense(first | key)), *_in_the_map(boxes, array, corner)]
+            yield [_plus(base, dense(first | key)), *_in_the_map(boxes, array, corner), *offsets]
 
 
 def _plus(x: Value, n: int) -> Value:
@@ -83,6 +87,11 @@ def _element(tile: Value, number: int, new: Rewriter) -> Value:
             op.attrs |= {"access": access, "read_only": False}
     Builder.current().block.ops += block.ops
     return element
+
+
+def _evaluated(x: Sum, new: Rewriter) -> Value:
+    """Its terms are the same throughout the tile."""
+    return sum((_element(term.value, 0, new) * n for term, n in x.terms), build.full(x.constant))
 
 
 def _as_coordinate(index: Value) -> Value:

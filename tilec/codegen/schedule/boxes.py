@@ -9,11 +9,14 @@ first. 128 keys of 128 halves, gathered from pages of 16 rows, have the bits
     `-- one box, 16 x 64 --'
 
 and take 16 boxes. The gather's indices are then needed only at the first element of each page.
+
+In im2col mode, a box has one row for each patch of a convolution: see `analysis.patches`.
 """
 
 from dataclasses import dataclass, field, replace
 
 from tilec.codegen.analysis.info import KernelInfo
+from tilec.codegen.analysis.patches import Patches, Sum, find_patches
 from tilec.codegen.analysis.values import size_of
 from tilec.codegen.layout.access import WINDOWS, Access
 from tilec.codegen.layout.linear import Layout
@@ -41,12 +44,13 @@ class Boxes:
     moves: tuple[Move | None, ...] = field(repr=False)
     # If several blocks or warps share the copy: from the number of one to the corner of its share.
     shares: Layout
+    offsets: tuple[Sum, ...] = ()  # Of im2col, for each of the map's windows.
 
     def shared_out(self, shares: Layout) -> "Boxes | None":
         """With boxes that are small enough to lie within a share, if they are still worth it."""
         order = self.swizzled.order
         inside = self.inside & sum(order[: min(map(order.index, bits_of(shares.mask)))])
-        if any(self.moves[log2(bit)] is None for bit in bits_of(shares.mask)):
+        if self.offsets or any(self.moves[log2(bit)] is None for bit in bits_of(shares.mask)):
             return None
         if self.swizzled.itemsize << inside.bit_count() < LEAST_BOX_BYTES:
             return None
@@ -92,7 +96,11 @@ def boxes_for(info: KernelInfo, op: Op) -> Boxes | str:
     inner, strides = first[0], list(map(divisor_of, facts.strides, facts.stride_divisors))
     axes = (*(axis for axis in range(len(strides)) if axis != inner), inner)
     inside = _inside_a_box(layout, axes, moves)
-    box = _box(axes, moves, inside)
+    box, patches = _box(axes, moves, inside), _patches(info, op, layout, moves)
+    if patches:
+        inside = sum(layout.order[: log2(box[-1])]) + sum(patches.rows)
+        box = (*[1] * (len(axes) - 2), 1 << len(patches.rows), box[-1])
+        moves = tuple(None if 1 << i in patches.rows else move for i, move in enumerate(moves))
     if box[-1] * layout.itemsize < max(layout.width, VECTOR_BYTES):
         return f"a row of the tile has only {box[-1] * layout.itemsize} contiguous bytes"
     if info.arrays.facts_of(whole).alignment % VECTOR_BYTES:
@@ -104,7 +112,8 @@ def boxes_for(info: KernelInfo, op: Op) -> Boxes | str:
     size = layout.itemsize << inside.bit_count()
     if size < min(layout.bytes, BANK_BYTES):
         return f"a box of the tile has only {size} bytes"
-    if op.kind not in WINDOWS and (obstacle := _gather_obstacle(info, op, inner, moves, size)):
+    anchors = 1 if patches else 1 << moves.count(None)
+    if op.kind not in WINDOWS and (obstacle := _gather_obstacle(info, op, inner, anchors, size)):
         return obstacle
     cut = {x.attrs["axis"] for x in slices if _cuts_a_box(op, x, box[axes.index(x.attrs["axis"])])}
     if cut and (obstacle := _ragged_obstacle(info, op, cut, inner)):
@@ -112,7 +121,24 @@ def boxes_for(info: KernelInfo, op: Op) -> Boxes | str:
     param = info.kernel.body.args.index(_argument_behind(whole))
     swizzle = layout.width if layout.width > VECTOR_BYTES else 0
     recipe = TensorMapRecipe(param, axes, box, swizzle, ragged_axis=min(cut, default=None))
-    return Boxes(layout, recipe, inside, moves, shares=Layout(()))
+    if patches:
+        recipe = replace(recipe, windows=patches.windows)
+    return Boxes(layout, recipe, inside, moves, Layout(()), patches.offsets if patches else ())
+
+
+def _patches(
+    info: KernelInfo, op: Op, layout: SwizzledLayout, moves: tuple[Move | None, ...]
+) -> Patches | None:
+    """Those whose rows lie in order in shared memory, and differ in nothing but their place."""
+    patches = find_patches(op)
+    if not patches or not op.attrs["check_bounds"] or before_slicing(op["array"])[1]:
+        return None
+    strip, inner = log2(layout.width // layout.itemsize), len(op.rest) - 1
+    rows = layout.order[strip : strip + len(patches.rows)]
+    columns = [moves[log2(bit)] for bit in layout.order if bit not in rows]
+    others = [info.patterns[x].steps[log2(bit)] for x in (op["mask"], op.rest[-1]) for bit in rows]
+    is_plain = columns == [(inner, 1 << i) for i in range(len(columns))] and set(others) == {0}
+    return patches if is_plain and rows == patches.rows and 1 << len(rows) <= TMA_BOX else None
 
 
 def _argument_behind(array: Value) -> Value:
@@ -179,9 +205,9 @@ def _box(axes: tuple[int, ...], moves: tuple[Move | None, ...], inside: int) -> 
 
 
 def _gather_obstacle(
-    info: KernelInfo, op: Op, inner: int, moves: tuple[Move | None, ...], box_bytes: int
+    info: KernelInfo, op: Op, inner: int, anchors: int, box_bytes: int
 ) -> str | None:
-    if 1 << moves.count(None) > MOST_ANCHORS or box_bytes < LEAST_BOX_BYTES:
+    if anchors > MOST_ANCHORS or box_bytes < LEAST_BOX_BYTES:
         return f"its indices or its mask are regular over only {box_bytes} bytes at a time"
     if any(x.dtype not in (dtypes.int32, dtypes.int64) for x in op.rest):
         return "its indices are neither int32 nor int64"
