@@ -15,7 +15,8 @@ def main():
     tm, tn, tk = 128, 128, 64
     a, b, out = noise(batch, m, k), noise(batch, k, n), blank(batch, m, n)
 
-    grid, args = (batch * ct.cdiv(m, tm) * ct.cdiv(n, tn),), (a, b, out, (tm, tn, tk), ct.float16)
+    grid, persistent = (batch * ct.cdiv(m, tm) * ct.cdiv(n, tn),), False
+    args = a, b, out, (tm, tn, tk), ct.float16, persistent
     ct.launch(None, grid, matmul, args)
 
     expected = a.astype(np.float32) @ b.astype(np.float32)

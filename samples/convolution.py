@@ -31,7 +31,7 @@ def main():
     grouped = x[..., None, :], w[None], out[:, None]  # Each array gets an axis for its one group.
     tm, tn, lanes = 128, 128, (1, 64)  # A step of the sum takes 1 tap and 64 channels.
     grid = (ct.cdiv(len(out), tm) * ct.cdiv(filters, tn),)
-    args = (*grouped, window, lanes, tm, tn, ct.float16)
+    args = (*grouped, window, lanes, tm, tn, ct.float16, False, False)
     ct.launch(None, grid, correlate, args)
 
     title = f"{side}x{side} convolution of {images} images of {extent}x{extent}x{channels}"

@@ -15,8 +15,8 @@ def main():
     x, gain, bias, out, epsilon = noise(rows, n), noise(n), noise(n), blank(rows, n), 1e-5
 
     # A tile's sides are powers of two. This one covers a whole row, which then stays in registers.
-    tile, centre, whole = (1, 1 << (n - 1).bit_length()), True, True
-    grid, args = (rows,), (x, gain, bias, out, epsilon, centre, tile, whole)
+    tile, centre = (1, 1 << (n - 1).bit_length()), True
+    grid, args = (rows,), (x, gain, bias, out, epsilon, centre, tile)
     ct.launch(None, grid, norm, args)
 
     wide = x.astype(np.float32)

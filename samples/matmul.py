@@ -17,7 +17,8 @@ def main():
     a, b, out = noise(m, k), noise(k, n), blank(m, n)
 
     # One block for each tile of the result. No size has to be a multiple of the tile's.
-    grid, args = (ct.cdiv(m, tm) * ct.cdiv(n, tn),), (a, b, out, (tm, tn, tk), ct.float16)
+    grid, persistent = (ct.cdiv(m, tm) * ct.cdiv(n, tn),), False
+    args = a, b, out, (tm, tn, tk), ct.float16, persistent
     ct.launch(None, grid, matmul, args)
 
     check(f"matmul {m}x{n}x{k}", out, a.astype(np.float32) @ b.astype(np.float32), tolerance=1e-2)

@@ -15,7 +15,7 @@ from tilec.ops.kernels.matmul import banded_tile, product_tile
 def persistent_matmul(a, b, out, TM: ct.Constant[int], TN: ct.Constant[int], TK: ct.Constant[int]):
     rows, cols = ct.cdiv(out.shape[0], TM), ct.cdiv(out.shape[1], TN)
     for number in range(ct.bid(0), rows * cols, ct.num_blocks(0)):
-        index, steps = banded_tile(number, rows, cols), (0, ct.cdiv(a.shape[1], TK))
+        index, steps = banded_tile(number, rows, cols, 16), (0, ct.cdiv(a.shape[1], TK))
         product = product_tile(a, b, index, steps, (TM, TN, TK), a.dtype)
         ct.store(out, index, product.astype(out.dtype))
 

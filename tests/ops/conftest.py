@@ -1,6 +1,9 @@
 import pytest
 
 from tilec import uint8
+from tilec.ops.execute import plan_for
+from tilec.ops.tiles import attention, rows
+from tilec.ops.tiling import count_tiles
 from tilec.runtime.libraries import ArrayLibrary, Torch
 
 
@@ -21,3 +24,25 @@ def poisoned_buffers(monkeypatch):
             return buffer
 
         monkeypatch.setattr(library, "empty", empty)
+
+
+@pytest.fixture
+def in_ranges(monkeypatch):
+    """Small problems are cut as large ones are: keys in three ranges, and rows in up to four."""
+
+    def cut_keys(builder, problem):
+        blocks = problem.heads * -(-problem.queries // 16)
+        return attention.Tiling((16, 16), blocks=blocks, ranges=3)
+
+    def cut_rows(x, kind, target):
+        tile = (2, 32, 4)[: x.ndim]
+        along = -(-x.shape[1] // 32)
+        pieces = -(-along // 4)
+        blocks = count_tiles(x.shape, tile) // along
+        return rows.Tiling(tile, blocks, ranges=-(-along // pieces), pieces=pieces)
+
+    monkeypatch.setattr(attention, "choose", cut_keys)
+    monkeypatch.setattr(rows, "choose", cut_rows)
+    plan_for.cache_clear()
+    yield
+    plan_for.cache_clear()

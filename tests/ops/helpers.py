@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tilec.ops import execute
+from tilec.ops import execute, tuner
+from tilec.ops.plan import Builder
 
 long = pytest.mark.long
 TRACERS = [lambda f, x: make_fx(f)(x)]
@@ -28,6 +29,19 @@ def noise(*shape, dtype=torch.float16, seed=0):
 def apply(planner, arrays, **options):
     """All of a planner's results."""
     return execute.run(execute.library_of(arrays), planner, arrays, tuple(options.items()))
+
+
+def takes_its_stored_choice(call):
+    taken = []
+
+    class Watched(Builder):
+        def choose(self, candidates):
+            taken.append(super().choose(candidates))
+            return taken[-1]
+
+    stored = tuner.stored_choice(call)
+    call.planner(Watched(call, stored), *call.inputs, **dict(call.options))
+    return stored in map(repr, taken)
 
 
 def exact(*tensors):

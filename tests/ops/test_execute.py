@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 import tilec as ct
 from tests.ops import test_attention
 from tests.ops.convolution import oracle
-from tests.ops.helpers import TRACERS, apply, assert_close, noise
+from tests.ops.helpers import TRACERS, apply, assert_close, noise, takes_its_stored_choice
 from tilec import ops
 from tilec.ops import execute, plan, tuner
 from tilec.ops.execute import call_for, plan_for
@@ -98,7 +98,7 @@ def test_a_stored_choice_of_format_1_is_still_taken(monkeypatch, tmp_path):
     monkeypatch.setenv("TILEC_CACHE_DIR", str(tmp_path / "cache"))
     with ct.device("sim:sm_90"):
         call = call_for(plan_matmul, (noise(144, 64), noise(64, 112)), tf32=False)
-    assert tuner.stored_choice(call) in call.choices()
+    assert takes_its_stored_choice(call)
 
 
 def test_tuning_takes_jax_arrays_that_have_values(monkeypatch):

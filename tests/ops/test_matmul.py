@@ -2,10 +2,11 @@ import pytest
 import torch
 
 import tilec as ct
-from tests.ops.helpers import TOLERANCES, assert_close, long, noise
+from tests.ops.helpers import TOLERANCES, apply, assert_close, long, noise
 from tilec import ops
 from tilec.ops.execute import call_for
-from tilec.ops.products import plan_matmul
+from tilec.ops.products import launch_products, plan_matmul
+from tilec.ops.tiles.products import Tiling
 
 
 def check(a, b, **options):
@@ -47,10 +48,43 @@ def test_any_strides():
 
 
 def test_a_thin_product_splits_its_sum():
-    a, b = noise(3, 1500), noise(1500, 24)
+    a, b = noise(3, 40000), noise(40000, 24)
     first, second = call_for(plan_matmul, (a, b)).plan().launches
-    assert first.grid[1] > 1 and second.kernel.__name__ == "add_up"
-    check(a, b)
+    assert first.grid[0] > 1 and second.kernel.__name__ == "add_parts"
+    with ct.device("interpreter"):
+        check(a, b)
+
+
+TILINGS = {  # Of two products of 150x200 by 200x136.
+    "persistent": Tiling((64, 64, 64), persistent=True, blocks=4),
+    "pairs": Tiling((64, 64, 64), (2, 1), persistent=True, blocks=2),
+    "last tiles split": Tiling((64, 64, 32), (1, 1), True, split_tiles=2, ranges=3, blocks=4),
+    "pairs split": Tiling((64, 64, 64), (1, 2), False, split_tiles=5, ranges=2, blocks=17),
+    "persistent pairs split": Tiling((64, 64, 64), (2, 1), True, split_tiles=1, ranges=2, blocks=2),
+    "all split": Tiling((256, 128, 16), split_tiles=4, ranges=13, blocks=52),
+}
+
+
+def plan_tiling(builder, a, b, name):
+    out = builder.empty((2, 150, 136), a.dtype)
+    launch_products(builder, a, b, out, a.dtype, TILINGS[name])
+    return (out,)
+
+
+@pytest.mark.parametrize("device", ["interpreter", pytest.param("sim:sm_90", marks=long)])
+@pytest.mark.parametrize("name", TILINGS)
+def test_every_kind_of_tiling(name, device):
+    a, b = noise(2, 150, 200), noise(2, 136, 200).mT
+    with ct.device(device):
+        assert_close(apply(plan_tiling, (a, b), name=name)[0], a.double() @ b.double())
+
+
+@long
+@pytest.mark.parametrize("name", [name for name in TILINGS if "pairs" in name])
+def test_the_compiler_grants_the_pairs_that_a_grid_counts_on(name):
+    arrays = noise(2, 150, 200), noise(2, 136, 200).mT
+    launch = call_for(plan_tiling, arrays, name=name).plan().launches[0]
+    assert ct.compile(launch.kernel, launch.args, "sm_90").program.split == 2
 
 
 def test_float32_is_exact_unless_tf32_is_asked_for():

@@ -7,7 +7,9 @@ import torch.nn.functional as F
 import tilec as ct
 from tests.ops.helpers import apply, assert_close, exact, long, noise
 from tilec import ops
+from tilec.ops import execute
 from tilec.ops.rowwise import plan_norm_backward, plan_softmax_backward
+from tilec.ops.tiles import rows
 
 
 @pytest.mark.parametrize(
@@ -115,3 +117,23 @@ def test_a_row_that_fits_a_tile_is_read_once(operation):
 def test_errors_give_the_values(call, message):
     with pytest.raises(ct.TileArgumentError, match=message):
         call()
+
+
+@long
+@pytest.mark.parametrize(("num_ctas", "height"), [(2, 1), (8, 4)])
+def test_rows_that_a_cluster_shares(monkeypatch, num_ctas, height):
+    """Two clusters take the rows of a norm's gradient in turn. Some blocks hold only padding."""
+
+    def choose(x, kind, target):
+        blocks = 2 if kind.sums else -(-x.shape[0] // height)
+        return rows.Tiling((height, 4096, 1)[: x.ndim], blocks, num_ctas, warps=2)
+
+    monkeypatch.setattr(rows, "choose", choose)
+    monkeypatch.setattr(execute, "plan_for", lambda call, only_first: call.plan(None, only_first))
+    test_softmax_and_its_gradient((9, 2500), 1, torch.float16, "sim:sm_90")
+    test_norms_and_their_gradients((9, 2504), torch.bfloat16, True, "wb", "sim:sm_90")
+
+    x, vector = noise(9, 2504), noise(2504)
+    call = execute.call_for(plan_norm_backward, (x, x, vector, vector), eps=0.1, centre=True)
+    launch = call.plan().launches[0]
+    assert ct.compile(launch.kernel, launch.args, "sm_90").program.split == num_ctas

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tilec as ct
+from tests.ops.helpers import takes_its_stored_choice
 from tilec import ops
 from tilec.ops import tuner
 
@@ -50,4 +51,5 @@ def test_a_stored_choice_is_not_measured_again(name, monkeypatch, tmp_path):
     calls = list(tuner._found)
     monkeypatch.setenv("TILEC_CACHE_DIR", str(tmp_path / "stored"))
     monkeypatch.setattr(tuner, "_found", {})
-    assert all(tuner.stored_choice(call) in call.choices() for call in calls)
+    for call in calls:
+        assert takes_its_stored_choice(call)

@@ -6,12 +6,16 @@ from typing import Any
 from tilec.ops import checks, copies
 from tilec.ops.kernels import attention as kernels
 from tilec.ops.kernels.common import accumulator
-from tilec.ops.kernels.running_softmax import LONGEST_HEAD
+from tilec.ops.kernels.running_softmax import LONGEST_HEAD, running_softmax
 from tilec.ops.operation import apply
 from tilec.ops.plan import Builder
-from tilec.ops.tiling import attention_tiles, count_tiles, cover, fit_scores
+from tilec.ops.tiles import attention as tiles
+from tilec.ops.tiles.attention import fit_scores
+from tilec.ops.tiling import cdiv, count_tiles, cover
 from tilec.runtime import TileArgumentError
 from tilec.runtime.refs import Ref
+
+JOINED_TILE = 1024  # Elements.
 
 
 def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | None = None) -> Any:
@@ -69,14 +73,43 @@ def plan_attention(
     # Without a mask, the heads that share keys are just more rows. That fills the tile in decoding.
     pairs = math.lcm(k.shape[1], v.shape[1])
     folded = (q.shape[0], pairs, q.shape[1] // pairs * q.shape[2])
-    if not causal and (rows := q.try_reshape(*folded, q.shape[3])):
-        q, out = rows, out.reshape(*folded, out.shape[3])
+    if (
+        not causal
+        and pairs < q.shape[1]
+        and (q.shape[2] < 64 or q.try_reshape(*folded, q.shape[3]))
+    ):
+        q = copies.reshaped(builder, q, *folded, q.shape[3])
+        out = out.reshape(*folded, out.shape[3])
     heads = _constants(q, v, causal, scale)
-    sizes = q.shape[2], k.shape[2], max(heads.features, heads.values)
-    tm, tn = builder.choose(attention_tiles(*sizes, q.dtype, builder.target))
-    arrays = q, k, v, out, *(x.reshape(*q.shape[:3]) for x in (log_totals, peaks))
-    builder.launch(kernels.attention, count_tiles(q.shape[:3], (1, 1, tm)), *arrays, heads, tm, tn)
+    counts = q.shape[0] * q.shape[1], q.shape[0] * pairs, q.shape[2], k.shape[2]
+    problem = tiles.Attention(*counts, heads.features, heads.values, q.dtype, causal, shares=True)
+    results = out, *(x.reshape(*q.shape[:3]) for x in (log_totals, peaks))
+    launch_attention(builder, (q, k, v), results, heads, tiles.choose(builder, problem))
     return result, log_totals, peaks
+
+
+def launch_attention(
+    builder: Builder,
+    inputs: tuple[Ref, ...],
+    results: tuple[Ref, ...],
+    heads: kernels.Heads,
+    tiling: tiles.Tiling,
+) -> None:
+    constants, ranges = (heads, *tiling.tile), tiling.ranges
+    if ranges == 1:
+        builder.launch(kernels.attention, tiling.blocks, *inputs, *results, *constants)
+        return
+    parts = [builder.empty((ranges, *x.shape), results[-1].dtype) for x in results]
+    builder.launch(kernels.attention, (tiling.blocks, ranges), *inputs, *parts, *constants)
+    rows, features = results[-1].size, results[0].shape[-1]
+    arrays = [x.reshape(ranges, rows, *x.shape[4:]) for x in parts]
+    arrays += [x.reshape(rows, *x.shape[3:]) for x in results]
+    width = cover(features, most=max(JOINED_TILE // cover(ranges), 8))
+    rate, grid = (
+        running_softmax(heads.scale, inputs[0].dtype).rate,
+        (rows, cdiv(features or 1, width)),
+    )
+    builder.launch(kernels.join_ranges, grid, *arrays, rate, cover(ranges), width)
 
 
 def plan_attention_backward(

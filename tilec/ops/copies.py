@@ -1,13 +1,14 @@
 """Steps of a plan that only move data: copy, clear, and add up partial results."""
 
 import math
+from collections.abc import Sequence
 
 from tilec.ops.kernels import copy as kernels
 from tilec.ops.plan import Builder
-from tilec.ops.tiling import count_tiles, cover
+from tilec.ops.tiling import SUMMED_TILE, cdiv, count_tiles, cover, parts_in_flight
 from tilec.runtime.refs import Ref
 
-TILE_SIZE, MOST_PARTS_AT_ONCE = 2048, 16
+COPIED_TILE = 2048
 
 
 def add_up(builder: Builder, parts: Ref, out: Ref) -> None:
@@ -18,14 +19,28 @@ def add_up(builder: Builder, parts: Ref, out: Ref) -> None:
     parts = parts.permute(0, *(axis + 1 for axis in unit + order))[(slice(None), *[0] * len(unit))]
     parts, out = _merged(parts, out) if order else (parts[:, None], out[None])
 
+    count, (depth, at_once) = parts.shape[0], parts_in_flight(parts.shape[0])
+    kernel = kernels.add_up.replace_hints(num_worker_warps=4) if count > 1 else kernels.add_up
+    size = SUMMED_TILE if count > 1 else COPIED_TILE
     # Grow the tile along the fastest axes of both sides in turn, so that both are coalesced.
-    depth, tile = cover(parts.shape[0], most=MOST_PARTS_AT_ONCE), [1] * out.ndim
+    tile = [1] * out.ndim
     sides = (out.order, [axis - 1 for axis in parts.order if axis])
-    for turn in range(int(math.log2(TILE_SIZE // depth))):
+    for turn in range(int(math.log2(size // depth))):
         short = [axis for axis in sides[turn % 2] if tile[axis] < out.shape[axis]]
         if short:
             tile[short[-1]] *= 2
-    builder.launch(kernels.add_up, count_tiles(out.shape, tile), parts, out, (depth, *tile))
+    builder.launch(kernel, count_tiles(out.shape, tile), parts, out, (depth, *tile), at_once)
+
+
+def add_up_vectors(builder: Builder, parts: Sequence[Ref], outs: Sequence[Ref]) -> None:
+    """`add_up` for one vector, or for two of one length in one launch."""
+    if len(outs) == 1:
+        add_up(builder, parts[0], outs[0])
+        return
+    (depth, at_once), length = parts_in_flight(parts[0].shape[0]), outs[0].size
+    width = cover(length, most=SUMMED_TILE // depth)
+    grid = cdiv(length, width), 2
+    builder.launch(kernels.add_up_either, grid, *parts, *outs, (depth, width), at_once)
 
 
 def _merged(parts: Ref, out: Ref) -> tuple[Ref, Ref]:

@@ -44,11 +44,11 @@ def _library_type(array: Any) -> type[ArrayLibrary]:
 
 def current_model(ordinal: int | None = None) -> GpuModel:
     """Where a launch would run now, for arrays on the host or on the GPU with this ordinal."""
-    device = devices.current_device()
+    device, level = devices.current_device(), devices.max_opt_level()
     if device.kind != "cuda":
-        return GpuModel("estimate", device.sm, device.multiprocessors)
+        return GpuModel("estimate", device.sm, device.multiprocessors, level)
     gpu = driver.default_gpu() if ordinal is None else driver.gpus()[ordinal]
-    return GpuModel(gpu.name, devices.target_for(gpu), gpu.multiprocessors)
+    return GpuModel(gpu.name, devices.target_for(gpu), gpu.multiprocessors, level)
 
 
 def call_for(planner: Planner, arrays: Sequence[Any], **options: Any) -> OpCall:

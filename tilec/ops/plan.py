@@ -10,12 +10,12 @@ it serves tracers and fake tensors as well as real arrays. Every plan keeps thes
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any, TypeVar
 
 import tilec as ct
-from tilec.codegen.target import Target
+from tilec.codegen.target import CARDS, Card, Target
 from tilec.ir.dtypes import DType
 from tilec.runtime.refs import Ref, dense_strides
 from tilec.runtime.sequence import Launch, LaunchSequence
@@ -23,6 +23,7 @@ from tilec.runtime.sequence import Launch, LaunchSequence
 T = TypeVar("T")
 Planner = Callable[..., tuple[Ref, ...]]
 Keywords = tuple[tuple[str, Any], ...]  # A planner's keyword arguments, which must be hashable.
+MOST_TUNED = 6  # The candidates of one choice that a search tries.
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,15 @@ class GpuModel:
     name: str
     sm: int
     multiprocessors: int
+    opt_level: int = 3
 
     def has(self, feature: str) -> bool:
-        return Target(self.sm).has(feature)
+        return Target(self.sm, self.opt_level).has(feature)
+
+    @functools.cached_property
+    def card(self) -> Card:
+        """The card that stands for its target, with this one's number of SMs."""
+        return replace(CARDS[self.sm], multiprocessors=self.multiprocessors)
 
 
 class Builder:
@@ -61,9 +68,12 @@ class Builder:
             self.launches.append(Launch(kernel, grid, args))
 
     def choose(self, candidates: Sequence[T]) -> T:
-        """The first of several tile sizes, unless tuning has found another to be faster."""
+        """The first of several tile sizes, unless tuning has found another to be faster.
+
+        A stored choice is honoured only while it is a candidate, so none may ever be dropped.
+        """
         named = {repr(candidate): candidate for candidate in candidates}
-        self.choices |= dict.fromkeys(named)
+        self.choices |= dict.fromkeys(list(named)[:MOST_TUNED])
         return named.get(self._choice or "", candidates[0])
 
 

@@ -1,16 +1,25 @@
-"""`matmul`: batches, any strides, and a split sum for shapes too thin to fill the GPU."""
+"""`matmul`: batches, any strides, and split sums for tiles too few to fill the GPU."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from tilec.ops import checks, copies
+from tilec.ir.dtypes import DType
+from tilec.ops import checks
 from tilec.ops.kernels import matmul as kernels
 from tilec.ops.kernels.common import accumulator
 from tilec.ops.operation import apply
 from tilec.ops.plan import Builder
-from tilec.ops.tiling import cdiv, count_splits, count_tiles, operand_dtype, product_tiles
+from tilec.ops.tiles import products as tiles
+from tilec.ops.tiling import (
+    SUMMED_TILE,
+    count_tiles,
+    fill,
+    is_aligned,
+    operand_dtype,
+    parts_in_flight,
+)
 from tilec.runtime import TileArgumentError
 from tilec.runtime.refs import Ref
 
@@ -59,12 +68,25 @@ def multiply(builder: Builder, a: Ref, b: Ref, out: Ref, tf32: bool) -> None:
     """`out = a @ b`, for arrays of one rank."""
     *batch, m, n = out.shape
     k, operand = a.shape[-1], operand_dtype(a.dtype, tf32, builder.target)
-    tile = builder.choose(product_tiles(m, n, k, math.prod(batch), operand, builder.target))
-    blocks = math.prod(batch) * count_tiles((m, n), tile[:2])
-    splits = count_splits(blocks, cdiv(k, tile[2]), builder.target)
-    if splits == 1:
-        builder.launch(kernels.matmul, blocks, a, b, out, tile, operand)
-    else:
-        parts = builder.empty((splits, *out.shape), accumulator(a.dtype))
-        builder.launch(kernels.matmul, (blocks, splits), a, b, parts, tile, operand)
-        copies.add_up(builder, parts, out)
+    aligned = is_aligned(a) and is_aligned(b)
+    product = tiles.Product(m, n, k, math.prod(batch), operand, aligned, splits="last", shares=True)
+    launch_products(builder, a, b, out, operand, tiles.choose(builder, product))
+
+
+def launch_products(
+    builder: Builder, a: Ref, b: Ref, out: Ref, operand: DType, tiling: tiles.Tiling
+) -> None:
+    tile, last = tiling.whole_tile, tiling.split_tiles
+    constants = tile, operand, tiling.persistent
+    if not last:
+        builder.launch(tiling.hinted(kernels.matmul), tiling.blocks, a, b, out, *constants)
+        return
+    height, width = min(tile[0], out.shape[-2]), tile[1]
+    parts = builder.empty((tiling.ranges, last, height, width), accumulator(a.dtype))
+    is_all = last == math.prod(out.shape[:-2]) * count_tiles(out.shape[-2:], tile[:2])
+    kernel = tiling.hinted(kernels.split_matmul)
+    builder.launch(kernel, tiling.blocks, a, b, out, parts, *constants, is_all)
+    depth, at_once = parts_in_flight(tiling.ranges)
+    strip = fill((height, width), (1, 0), SUMMED_TILE // depth)
+    blocks = last * count_tiles((height, width), strip)
+    builder.launch(kernels.add_parts, blocks, parts, out, tile, (depth, *strip), at_once)

@@ -4,17 +4,19 @@ import math
 from typing import Any
 
 from tilec.ops import checks, copies
+from tilec.ops.kernels import long_norm
 from tilec.ops.kernels import norm as norm_kernels
 from tilec.ops.kernels import softmax as softmax_kernels
 from tilec.ops.kernels.common import accumulator
 from tilec.ops.operation import apply
 from tilec.ops.plan import Builder
+from tilec.ops.tiles import rows as tiles
+from tilec.ops.tiles.rows import Kind, Tiling
 from tilec.ops.tiling import cdiv, count_splits, count_tiles, cover, fill
 from tilec.runtime import TileArgumentError
 from tilec.runtime.refs import Ref
 
-# Elements of a tile: what short rows share, the most for whole rows, and a piece of a longer row.
-SHARED_TILE, LARGEST_TILE, STREAMED_TILE = 1024, 16384, 4096
+COLUMN_TILE, COLUMNS = 2048, 512  # Of the gradient of a norm whose rows are cut into ranges.
 
 
 def softmax(x: Any, axis: int = -1) -> Any:
@@ -32,18 +34,10 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-5) -> Any:
     return apply(plan_norm, (x, weight, None), eps=checks.number("eps", eps), centre=False)
 
 
-def _row_tile(x: Ref, held: int) -> tuple[tuple[int, ...], bool]:
-    """The tile for reducing axis 1 while so many arrays are held, and whether it covers a row."""
-    # If another axis is the contiguous one, a tile takes at least a memory sector of it.
-    fastest, tile = x.order[-1], [1] * x.ndim
-    tile[fastest] = cover(x.shape[fastest], most=32 // x.dtype.itemsize)
-    across = math.prod(tile) // tile[1]
-    whole = cover(x.shape[1]) * across * held * accumulator(x.dtype).itemsize <= LARGEST_TILE * 4
-    tile[1] = cover(x.shape[1]) if whole else cover(x.shape[1], most=STREAMED_TILE // across)
-    for axis in reversed(x.order):
-        room = max(SHARED_TILE // math.prod(tile), 1)
-        tile[axis] = cover(x.shape[axis], tile[axis], tile[axis] * room)
-    return tuple(tile), whole
+def _hinted(kernel: Any, tiling: Tiling) -> Any:
+    return kernel.replace_hints(
+        num_ctas=tiling.num_ctas, num_worker_warps=tiling.warps, occupancy=tiling.occupancy
+    )
 
 
 def _around(x: Ref, axis: int) -> tuple[int, int, int]:
@@ -55,26 +49,42 @@ def _around(x: Ref, axis: int) -> tuple[int, int, int]:
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
-def _launch_softmax(builder: Builder, kernel: Any, axis: int, *inputs: Ref) -> tuple[Ref]:
+def _launch_softmax(
+    builder: Builder, kernels: tuple[Any, ...], kind: Kind, axis: int, *inputs: Ref
+) -> tuple[Ref]:
+    """`kernels` has that for whole rows, and the two for rows in ranges."""
     shape, out = _around(inputs[0], axis), builder.empty(inputs[0].shape, inputs[0].dtype)
-    if out.size:
-        views = [copies.reshaped(builder, x, *shape) for x in inputs]
-        tile, whole = _row_tile(views[0], len(views))
-        blocks = count_tiles(shape[::2], tile[::2])
-        builder.launch(kernel, blocks, *views, out.reshape(*shape), tile, whole)
+    if not out.size:
+        return (out,)
+    views, result = [copies.reshaped(builder, x, *shape) for x in inputs], out.reshape(*shape)
+    tiling = tiles.choose(views[0], kind, builder.target)
+    tile, ranges = tiling.tile, tiling.ranges
+    if ranges == 1:
+        builder.launch(_hinted(kernels[0], tiling), tiling.blocks, *views, result, tile)
+        return (out,)
+    each = (shape[0], ranges, shape[2]), accumulator(out.dtype)
+    arrays = *views, *(builder.empty(*each) for _ in range(kind.reductions))
+    builder.launch(kernels[1], (tiling.blocks, ranges), *arrays, tile, tiling.pieces)
+    builder.launch(kernels[2], count_tiles(shape, tile), *arrays, result, tile, cover(ranges))
     return (out,)
 
 
 def plan_softmax(builder: Builder, x: Ref, *, axis: int) -> tuple[Ref]:
     checks.one_dtype("softmax", checks.FLOATS, x=x)
-    return _launch_softmax(builder, softmax_kernels.softmax, axis, x)
+    kernels = softmax_kernels.softmax, softmax_kernels.range_totals, softmax_kernels.long_softmax
+    return _launch_softmax(builder, kernels, Kind(1, 1.2, 8, reductions=2), axis, x)
 
 
 def plan_softmax_backward(builder: Builder, grad: Ref, out: Ref, *, axis: int) -> tuple[Ref]:
     """The gradient of x, from that of the softmax and the softmax itself."""
     checks.one_dtype("softmax's gradient", checks.FLOATS, grad=grad, out=out)
     checks.same_shape("softmax's gradient", "grad", grad, out.shape)
-    return _launch_softmax(builder, softmax_kernels.softmax_backward, axis, grad, out)
+    kernels = (
+        softmax_kernels.softmax_backward,
+        softmax_kernels.range_dots,
+        softmax_kernels.long_softmax_backward,
+    )
+    return _launch_softmax(builder, kernels, Kind(2, 2, 6, reductions=1), axis, grad, out)
 
 
 def _norm_rows(x: Ref, centre: bool, **vectors: Ref | None) -> tuple[int, int]:
@@ -94,18 +104,37 @@ def _or_empty(vector: Ref | None, x: Ref) -> Ref:
     return vector or Ref(x.buffer, x.dtype, (0,), (1,))
 
 
+def _measure_ranges(
+    builder: Builder, x: Ref, tiling: Tiling, constants: tuple[Any, ...], *gradient: Ref
+) -> tuple[Ref, int, int]:
+    """The moments, and the span and number of the ranges. `gradient` has grad and the weight."""
+    shape = 5 if gradient else 3, x.shape[0], tiling.ranges
+    moments, grid = builder.empty(shape, accumulator(x.dtype)), (tiling.blocks, tiling.ranges)
+    arrays = x, *(gradient or [_or_empty(None, x)] * 2), moments
+    rest = *constants, tiling.tile, tiling.pieces, bool(gradient)
+    builder.launch(long_norm.range_moments, grid, *arrays, *rest)
+    return moments, tiling.tile[1] * tiling.pieces, cover(tiling.ranges)
+
+
 def plan_norm(
     builder: Builder, x: Ref, weight: Ref | None, bias: Ref | None, *, eps: float, centre: bool
 ) -> tuple[Ref]:
     """`layer_norm` if `centre`, and otherwise `rms_norm`."""
     shape, out = _norm_rows(x, centre, weight=weight, bias=bias), builder.empty(x.shape, x.dtype)
-    if out.size:
-        rows = copies.reshaped(builder, x, *shape)
-        tile, whole = _row_tile(rows, 1)
-        arrays = rows, _or_empty(weight, x), _or_empty(bias, x), out.reshape(*shape)
+    if not out.size:
+        return (out,)
+    rows, result = copies.reshaped(builder, x, *shape), out.reshape(*shape)
+    kind = Kind(1, 2.2, 13 + 6 * centre, 1 + centre, vectors=bool(weight) + bool(bias))
+    tiling = tiles.choose(rows, kind, builder.target)
+    inputs, constants = (rows, _or_empty(weight, x), _or_empty(bias, x)), (eps, centre, tiling.tile)
+    if tiling.ranges == 1:
         builder.launch(
-            norm_kernels.norm, cdiv(shape[0], tile[0]), *arrays, eps, centre, tile, whole
+            _hinted(norm_kernels.norm, tiling), tiling.blocks, *inputs, result, *constants
         )
+    else:
+        moments, *ranges = _measure_ranges(builder, rows, tiling, (eps, centre))
+        blocks = count_tiles(shape, tiling.tile)
+        builder.launch(long_norm.long_norm, blocks, *inputs, moments, result, *constants, *ranges)
     return (out,)
 
 
@@ -120,25 +149,36 @@ def plan_norm_backward(
     centre: bool,
 ) -> tuple[Ref, ...]:
     """The gradient of x, then those of the weight and the bias, where they are not None."""
-    shape, wide = _norm_rows(x, centre, weight=weight, bias=bias), accumulator(x.dtype)
+    shape = _norm_rows(x, centre, weight=weight, bias=bias)
     checks.same_shape("a norm's gradient", "grad", grad, x.shape)
-    dx, moments = builder.empty(x.shape, x.dtype), builder.empty((3, shape[0]), wide)
+    dx, wanted = builder.empty(x.shape, x.dtype), (bool(weight), bool(bias))
+    totals = [builder.empty(vector.shape, vector.dtype) for vector in (weight, bias) if vector]
+    if not dx.size:
+        for total in totals:
+            copies.clear(builder, total)
+        return dx, *totals
     grad, rows = copies.reshaped(builder, grad, *shape), copies.reshaped(builder, x, *shape)
-    tile, whole = _row_tile(rows, 2)
-    arrays = grad, rows, _or_empty(weight, x), dx.reshape(*shape), moments
-    blocks = cdiv(shape[0], tile[0]) if dx.size else 0
-    builder.launch(norm_kernels.norm_backward, blocks, *arrays, eps, centre, tile, whole)
-    if not (weight or bias):
-        return (dx,)
+    inputs, result = (grad, rows, _or_empty(weight, x)), dx.reshape(*shape)
+    kind = Kind(2, 3.2 + len(totals), 14 + 7 * centre, 2 + centre, bool(weight), len(totals))
+    tiling = tiles.choose(rows, kind, builder.target)
+    kernel, arrays = _hinted(norm_kernels.norm_backward, tiling), [*inputs, result]
+    grid: list[int] = [tiling.blocks]
+    sizes: list[Any] = [tiling.tile]
+    if tiling.ranges > 1:
+        moments, *ranges = _measure_ranges(builder, rows, tiling, (eps, centre), grad, inputs[2])
+        tile = fill((shape[0], min(shape[1], COLUMNS)), (1, 0), COLUMN_TILE)
+        blocks = cdiv(shape[1], tile[1])
+        grid = [blocks, count_splits(blocks, cdiv(shape[0], tile[0]), builder.target)]
+        kernel, arrays = long_norm.long_norm_backward, [*inputs, moments, result]
+        sizes = [tile, *ranges]
 
-    tile = fill((shape[0], min(shape[1], 128)), (1, 0), 2048)
-    blocks = cdiv(shape[1], tile[1])
-    splits = count_splits(blocks, cdiv(shape[0], tile[0]), builder.target, streaming=True)
-    parts = builder.empty((2, splits, shape[1]), wide)
-    builder.launch(norm_kernels.column_sums, (blocks, splits), grad, rows, moments, parts, tile)
-    results = [dx]
-    for i, vector in enumerate((weight, bias)):
-        if vector:
-            results.append(builder.empty(vector.shape, vector.dtype))
-            copies.add_up(builder, parts[i], results[-1])
-    return tuple(results)
+    # The blocks along the last axis of the grid each have a share of the vectors' gradients.
+    shares = [total[None] for total in totals]
+    if grid[-1] > 1:
+        shares = [builder.empty((grid[-1], shape[1]), accumulator(x.dtype)) for _ in totals]
+    given = iter(shares)
+    both = [next(given) if flag else _or_empty(None, x) for flag in wanted]
+    builder.launch(kernel, tuple(grid), *arrays, *both, eps, centre, *sizes, wanted)
+    if grid[-1] > 1 and totals:
+        copies.add_up_vectors(builder, shares, totals)
+    return dx, *totals

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Sequence
 from tilec.ir import dtypes
 from tilec.ir.dtypes import DType
 from tilec.ops.plan import GpuModel
+from tilec.runtime.refs import Ref
 
-# The rows and columns of a product's tile, and the bytes along K of one step, for tuning to try.
-PRODUCT_TILES = ((128, 256, 128), (128, 128, 128), (128, 128, 64), (128, 64, 128), (64, 64, 128))
 LEAST_STEPS = 4  # In each part of a split sum.
+# To add up the parts: the elements of a tile, and how many such tiles a block has in flight.
+SUMMED_TILE, PARTS_AT_ONCE = 512, 8
+MOST_PARTS_IN_A_TILE = 32
 
 
 def cdiv(a: int, b: int) -> int:
@@ -40,61 +42,23 @@ def operand_dtype(dtype: DType, tf32: bool, target: GpuModel) -> DType:
     return dtypes.tfloat32 if tf32 and dtype is dtypes.float32 else dtype
 
 
-def product_tiles(
-    m: int, n: int, k: int, batch: int, operand: DType, target: GpuModel
-) -> list[tuple[int, int, int]]:
-    """Candidates for the tile of an (m, k) by (k, n) product, with the likely best first."""
-    tensor_cores = target.has("mma m16n8k8") and operand not in (dtypes.float32, dtypes.float64)
-    narrow = 1 if tensor_cores else 2  # FMA holds its operands in registers too.
-    widest = 128 if operand.itemsize == 1 else 256  # 8-bit sums are kept twice, for precision.
-    least_k = 32 // operand.itemsize
-    tiles = [
-        (
-            cover(m, 16, rows // (2 if operand is dtypes.float64 else 1)),
-            cover(n, 8, min(cols // narrow, widest)),
-            cover(k, least_k, depth // operand.itemsize // narrow),
-        )
-        for rows, cols, depth in PRODUCT_TILES
-    ]
-
-    def cost(tile: tuple[int, int, int]) -> float:
-        """The work of the busiest multiprocessor. Loads weigh on small tiles."""
-        rows, cols, _ = tile
-        turns = cdiv(batch * count_tiles((m, n), (rows, cols)), target.multiprocessors)
-        # The widest tile leaves room for few stages, except on the chip that has wgmma.
-        crowded = 1.2 if cols > 128 and not target.has("wgmma") else 1
-        return turns * (rows * cols + 32 * (rows + cols)) * crowded
-
-    return sorted(dict.fromkeys(tiles), key=cost)
-
-
-def attention_tiles(
-    queries: int, keys: int, width: int, operand: DType, target: GpuModel
-) -> list[tuple[int, int]]:
-    """Candidates for the queries and the keys of a tile of scores, with the likely best first."""
-    tiles = [(128, 64), (128, 128), (64, 64), (64, 128)]
-    if target.has("wgmma") and operand is not dtypes.float64:
-        tiles.insert(0, (128, 128))
-    elif not target.has("mma m16n8k8") or operand.itemsize > 2:
-        tiles.insert(0, (64, 64))
-    return [fit_scores(tile, queries, keys, width, operand) for tile in tiles]
-
-
-def fit_scores(
-    tile: tuple[int, int], rows: int, cols: int, width: int, operand: DType
-) -> tuple[int, int]:
-    """Fit a tile meant for 128 features of 16 bits to these lengths and this width of head."""
-    excess = max(width * operand.itemsize // 256, 1)
-    return cover(rows, 16, tile[0] // excess), cover(cols, 16, tile[1] // excess)
-
-
-def count_splits(blocks: int, steps: int, target: GpuModel, streaming: bool = False) -> int:
-    """Into how many parts to cut a sum of `steps`, so that too few blocks become enough.
-
-    A `streaming` kernel has no pipeline, and needs many blocks to keep the memory busy.
-    """
-    enough = target.multiprocessors * (8 if streaming else 1)
+def count_splits(blocks: int, steps: int, target: GpuModel) -> int:
+    """Into how many parts to cut a sum with no pipeline, so that its blocks keep memory busy."""
+    enough = 8 * target.multiprocessors
     if not 0 < 2 * blocks <= enough or steps < 2 * LEAST_STEPS:
         return 1
     wanted = min(2 * enough // blocks, steps // LEAST_STEPS)
     return cdiv(steps, cdiv(steps, wanted))  # None is left empty.
+
+
+def parts_in_flight(count: int) -> tuple[int, int]:
+    """To add up so many parts: how many lie side by side in a tile, and the tiles in flight."""
+    at_once = cover(count, most=PARTS_AT_ONCE)
+    return cover(cdiv(count, at_once), most=MOST_PARTS_IN_A_TILE), at_once
+
+
+def is_aligned(ref: Ref) -> bool:
+    """Whether some axis is contiguous, and each run along it starts at a multiple of 16 bytes."""
+    steps = sorted(step for n, step in zip(ref.shape, ref.strides, strict=True) if n > 1 and step)
+    starts = (n * ref.dtype.itemsize for n in (ref.offset, *steps[1:]))
+    return steps[:1] == [1] and all(n % 16 == 0 for n in starts)

@@ -1,6 +1,7 @@
 import itertools
 import math
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tilec.ops.convolution.pieces import count_cuts, split
 from tilec.ops.convolution.problem import Axis, Problem
 from tilec.ops.convolution.settings import Settings
 from tilec.ops.execute import call_for
+from tilec.ops.tiles import products
 
 
 @pytest.mark.parametrize("own_input", [False, True])
@@ -75,6 +77,10 @@ def edge_blocks_only(monkeypatch):
             counters = run_ptx(moved, grid=(2, 1, 1), **launch)
         return counters
 
+    def a_block_for_each_tile(builder, product, choose=products.choose):
+        return choose(builder, replace(product, shares=False))
+
+    monkeypatch.setattr(products, "choose", a_block_for_each_tile)
     monkeypatch.setattr(sim, "run_ptx", run)
     return grids
 
@@ -136,9 +142,9 @@ def test_strided_backward_data_multiplies_no_inserted_zeros():
     call = call_for(
         plan_conv_backward_data, (grad, w), input_shape=(1, 32, 16, 16), settings=settings
     )
-    windows = [x.args[3] for x in call.plan().launches if x.kernel.__name__ == "correlate"]
+    launches = [x.args for x in call.plan().launches if x.kernel.__name__ == "correlate"]
     # As many products as the forward direction has: 9 taps for each of 64 outputs.
-    assert sum(math.prod(window.taps + window.outputs) for window in windows) == 9 * 64
+    assert sum(math.prod(window.taps) * y.size // 32 for _, _, y, window, *_ in launches) == 9 * 64
 
 
 def test_no_buffer_holds_the_unfolded_input():

@@ -25,10 +25,11 @@ from tilec.ir.dtypes import DType
 from tilec.ir.types import TileType
 from tilec.ops.kernels import common
 from tilec.ops.kernels.attention import Context, attend
-from tilec.ops.kernels.matmul import BAND
+from tilec.ops.kernels.matmul import BAND_ROWS
 from tilec.ops.kernels.running_softmax import running_softmax
 from tilec.ops.plan import GpuModel
-from tilec.ops.tiling import attention_tiles, cover, operand_dtype, product_tiles
+from tilec.ops.tiles import attention, products
+from tilec.ops.tiling import cover, operand_dtype
 
 # Elements of a tile: for plain work, for a whole row at most, and for a piece of a longer row.
 PLAIN_TILE, LARGEST_ROW, ROW_PIECE = 1024, 8192, 4096
@@ -225,11 +226,13 @@ def write_scatter(writer: Writer, settings: Settings) -> int:
 def write_product(writer: Writer, settings: Settings) -> int:
     (node,), dtype = writer.group.anchors, settings.operand(writer.group.anchors[0])
     (a, b), (count, m, n) = node.operands, node.shape
-    tm, tn, tk = product_tiles(m, n, a.shape[2], count, dtype, settings.target)[0]
+    # An operand may be computed on the way in, so nothing says that a pipeline can copy it.
+    product = products.Product(m, n, a.shape[2], count, dtype, aligned=False)
+    tm, tn, tk = products.best_tile(product, settings.target)
     batch, rows, columns = Axis("i0", count), Axis("i1", m, tm), Axis("i2", n, tn, 1)
     across, down = Axis("k", a.shape[2], tk, 1), Axis("k", a.shape[2], tk, 0)
     # As in `banded_tile`, but bands of one height need no division by a variable.
-    band = max(height for height in range(1, BAND + 1) if rows.count % height == 0)
+    band = max(height for height in range(1, BAND_ROWS // tm + 1) if rows.count % height == 0)
     z, top, j, i = _block_numbers(count, rows.count // band, columns.count, band)
     scope = Scope().within((batch, z), (rows, top * band + i), (columns, j))
 
@@ -248,8 +251,9 @@ def write_attention(writer: Writer, settings: Settings) -> int:
     (q, k, v, *bias), scale, at = node.operands, node.attrs["scale"], writer.group.position
     features = Axis("e", q.shape[3], cover(q.shape[3], 16), 1)
     values = Axis("i3", v.shape[3], cover(v.shape[3], 16), 1)
-    width = max(features.size, values.size)
-    tm, tn = attention_tiles(q.shape[2], k.shape[2], width, dtype, settings.target)[0]
+    heads, sizes = q.shape[0] * q.shape[1], (q.shape[2], k.shape[2], features.size, values.size)
+    problem = attention.Attention(heads, heads, *sizes, dtype, node.attrs["causal"])
+    tm, tn = attention.best_tile(problem, settings.target)
     rows = Axis("i2", q.shape[2], tm)
     across, down = (Axis("n", k.shape[2], tn, dim) for dim in (1, 0))
     outer, blocks = _share_out(Axis("i0", q.shape[0]), Axis("i1", q.shape[1]), rows)

@@ -15,7 +15,7 @@ from tilec.ir.dtypes import DType
 from tilec.ir.errors import TileError
 from tilec.ir.types import TileType
 from tilec.ops.kernels.common import accumulator
-from tilec.ops.kernels.norm import LONGEST_EXACT_SUM
+from tilec.ops.kernels.moments import LONGEST_EXACT_SUM
 from tilec.ops.tiling import cover
 
 Operand = Node | float

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tilec.codegen.target import IM2COL_BITS, IM2COL_STRIDE
 from tilec.ops import copies, products
 from tilec.ops.convolution.pieces import split
 from tilec.ops.convolution.problem import Axis, Problem
@@ -17,16 +18,10 @@ from tilec.ops.convolution.settings import Settings
 from tilec.ops.kernels import convolution as gemm
 from tilec.ops.kernels import depthwise
 from tilec.ops.kernels.common import accumulator
-from tilec.ops.kernels.convolution import Window
+from tilec.ops.kernels.convolution import FixedWindow, Window
 from tilec.ops.plan import Builder
-from tilec.ops.tiling import (
-    cdiv,
-    count_splits,
-    count_tiles,
-    cover,
-    operand_dtype,
-    product_tiles,
-)
+from tilec.ops.tiles import products as tiles
+from tilec.ops.tiling import cdiv, count_splits, count_tiles, cover, is_aligned, operand_dtype
 from tilec.runtime.refs import Ref
 
 FEW_FILTERS = 4  # At most so many in a group are summed directly.
@@ -93,8 +88,7 @@ def backward_weight(
     for piece in split(problem, x.dtype.itemsize, settings.max_bytes):
         image, grad = piece.of(x, dy)
         if image.size:
-            kernel, blocks, steps, constants = plan_sum(builder, dw, image, grad, settings.tf32)
-            grid = blocks, count_splits(blocks, steps, builder.target, streaming=direct)
+            kernel, grid, constants = plan_sum(builder, dw, image, grad, settings.tf32)
             window = _window(problem, piece.padding(problem), grad)
             jobs.append((kernel, grid, image, grad, (window, grad.shape[1:-2], *constants)))
     count = sum(grid[1] for _, grid, *_ in jobs)
@@ -141,7 +135,7 @@ def _joined(y: Ref) -> Ref:
 
 def _correlate(builder: Builder, x: Ref, w: Ref, y: Ref, window: Window, tf32: bool) -> None:
     *pixels, groups, filters = y.shape
-    positions, taps, channels = math.prod(pixels), math.prod(window.taps), x.shape[-1]
+    positions, taps = math.prod(pixels), math.prod(window.taps)
     if not x.size:  # The window lies wholly in the padding.
         copies.clear(builder, y)
     elif filters <= FEW_FILTERS:
@@ -151,11 +145,58 @@ def _correlate(builder: Builder, x: Ref, w: Ref, y: Ref, window: Window, tf32: b
     elif matrices := _as_matrices(x, w, y, window):
         products.multiply(builder, *matrices, tf32)
     else:
-        dtype = operand_dtype(x.dtype, tf32, builder.target)
-        tiles = product_tiles(positions, filters, taps * channels, groups, dtype, builder.target)
-        tm, tn, tk = builder.choose(tiles)
-        lanes, blocks = _lanes(taps, x, tk), groups * count_tiles((positions, filters), (tm, tn))
-        builder.launch(gemm.correlate, blocks, x, w, _joined(y), window, lanes, tm, tn, dtype)
+        _correlate_by_products(builder, x, w, y, window, tf32)
+
+
+def _correlate_by_products(
+    builder: Builder, x: Ref, w: Ref, y: Ref, window: Window, tf32: bool
+) -> None:
+    *pixels, groups, filters = y.shape
+    positions, taps = math.prod(pixels), math.prod(window.taps)
+    fixed = _for_im2col(x, w, window) if builder.target.has("tma") else None
+    product = tiles.Product(
+        positions,
+        filters,
+        taps * x.shape[-1],
+        groups,
+        operand_dtype(x.dtype, tf32, builder.target),
+        aligned=is_aligned(x) and is_aligned(w),
+        gathers="a",
+        run=x.shape[-1] if fixed else 0,
+        repeats=positions * taps * groups * x.shape[-1] / x.size,
+        splits="all",
+        shares=True,
+    )
+    tiling = tiles.choose(builder, product)
+    (tm, tn, tk), ranges = tiling.whole_tile, tiling.ranges
+    lanes = _lanes(taps, x, tk)
+    if fixed and tiles.takes_im2col(product, tk):
+        x, window = fixed
+    kernel = tiling.hinted(gemm.correlate)
+    constants = window, lanes, tm, tn, product.operand, tiling.persistent
+    if ranges == 1:
+        builder.launch(kernel, tiling.blocks, x, w, _joined(y), *constants, False)
+        return
+    parts = builder.empty((ranges, positions, groups, filters), accumulator(x.dtype))
+    builder.launch(kernel, (tiling.split_tiles, ranges), x, w, parts, *constants, True)
+    copies.add_up(builder, parts.reshape(ranges, *y.shape), y)
+
+
+def _for_im2col(x: Ref, w: Ref, window: Window) -> tuple[Ref, FixedWindow] | None:
+    """The image and the window in the form that TMA can serve, if they are within its limits."""
+    joined = x.try_reshape(*x.shape[:-2], math.prod(x.shape[-2:]))
+    if not (
+        joined and joined.strides[-1] == 1 and is_aligned(joined) and x.shape[-1] == w.shape[-1]
+    ):
+        return None
+    # Several numbers may give the same outputs. The one nearest zero serves the most sizes.
+    sizes = zip(x.shape[1:-2], window.outputs, window.stride, strict=True)
+    extra = tuple(min(max((q - 1) * step + 1 - n, 0), q * step - n) for n, q, step in sizes)
+    axes = zip(window.taps, window.dilation, window.padding, extra, strict=True)
+    reach = max(abs((taps - 1) * gap) + abs(padding) + abs(e) for taps, gap, padding, e in axes)
+    if 2 * reach >= 1 << IM2COL_BITS[joined.ndim] or max(window.stride) > IM2COL_STRIDE:
+        return None
+    return joined, FixedWindow(window.taps, window.stride, window.dilation, window.padding, extra)
 
 
 def _as_matrices(x: Ref, w: Ref, y: Ref, window: Window) -> tuple[Ref, Ref, Ref] | None:
@@ -184,21 +225,31 @@ def _box(pixels: Sequence[int], size: int) -> tuple[int, ...]:
     return min(boxes, key=lambda box: count_tiles(pixels, box))
 
 
-# A kernel, its blocks, the steps of its sum, and its last arguments.
-Sum = tuple[Any, int, int, tuple[Any, ...]]
+# A kernel, its grid of tiles and ranges of the sum, and its last arguments.
+Sum = tuple[Any, tuple[int, int], tuple[Any, ...]]
 
 
 def _product_over_positions(builder: Builder, dw: Ref, x: Ref, dy: Ref, tf32: bool) -> Sum:
     groups, filters, *filter_shape, channels = dw.shape
     taps, pixels = math.prod(filter_shape), dy.shape[:-2]
     dtype = operand_dtype(x.dtype, tf32, builder.target)
-    # The sum is long enough to be shared out, so the tiles need not be small to fill the GPU.
-    plenty = builder.target.multiprocessors * groups
-    sizes = filters, taps * x.shape[-1], math.prod(pixels)
-    tm, width, depth = builder.choose(product_tiles(*sizes, plenty, dtype, builder.target))
+    positions = math.prod(pixels)
+    product = tiles.Product(
+        filters,
+        taps * x.shape[-1],
+        positions,
+        groups,
+        dtype,
+        aligned=is_aligned(x) and is_aligned(dy),
+        gathers="b",
+        repeats=positions * taps * groups * x.shape[-1] / x.size,
+        splits="all",
+    )
+    tiling = tiles.choose(builder, product)
+    tm, width, depth = tiling.tile
     lanes, box = _lanes(taps, x, width), _box(pixels, depth)
     blocks = groups * count_tiles((filters, taps, channels), (tm, *lanes))
-    return gemm.weight_gradient, blocks, count_tiles(pixels, box), (box, lanes, tm, dtype)
+    return gemm.weight_gradient, (blocks, tiling.ranges), (box, lanes, tm, dtype)
 
 
 def _sum_over_positions(builder: Builder, dw: Ref, x: Ref, dy: Ref, tf32: bool) -> Sum:
@@ -206,7 +257,8 @@ def _sum_over_positions(builder: Builder, dw: Ref, x: Ref, dy: Ref, tf32: bool) 
     taps, positions = math.prod(filter_shape), math.prod(dy.shape[:-2])
     tile = _direct_tile(x, filters, positions, size=512)
     blocks = count_tiles((groups, taps, channels), (tile[2], _unrolled(taps), tile[3]))
-    return depthwise.weight_gradient, blocks, cdiv(positions, tile[1]), (tile, _unrolled(taps))
+    ranges = count_splits(blocks, cdiv(positions, tile[1]), builder.target)
+    return depthwise.weight_gradient, (blocks, ranges), (tile, _unrolled(taps))
 
 
 def _direct_tile(x: Ref, filters: int, positions: int, size: int) -> tuple[int, int, int, int]:

@@ -17,11 +17,13 @@ from tilec.ops.kernels.common import (
     Int,
     Pieces,
     accumulator,
+    exp2,
     load_matrix,
+    split_k_range,
     store_matrix,
     unravel,
 )
-from tilec.ops.kernels.running_softmax import RunningSoftmax, running_softmax
+from tilec.ops.kernels.running_softmax import RunningSoftmax, log_of, running_softmax
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def load_column(array: ct.Array, index: Index, rows: int) -> ct.Tile:
 
 
 def store_column(array: ct.Array, index: Index, column: ct.Tile) -> None:
-    ct.store(array, index, column.reshape((1, 1, column.shape[0])))
+    ct.store(array, index, column.reshape((*ct.static_eval((1,) * (array.ndim - 1)), -1)))
 
 
 def keys_seen(i: Any, length: Any, causal: bool, TM: int) -> Index:
@@ -78,16 +80,18 @@ class Context:
     length: Any
     causal: bool
     change_scores: Callable[[ct.Tile, int], ct.Tile] | None = None  # Before any are hidden.
+    is_split: bool = False  # Whether axis 1 of the grid shares out the keys.
 
 
 def attend(
     query: ct.Tile, i: Any, context: Context, softmax: RunningSoftmax, TN: int, width: int
 ) -> Index:
-    """The main loop: tile i of the result, and each of its rows' `log_total` and peak."""
+    """The main loop: tile i of the result, and each of its rows' total and peak."""
     TM = query.shape[0]
     shared, end = keys_seen(i, context.length, context.causal, TM)
     state, acc = softmax.start(TM), ct.zeros((TM, width), accumulator(query.dtype))
-    for j in range(ct.cdiv(end, TN)):
+    first, stop = split_k_range(ct.cdiv(end, TN)) if context.is_split else (0, ct.cdiv(end, TN))
+    for j in range(first, stop):
         scores = dots(query, context.keys(j)) * softmax.sign
         if context.change_scores is not None:
             scores = context.change_scores(scores, j)
@@ -98,8 +102,8 @@ def attend(
         state, weights, decay = softmax.step(state, scores)
         values = context.values(j)
         acc = ct.mma(weights.astype(values.dtype), values, acc * decay)
-    factor, log_total = softmax.finish(state)
-    return acc * factor, log_total, state[0]
+    factor, total = softmax.finish(state)
+    return acc * factor, total, state[0]
 
 
 @ct.kernel
@@ -116,7 +120,9 @@ def attention(
 ) -> None:
     """One block for each TM queries of each head.
 
-    `log_totals` and `peaks` are (batch, heads, length), and are for the gradients.
+    `log_totals` and `peaks` are (batch, heads, length), and are for the gradients. If the three
+    results have one more axis in front, axis 1 of the grid splits the keys. Each range's results go
+    there for `join_ranges`, with totals in place of their logarithms.
     """
     batch, head, key_head, value_head, i = query_block(q, k, v, TM)
     query = load_matrix(q, (batch, head, i, 0), TM, H.features)
@@ -125,12 +131,40 @@ def attention(
         lambda j: load_matrix(v, (batch, value_head, j, 0), TN, H.values),
         k.shape[2],
         H.causal,
+        is_split=out.ndim > q.ndim,
     )
     softmax = ct.static_eval(running_softmax(H.scale, q.dtype))
-    result, log_total, peak = attend(query, i, context, softmax, TN, H.values)
-    store_matrix(out, (batch, head, i, 0), result)
-    store_column(log_totals, (batch, head, i), log_total)
-    store_column(peaks, (batch, head, i), peak)
+    result, total, peak = attend(query, i, context, softmax, TN, H.values)
+    place = (ct.bid(1), batch, head, i) if context.is_split else (batch, head, i)
+    store_matrix(out, (*place, 0), result)
+    store_column(log_totals, place, total if context.is_split else log_of(total))
+    store_column(peaks, place, peak)
+
+
+@ct.kernel(num_worker_warps=4)
+def join_ranges(
+    parts: ct.Array,
+    part_totals: ct.Array,
+    part_peaks: ct.Array,
+    out: ct.Array,
+    log_totals: ct.Array,
+    peaks: ct.Array,
+    RATE: ct.Constant[float],
+    RANGES: Int,
+    WIDTH: Int,
+) -> None:
+    """One block for each WIDTH features of a query. `parts` is (ranges, queries, features)."""
+    row, j, column = ct.bid(0), ct.bid(1), (RANGES, 1)
+    values = ct.load(parts, (0, row, j), (RANGES, 1, WIDTH)).reshape((RANGES, WIDTH))
+    tops = ct.load(part_peaks, (0, row), column, padding_mode=ct.PaddingMode.NEG_INF)
+    peak = ct.max(tops)
+    weights = ct.load(part_totals, (0, row), column) * exp2((tops - peak) * RATE)
+    total = ct.sum(weights)
+    shares = weights * ct.where(total == 0, 0, 1 / total)
+    store_matrix(out, (row, j), ct.sum(values * shares, axis=0, keepdims=True))
+    if j == 0:
+        ct.store(log_totals, (row,), log_of(total).reshape((1,)))
+        ct.store(peaks, (row,), peak.reshape((1,)))
 
 
 @ct.kernel

@@ -42,10 +42,29 @@ def tiles_along(extents: Index, sides: tuple[int, ...]) -> Index:
     return tuple(ct.cdiv(extents[i], sides[i]) for i in ct.static_iter(range(len(sides))))
 
 
+def take_turns(count: Any, persistent: bool, work: Callable[[Any], None]) -> None:
+    """Call `work` with each number below `count`: in a block each, or in any number of blocks.
+
+    A `persistent` block loads its next operands during an epilogue, which then needs shared memory
+    of its own.
+    """
+    if persistent:
+        for turn in range(ct.bid(0), count, ct.num_blocks(0)):
+            work(turn)
+    else:
+        work(ct.bid(0))
+
+
 def split_k_range(steps: Any) -> tuple[Any, Any]:
     """This block's range of the steps of a sum, which axis 1 of the grid shares out."""
     each = ct.cdiv(steps, ct.num_blocks(1))
     return ct.bid(1) * each, min((ct.bid(1) + 1) * each, steps)
+
+
+def own_pieces(extent: Any, side: int, most: int) -> tuple[Any, Any]:
+    """The first and the number of this block's pieces, where axis 1 of the grid has `most` each."""
+    first = ct.bid(1) * most
+    return first, 1 if most == 1 else min(ct.cdiv(extent, side) - first, most)
 
 
 def sum_of_products(
@@ -68,6 +87,18 @@ def sum_of_pieces(piece: Pieces, count: Any) -> ct.Tile:
     for j in range(1, count):
         total += piece(j)
     return total
+
+
+def sum_of_parts(part: Pieces, count: Any, at_once: int) -> ct.Tile:
+    """The same, with so many loads in flight. Parts past the end must read as zeros."""
+
+    def group(n: int) -> ct.Tile:
+        total = part(n * at_once)
+        for i in ct.static_iter(range(1, at_once)):
+            total += part(n * at_once + i)
+        return total
+
+    return sum_of_pieces(group, ct.cdiv(count, at_once))
 
 
 def held_if(whole: bool, piece: Pieces) -> Pieces:

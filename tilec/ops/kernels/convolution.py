@@ -3,7 +3,7 @@
 That operand has a row for each position of the output, and a column for each tap and channel. It
 is many times the size of the image, and never exists in memory. The arrays may have any strides:
 
-    x: (batch, *image, groups, channels)
+    x: (batch, *image, groups, channels), whose last two axes `correlate` also takes joined
     w: (groups, filters, *taps, channels)
     y: (batch, *outputs, groups, filters), whose leading axes may be joined
 """
@@ -15,11 +15,13 @@ from typing import Any
 import tilec as ct
 from tilec.ops.kernels.common import (
     DType,
+    Flag,
     Index,
     Int,
     Shape,
     split_k_range,
     sum_of_products,
+    take_turns,
     tiles_along,
     unravel,
 )
@@ -39,11 +41,33 @@ class Window:
     def size(self) -> Any:
         return ct.static_eval(math.prod(self.taps))
 
+    def outputs_of(self, x: ct.Array) -> Index:
+        return self.outputs
+
     def source(self, position: Index, tap: Index) -> Index:
         """The index into x's leading axes. Outside it gathers zeros, which is just the padding."""
         return position[0], *tuple(
             (position[d + 1] * self.stride[d] - self.padding[d]) + tap[d] * self.dilation[d]
             for d in ct.static_iter(range(len(tap)))
+        )
+
+
+@dataclass(frozen=True)
+class FixedWindow(Window):
+    """In this form the compiler can see that a gather is one that TMA's im2col does.
+
+    The padding is a constant, and `outputs` says how many more there would be at a stride of 1
+    than there are inputs.
+    """
+
+    padding: Shape
+    outputs: Shape
+
+    def outputs_of(self, x: ct.Array) -> Index:
+        axes = ct.static_eval(tuple(range(len(self.taps))))
+        return tuple(
+            (x.shape[d + 1] + self.outputs[d] - 1) // self.stride[d] + 1
+            for d in ct.static_iter(axes)
         )
 
 
@@ -69,29 +93,47 @@ def correlate(
     TM: Int,
     TN: Int,
     DTYPE: DType,
+    PERSISTENT: Flag,
+    SPLIT: Flag,
 ) -> None:
-    """One block for each TM positions and TN filters of a group. DTYPE is that of the operands."""
-    i, group, j = unravel(ct.bid(0), (0, y.shape[-2], ct.cdiv(y.shape[-1], TN)))
-    row = i * TM + ct.arange(TM, dtype=ct.int32)[:, None]
-    position = unravel(row, (x.shape[0], *window.outputs))
-    filters = j * TN + ct.arange(TN, dtype=ct.int32)
-    tap_steps, channel_steps = tiles_along((window.size, x.shape[-1]), LANES)
+    """A tile has TM positions and TN filters of a group. DTYPE is that of the operands.
 
-    def operands(step: int) -> Index:
-        tap, channel, exists = columns(window, (step % tap_steps, step // tap_steps), LANES)
-        patch = ct.gather(x, (*window.source(position, tap), group, channel), mask=exists)
-        if LANES[0] == 1:
-            shape = ct.static_eval((1, TN, *[1] * len(tap), LANES[1]))
-            weights = ct.load(w, (group, j, *tap, step // tap_steps), shape).reshape((TN, LANES[1]))
+    With SPLIT, axis 1 of the grid shares out the sum, and `y` has an axis for that in front.
+    """
+    outputs = window.outputs_of(x)
+    tap_steps, channel_steps = tiles_along((window.size, w.shape[-1]), LANES)
+    steps, across = tap_steps * channel_steps, ct.cdiv(y.shape[-1], TN)
+
+    def one_tile(number: Any) -> None:
+        i, group, j = unravel(number, (0, y.shape[-2], across))
+        row = i * TM + ct.arange(TM, dtype=ct.int32)[:, None]
+        position = unravel(row, (x.shape[0], *outputs))
+        filters = j * TN + ct.arange(TN, dtype=ct.int32)
+
+        def operands(step: int) -> Index:
+            tap, channel, exists = columns(window, (step % tap_steps, step // tap_steps), LANES)
+            lane = (group, channel) if x.ndim > w.ndim - 1 else (group * w.shape[-1] + channel,)
+            patch = ct.gather(x, (*window.source(position, tap), *lane), mask=exists)
+            if LANES[0] == 1:
+                shape = ct.static_eval((1, TN, *[1] * len(tap), LANES[1]))
+                weights = ct.load(w, (group, j, *tap, step // tap_steps), shape)
+            else:
+                weights = ct.gather(w, (group, filters[:, None], *tap, channel))
+            return patch, ct.transpose(weights.reshape((TN, -1)))
+
+        own = split_k_range(steps) if SPLIT else (0, steps)
+        acc = sum_of_products(operands, own, (TM, TN), DTYPE).astype(y.dtype)
+        if SPLIT:
+            ct.store(y, (ct.bid(1), i, group, j), acc[None, :, None, :])
+        elif y.ndim == 3:
+            ct.store(y, (i, group, j), acc[:, None, :])
         else:
-            weights = ct.gather(w, (group, filters[:, None], *tap, channel))
-        return patch, ct.transpose(weights)
+            ct.scatter(y, (*unravel(row, y.shape[:-2]), group, filters[None, :]), acc)
 
-    acc = sum_of_products(operands, (0, tap_steps * channel_steps), (TM, TN), DTYPE)
-    if y.ndim == 3:
-        ct.store(y, (i, group, j), acc.astype(y.dtype)[:, None, :])
-    else:
-        ct.scatter(y, (*unravel(row, y.shape[:-2]), group, filters[None, :]), acc.astype(y.dtype))
+    positions = x.shape[0]
+    for n in ct.static_iter(outputs):
+        positions *= n
+    take_turns(ct.cdiv(positions, TM) * y.shape[-2] * across, PERSISTENT, one_tile)
 
 
 @ct.kernel

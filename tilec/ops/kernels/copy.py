@@ -1,16 +1,31 @@
-"""One kernel that adds up partial results. With one part it copies, and with none it clears."""
+"""Kernels that add up partial results. With one part that is to copy, and with none to clear."""
 
 import tilec as ct
-from tilec.ops.kernels.common import Shape, accumulator, tiles_along, unravel, widened
+from tilec.ops.kernels.common import Int, Shape, sum_of_parts, tiles_along, unravel, widened
+
+
+def add_tile(parts: ct.Array, out: ct.Array, tile: tuple[int, ...], at_once: int) -> None:
+    """A tile spans `tile[0]` parts, and `at_once` tiles are in flight."""
+    index = unravel(ct.bid(0), tiles_along(out.shape, tile[1:]))
+    if at_once == 1:
+        total = ct.load(parts, (0, *index), tile)
+    else:
+        count = ct.cdiv(parts.shape[0], tile[0])
+        total = sum_of_parts(lambda n: widened(ct.load(parts, (n, *index), tile)), count, at_once)
+        total = ct.sum(total, axis=0)
+    ct.store(out, index, total.reshape(tile[1:]).astype(out.dtype))
 
 
 @ct.kernel
-def add_up(parts: ct.Array, out: ct.Array, TILE: Shape) -> None:
-    index = unravel(ct.bid(0), tiles_along(out.shape, TILE[1:]))
-    total = ct.load(parts, (0, *index), TILE)
-    if TILE[0] > 1:
-        total = widened(total)
-        for i in range(1, ct.cdiv(parts.shape[0], TILE[0])):
-            total += ct.load(parts, (i, *index), TILE).astype(accumulator(parts.dtype))
-        total = ct.sum(total, axis=0)
-    ct.store(out, index, total.reshape(TILE[1:]).astype(out.dtype))
+def add_up(parts: ct.Array, out: ct.Array, TILE: Shape, AT_ONCE: Int) -> None:
+    add_tile(parts, out, TILE, AT_ONCE)
+
+
+@ct.kernel(num_worker_warps=4)
+def add_up_either(
+    parts: ct.Array, others: ct.Array, out: ct.Array, other: ct.Array, TILE: Shape, AT_ONCE: Int
+) -> None:
+    if ct.bid(1) == 0:
+        add_tile(parts, out, TILE, AT_ONCE)
+    else:
+        add_tile(others, other, TILE, AT_ONCE)

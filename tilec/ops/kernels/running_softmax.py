@@ -53,7 +53,7 @@ class RunningSoftmax:
         return (peak, shift, total * decay + ct.sum(weights, axis=1, keepdims=True)), weights, decay
 
     def finish(self, state: Index) -> tuple[Any, Any]:
-        """The factor that normalises what the weights have summed, and `weights`' `log_total`.
+        """The factor that normalises what the weights have summed, and their total over the peak's.
 
         A row whose scores are all -inf gives zeros, as in PyTorch.
         """
@@ -64,11 +64,16 @@ class RunningSoftmax:
             top = exp2(peak * self.row_rates(peak) - shift)
             total = total / top
             divisor = total * top.astype(self.narrow).astype(total.dtype)
-        return ct.where(total == 0, 0, 1 / divisor), ct.where(total == 0, 0, ct.log2(total))
+        return ct.where(total == 0, 0, 1 / divisor), total
 
     def weights(self, scores: ct.Tile, peak: ct.Tile, log_total: ct.Tile) -> Any:
         """The softmax again, from a row's last peak. One number could not hold both parts."""
         return exp2((scores - peak) * self.rate - log_total)
+
+
+def log_of(total: ct.Tile) -> ct.Tile:
+    """As `weights` takes it."""
+    return ct.where(total == 0, 0, ct.log2(total))
 
 
 def running_softmax(scale: float, dtype: ct.DType, biased: bool = False) -> RunningSoftmax:

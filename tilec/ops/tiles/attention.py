@@ -1,0 +1,105 @@
+"""How to cut attention: the tile of scores, and the ranges of keys that blocks share out."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tilec.ir.dtypes import DType
+from tilec.ops.plan import Builder, GpuModel
+from tilec.ops.tiles.pipelined import (
+    Launch,
+    Loop,
+    Way,
+    has_tensor_cores,
+    known,
+    ranked,
+    ways_to_split,
+)
+from tilec.ops.tiling import cdiv, cover
+
+# Queries and keys, for heads of 128 features of 16 bits.
+TILES = ((128, 128), (128, 64), (128, 32), (64, 128), (64, 64), (64, 32), (16, 64))
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int  # Of queries, in the whole batch.
+    key_heads: int
+    queries: int
+    keys: int
+    features: int  # These two are powers of two.
+    values: int
+    operand: DType
+    causal: bool
+    shares: bool = False  # Whether blocks may be persistent, and split the keys.
+
+
+@dataclass(frozen=True)
+class Tiling:
+    tile: tuple[int, int]  # Tuning stores this, and the rest follows from it.
+    persistent: bool = False
+    blocks: int = 0  # For each range.
+    ranges: int = 1
+
+
+def fit_scores(
+    tile: tuple[int, int], rows: int, cols: int, width: int, operand: DType
+) -> tuple[int, int]:
+    """Fit a tile meant for 128 features of 16 bits to these lengths and this width of head."""
+    excess = max(width * operand.itemsize // 256, 1)
+    return cover(rows, 16, tile[0] // excess), cover(cols, 16, tile[1] // excess)
+
+
+def choose(builder: Builder, problem: Attention) -> Tiling:
+    tilings = _ranked_tilings(problem, builder.target)
+    tiles = [x.tile for x in tilings] + _tiles(problem)
+    tile = builder.choose(list(dict.fromkeys(tiles)))
+    return tilings[0] if tile == tiles[0] else ranked(_ways(problem, tile, builder.target))[0]
+
+
+def best_tile(problem: Attention, target: GpuModel) -> tuple[int, int]:
+    return _ranked_tilings(problem, target)[0].tile
+
+
+def _tiles(problem: Attention, among: Sequence[tuple[int, int]] = TILES) -> list[tuple[int, int]]:
+    sizes = problem.queries, problem.keys, max(problem.features, problem.values)
+    return list(dict.fromkeys(fit_scores(tile, *sizes, problem.operand) for tile in among))
+
+
+@functools.lru_cache(maxsize=256)
+def _ranked_tilings(problem: Attention, target: GpuModel) -> list[Tiling]:
+    # FMA holds its operands in registers too, which leaves no room for the larger tiles.
+    small = [tile for tile in TILES if max(tile) <= 64]
+    tiles = _tiles(problem, TILES if has_tensor_cores(problem.operand, target) else small)
+    return ranked(way for tile in tiles for way in _ways(problem, tile, target))
+
+
+def _ways(problem: Attention, tile: tuple[int, int], target: GpuModel) -> Iterator[Way[Tiling]]:
+    (tm, tn), size, width = tile, problem.operand.itemsize, problem.features + problem.values
+    down = cdiv(problem.queries, tm)
+    tiles, steps = problem.heads * down, cdiv(problem.keys, tn)
+    seen: float = steps
+    if problem.causal:  # The mean tile stops at the diagonal.
+        reach = min(problem.keys / (down * tm), 1)
+        seen = min(steps * (1 - reach / 2) if reach < 1 else (down + 1) * tm / tn / 2, steps)
+        seen = max(seen, min(steps, 1))
+    loaded, rows = min(tn, problem.keys) * width * size, problem.queries / down
+    operands = problem.key_heads * problem.keys * width + tiles * rows * problem.features
+
+    products = (tm, tn, problem.features), (tm, problem.values, tn)
+    sizes = {"scores": tm * tn, "held_bytes": tm * problem.features * size}
+
+    def launch(ranges: int, *, persistent: bool = False) -> Launch:
+        loop = known(
+            Loop(target, problem.operand, products, tn * width * size, persistent, **sizes)
+        )
+        stored = rows * problem.values * (max(size, 4) if ranges > 1 else size)
+        each = seen if ranges == 1 else math.ceil(seen / ranges)
+        return Launch(loop, tiles * ranges, each, loaded, loaded, stored, operands * size)
+
+    yield Way(Tiling(tile, False, tiles), [plain := launch(1)])
+    if problem.shares and tiles < 2 * plain.loop.places:
+        elements = problem.heads * problem.queries * problem.values
+        for ranges in ways_to_split(tiles, math.ceil(seen), plain.loop.places):
+            yield Way(Tiling(tile, False, tiles, ranges), [launch(ranges)], ranges, elements)
