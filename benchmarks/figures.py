@@ -18,11 +18,11 @@ from itertools import groupby
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks import compare, page, planner
+from benchmarks import compare, ops_speed, page, planner
 from benchmarks.bars import Bar, bars_table
 from benchmarks.builds import build_afresh
 from benchmarks.rows import Row, estimate_tilec, instruction_count, is_comparable, stored_peers
-from benchmarks.workloads import CASES, real
+from benchmarks.workloads import CASES
 
 LAUNCH = "from benchmarks.launch_cost import *; import json; print(json.dumps(measure()))"
 
@@ -97,18 +97,6 @@ def time_bars(rows: list[Row]) -> list[Bar]:
 
 def compile_bars(rows: list[Row]) -> list[Bar]:
     return mean_and_worst("Compile time over the best peer's", ratios(rows, compile_time), 0.7, 1)
-
-
-def peak_bars(rows: list[Row]) -> list[Bar]:
-    """Two workloads whose best published timings on an H100 are known."""
-    ours = {case_of(row): row["microseconds"] for row in rows if row["compiler"] == "tilec"}
-    return [
-        Bar(title, real(name, 90).flops / ours[f"{name} sm_90"] / 1e6, bar, at_least=True)
-        for title, name, bar in (
-            ("TFLOP/s of the 4096³ matmul workload on an H100", "matmul_128x256", 750),
-            ("TFLOP/s of the 16K attention workload on an H100", "attention_128x128", 620),
-        )
-    ]
 
 
 def full_rows() -> list[Row]:
@@ -190,7 +178,7 @@ def main() -> int:
     if cases != CASES:
         parser.error("--only and --arch need --quick")
     rows, launches = full_rows(), launch_times()
-    bars = [*model_bars(), *time_bars(rows), *peak_bars(rows)]
+    bars = [*model_bars(), *time_bars(rows), *(Bar(*x) for x in ops_speed.bars())]
     bars += [*compile_bars(rows), *launch_bars(launches)]
     parts = {
         "losses": losses(rows),
