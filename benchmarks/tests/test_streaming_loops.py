@@ -66,7 +66,7 @@ def bytes_in_flight(compiled, loop):
 @pytest.mark.parametrize("sm", [pytest.param(80, marks=pytest.mark.long), 90])
 def test_a_loop_over_rows_keeps_32_kb_in_flight(sm):
     compiled, _, loop = column_sums(sm)
-    assert bytes_in_flight(compiled, loop) == 32 * 1024
+    assert bytes_in_flight(compiled, loop) >= 32 * 1024
     assert max(i for i, x in enumerate(loop) if x.name == "LDGSTS") < len(loop) / 2
 
 

@@ -10,6 +10,7 @@ from tilec.codegen.analysis.streams import (
     streams_of,
     trip_count,
 )
+from tilec.codegen.program import GridSize
 from tilec.codegen.schedule import copies, pipelines
 from tilec.codegen.schedule.boxes import layout_for
 from tilec.codegen.schedule.schedule import Pipeline, StageTile
@@ -43,6 +44,8 @@ def _ahead(info: KernelInfo, pipeline: Pipeline) -> int:
     """By how many iterations the copies lead. A block alone on its SM must fetch enough itself."""
     loop = info.flow.parent[pipeline.loads[0]]
     wanted = BYTES_IN_FLIGHT // (SHARERS if has_many_blocks(info, loop) else 1)
+    if info.options.grid_size is not GridSize.LARGE:
+        wanted *= 2  # No other block wants the memory, and a busy DRAM answers later.
     hinted = max((op.attrs["latency"] or 0) - 1 for op in pipeline.loads)
     enough = max(round(wanted / pipeline.stage_bytes), hinted)
     room = info.target.chip.shared_bytes(info.options.occupancy or 1) // pipeline.stage_bytes - 2
