@@ -13,7 +13,7 @@ from tilec.runtime import cache, jit
 
 def compiled():
     pair = jit.Block(examples.Pair(-5, [1, -2]))
-    run = jit.compile_module(examples)("run", ctypes.cast(pair, ctypes.c_void_p).value)
+    run = jit.compile_modules(examples)("run", ctypes.cast(pair, ctypes.c_void_p).value)
     return lambda a, b, _keep=pair: run(a + 4, b + 2)
 
 

@@ -65,20 +65,23 @@ def _word(value: Any) -> int:
     return int(value) if isinstance(value, int) else id(value)
 
 
-def compile_module(module: ModuleType, **names: Any) -> Callable[[str, Any], Callable[..., Any]]:
-    """Compile every function of `module`, with `names` among its globals. Its classes are records.
+def compile_modules(*modules: ModuleType, **names: Any) -> Callable[[str, Any], Callable[..., Any]]:
+    """Compile every function of `modules`, with `names` among their globals. Classes are records.
 
     The result makes a Python function of one that takes `(self, args, count)`, given its `self`.
     """
     import llvmlite.binding as ll
 
-    tree, scope = ast.parse(inspect.getsource(module)), vars(module) | names
-    records = [scope[node.name] for node in tree.body if isinstance(node, ast.ClassDef)]
+    nodes = [(node, x) for x in modules for node in ast.parse(inspect.getsource(x)).body]
+    records = [getattr(x, node.name) for node, x in nodes if isinstance(node, ast.ClassDef)]
     numbered = [pair for record in records for pair in enumerate(inspect.get_annotations(record))]
-    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
-    shared = _Module(scope, {name: number for number, name in numbered}, functions, {})
+    functions = {node.name: (node, x) for node, x in nodes if isinstance(node, ast.FunctionDef)}
+    shared = _Module({}, {name: number for number, name in numbered}, functions, {})
     assert len(shared.fields) == len(numbered), "two records have a field of one name"
-    lines = [_Function(node, shared).text for node in functions.values()]
+    lines = [
+        _Function(node, shared._replace(scope=vars(x) | names)).text
+        for node, x in functions.values()
+    ]
     for symbol, value in shared.symbols.items():
         lines.append(f'@"{symbol}" = external global [0 x i8]')
         ll.add_symbol(symbol, _word(value))
@@ -107,7 +110,7 @@ def compile_module(module: ModuleType, **names: Any) -> Callable[[str, Any], Cal
         return Block([[0], engine.get_function_address(f"tilec.{name}"), _FAST_CALL, None])
 
     _in_use.append((context, shared, definition))
-    return lambda name, self: new_function(definition(name), self, module.__name__)
+    return lambda name, self: new_function(definition(name), self, __name__)
 
 
 class _Module(NamedTuple):
@@ -238,7 +241,8 @@ class _Function:
             source = ast.unparse(node)
             if isinstance(constant := eval(source, self.module.scope), int):
                 return str(int(constant))
-            self.module.symbols.setdefault(symbol := f"tilec: {source}", constant)
+            symbol = f"{self.module.scope['__name__']}: {source}"
+            self.module.symbols.setdefault(symbol, constant)
             return f'ptrtoint (ptr @"{symbol}" to i64)'
         match node:
             case ast.BinOp(left, op, right):

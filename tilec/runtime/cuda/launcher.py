@@ -34,7 +34,7 @@ numbers = itertools.count(len(native.KINDS))
 def compiled() -> Callable[[str, Any], Callable[..., Any]]:
     """Gives a function of `native`, by its name and its first argument."""
     with forking.generating:
-        return jit.compile_module(native, cuda=ctypes.CDLL(driver.LIBRARY))
+        return jit.compile_modules(*native.MODULES, cuda=ctypes.CDLL(driver.LIBRARY))
 
 
 class Launcher:
