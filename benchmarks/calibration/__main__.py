@@ -11,9 +11,9 @@ def main() -> None:
     if parser.parse_args().fit:
         print(results.fit())
         return
-    for held_out in (False, True):
+    for held_out, title in ((False, "Fitted"), (True, "Held out"), (None, "Blackwell")):
         half = results.half(held_out)
-        print("Held out" if held_out else "Fitted")
+        print(title)
         for x in half:
             numbers = f"{x.published:6} {x.estimated():6.0f} {x.unit:8}{x.error():+5.0%}"
             print(f"  {x.series:37}{x.label:27}{numbers}")

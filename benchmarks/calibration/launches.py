@@ -13,12 +13,15 @@ from triton.experimental.gluon._runtime import GluonASTSource
 
 import tilec as ct
 from benchmarks.calibration import hopper_kernels, plain_kernels, problems
-from tilec.codegen.target import Card
+from tilec.codegen import timing
+from tilec.codegen.target import CARDS, SHARED_RATE, Card
 from tilec.codegen.timing import Stretch, Work
 from tilec.runtime.estimates import problem_of, read_cubin
 from tilec.runtime.refs import Ref
 from tilec.speed.sass import Binary
-from tilec.speed.work import describe
+from tilec.speed.work import L2_SHARE, describe
+
+TARGETS = {card.name: sm for sm, card in CARDS.items()}
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ def _compile(kernel: Any, card: Card, warps: int, stages: int, *args: Any) -> Bi
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(
         kernel, signature, constants, hints
     )
-    target = GPUTarget("cuda", 80 if card.name == "A100" else 90, 32)
+    target = GPUTarget("cuda", TARGETS.get(card.name, 90), 32)
     options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
     compiled = triton.compile(source, target, options)
     return read_cubin(compiled.asm["cubin"], None, compiled.metadata.shared)
@@ -86,11 +89,46 @@ def matmul(
     return Launches([work], 2 * m * n * k, 2 * (m * k + k * n + m * n))
 
 
-def ampere_matmul(card: Card, size: int, band: int) -> Launches:
+def plain_matmul(card: Card, size: int, band: int) -> Launches:
     binary = _compile(plain_kernels.matmul, card, 8, 3, *["*fp16"] * 3, "i32")
     args = (*_arrays(*[(size, size)] * 3), 128, 256, 64, band, False)
     problem = problem_of(problems.matmul, (size**2 // (128 * 256),), args)
     return Launches([describe(binary, problem, card=card)], 2 * size**3)
+
+
+def tma_matmul(
+    card: Card,
+    m: int,
+    n: int,
+    k: int,
+    columns: int,
+    stages: int,
+    warps: int,
+    roles: bool,
+    band: int,
+) -> Launches:
+    shapes = (128, 64), (64, columns), (128, columns)
+    types = (f"tensordesc<fp16{list(shape)}>" for shape in shapes)
+    binary = _compile(plain_kernels.matmul_by_tma, card, warps, stages, *types, "i32", roles)
+    args = (*_arrays((m, k), (k, n), (m, n)), 128, columns, 64, band, False)
+    problem = problem_of(problems.matmul, (m // 128 * (n // columns),), args)
+    return Launches([describe(binary, problem, card=card)], 2 * m * n * k)
+
+
+def paired_matmul(card: Card, m: int, n: int, k: int) -> Launches:
+    """A description, with no cubin: persistent pairs, 256x256x64, six stages, and two sums."""
+    args = (*_arrays((m, k), (k, n), (m, n)), 256, 256, 64, 8, False)
+    problem = problem_of(problems.matmul, (card.multiprocessors // 2,), args)
+    tiles, cycles, stage = m * n / 256**2 / problem.blocks, 128 * 256 * 64 / card.tensor_fmas, 32768
+    busy = {timing.ISSUED: cycles, timing.SHARED: 2 * stage / SHARED_RATE}
+    stretches = [
+        Stretch(tiles * k / 64, cycles, busy, loaded=stage, waits=1 / 5, apart=0, copies=True),
+        Stretch(1, 1000, waits=1, stored=65536),
+    ]
+    l2 = problem.blocks * (problem.total("read") + problem.total("written"))
+    dram = problem.dram_bytes(problem.blocks, L2_SHARE * card.l2_mb * 2**20)
+    lengths = [length for length in problem.lengths for _ in range(2)]
+    return Launches([Work(stretches, 2 * problem.blocks, 1, l2, dram, 2, lengths)], 2 * m * n * k)
 
 
 def _attention(
@@ -125,8 +163,8 @@ def _plain_attention(card: Card, warps: int, stages: int, rows: int) -> Binary:
     )
 
 
-def plain_attention(card: Card, heads: int, length: int) -> Launches:
-    binary = _plain_attention(card, 8, 3, 128)
+def plain_attention(card: Card, heads: int, length: int, stages: int = 3) -> Launches:
+    binary = _plain_attention(card, 8, stages, 128)
     return _attention(card, binary, (heads, length), (heads, length), 128, 64)
 
 

@@ -17,6 +17,15 @@ def matmul(a, b, out, size):
 
 
 @triton.jit
+def matmul_by_tma(a, b, out, steps, ROLES: tl.constexpr):
+    row, column = tl.program_id(0) * 128, tl.program_id(1) * out.block_shape[1]
+    acc = tl.zeros(out.block_shape, tl.float32)
+    for k in tl.range(steps, warp_specialize=ROLES):
+        acc = tl.dot(a.load([row, 64 * k]), b.load([64 * k, column]), acc)
+    out.store([row, column], acc.to(tl.float16))
+
+
+@triton.jit
 def attention(q, k, v, out, length, scale, TM: tl.constexpr):
     head, within = tl.program_id(1) * length * 128, tl.arange(0, 128)[None, :]
     mine = head + (tl.program_id(0) * TM + tl.arange(0, TM)[:, None]) * 128 + within

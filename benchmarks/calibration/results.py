@@ -17,6 +17,8 @@ H100_TFLOPS = 989
 NAMED_CARDS = {
     "A100": CARDS[80],
     "H100": CARDS[90],
+    "B200": CARDS[100],
+    "RTX 5090": CARDS[120],
     "GH200": replace(CARDS[90], name="GH200", mhz=1980, dram_gb_s=4023),
 }
 
@@ -27,7 +29,7 @@ class Result:
     label: str
     published: float
     unit: str
-    is_held_out: bool
+    is_held_out: bool | None  # None if it is in neither half.
     card: Card
     form: str
     settings: dict[str, Any]
@@ -60,14 +62,15 @@ def published() -> list[Result]:
         for row in series["results"]:
             settings = row if "form" in row else series.get("common", {}) | row
             label, value = settings.pop("label"), settings.pop("value")
-            form, is_odd = settings.pop("form", series["form"]), len(found) % 2 == 1
+            form = settings.pop("form", series["form"])
+            is_odd = None if series.get("apart") else len(found) % 2 == 1
             found.append(
                 Result(series["name"], label, value, series["unit"], is_odd, card, form, settings)
             )
     return found
 
 
-def half(held_out: bool) -> list[Result]:
+def half(held_out: bool | None) -> list[Result]:
     return [x for x in published() if x.is_held_out == held_out]
 
 

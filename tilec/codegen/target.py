@@ -93,7 +93,8 @@ class Card:
     l2_rate: float = 35.5  # Bytes for each SM in each cycle, while all of them read.
 
 
-# Only the A100 and the H100 have been checked against published timings.
+# The A100, the H100, the B200 and the RTX 5090 have been checked against published timings. The
+# B200's last numbers are inferred from those.
 CARDS = {
     50: Card("GTX 750 Ti", 5, 1085, 86, 2),
     52: Card("GTX 980", 16, 1216, 224, 2),
@@ -109,8 +110,8 @@ CARDS = {
     87: Card("Jetson AGX Orin", 16, 1300, 205, 4, 1024),
     89: Card("RTX 4090", 128, 2520, 1008, 72, 256),
     90: Card("H100", 132, 1830, 3352, 50, 2048, 1, 2, 0.629, 0.81, 688, 40.5),
-    100: Card("B200", 148, 1860, 7700, 126, 4096, 1, 2, 0.25, 0.7, 800),
-    103: Card("B300", 148, 1860, 7700, 126, 4096, 1, 64, 0.25, 0.7, 800),
+    100: Card("B200", 148, 1860, 7700, 126, 4096, 1, 2, 0.25, 0.7, 800, 60),
+    103: Card("B300", 148, 1860, 7700, 126, 4096, 1, 64, 0.25, 0.7, 800, 60),
     120: Card("RTX 5090", 170, 2407, 1792, 96, 256),
     121: Card("GB10", 48, 2400, 273, 24, 512),
 }

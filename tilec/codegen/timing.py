@@ -23,6 +23,7 @@ from tilec.codegen.target import LOAD_RATE, STORE_RATE, Card
 # The units of an SM. Each scheduler has its own of the first six.
 ISSUE, FLOAT, INTEGER, SPECIAL = "issue", "float pipe", "integer pipe", "special functions"
 DOUBLE, TENSOR, SHARED = "float64 pipe", "tensor cores", "shared memory"
+ISSUED = "tcgen05"  # The same tensor cores, when they work in tensor memory and need no registers.
 LOADS, STORES = "an SM's loads", "an SM's stores"
 
 # How the warps of a block that share a scheduler stand to each other: they meet at a barrier on
@@ -164,6 +165,8 @@ class _Launch:
         # A running product holds the ports of its scheduler's registers.
         held = self.fitted.tensor_issue * x.busy.get(TENSOR, 0)
         busy, warps = {**x.busy, ISSUE: x.busy.get(ISSUE, 0) + held}, max(x.warps, 1)
+        if ISSUED in busy:
+            busy[TENSOR] = busy.get(TENSOR, 0) + busy.pop(ISSUED)
         own = _together(x.latency, max(busy.values()) / warps, warps, x.pace)
         busy[LOADS], busy[STORES] = (x.loaded + x.hidden) / LOAD_RATE, x.stored / STORE_RATE
         for unit, cycles in busy.items():

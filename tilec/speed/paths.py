@@ -17,6 +17,7 @@ from tilec.speed.sass import Instruction, Program
 COPIES = ("UTMALDG", "UBLKCP", "LDGSTS")  # From global memory to shared.
 GLOBAL_STORES = ("STG", "ST", "RED", "REDG", "ATOMG", "ATOM")
 TMA_STORES = ("UTMASTG", "UTMAREDG")
+TENSOR_MEMORY = ("LDTM", "STTM")
 _ACCESSES = ("LDG", "LD", "LDS", "LDSM", "STS", "STSM", "LDGSTS", *GLOBAL_STORES)
 
 
@@ -43,7 +44,9 @@ class Loop:
 
 
 def _worth(x: Instruction) -> float:
-    if x.product:
+    if x.is_issued:
+        return 300
+    if x.product or x.name in TENSOR_MEMORY:
         return 1e6
     if x.op.startswith("USETMAXREG.DEALLOC"):  # What follows is a copying warp's.
         return -1e5
@@ -56,11 +59,19 @@ def _worth(x: Instruction) -> float:
     return 300 if x.name in (*COPIES, *TMA_STORES) else -1
 
 
-def _only_copies(loop: Loop) -> bool:
-    """Whether it is a producer's: it waits for stages to be free, and fills them."""
+def _issuers_worth(x: Instruction) -> float:
+    return 1e9 if x.is_issued else -1e4 if x.name in TENSOR_MEMORY else -1
+
+
+def _only_serves(loop: Loop) -> bool:
+    """Whether it is a producer's, which fills stages, or that of a warp that issues products."""
     code = [x for inner in loop.nest() for x in inner.code]
-    uses = any(x.product or x.name in ("LDS", "LDSM") for x in code)
-    return not uses and any(x.name in COPIES for x in code) and any("PHASE" in x.op for x in code)
+    if any(
+        x.name in ("LDS", "LDSM", *TENSOR_MEMORY) or (x.product and not x.is_issued) for x in code
+    ):
+        return False
+    copies, issues = any(x.name in COPIES for x in code), any(x.is_issued for x in code)
+    return copies != issues and any("PHASE" in x.op for x in code)
 
 
 def _worth_without_stores(x: Instruction) -> float:
@@ -68,17 +79,22 @@ def _worth_without_stores(x: Instruction) -> float:
 
 
 class Paths:
-    """`usual` is the whole kernel, as a loop of one trip. It passes by the loops in `aside`."""
+    """`usual` is the whole kernel, as a loop of one trip. It passes by the loops in `aside`.
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    With `of_issuer`, it is the path of the warp that issues `tcgen05.mma`.
+    """
+
+    def __init__(self, program: Program, *, of_issuer: bool = False) -> None:
+        self.program, self.of_issuer = program, of_issuer
+        judge = _issuers_worth if of_issuer else _worth
         self.order, back_edges = self._search()
         self.bodies = self._natural_loops(back_edges)
         self.loops: dict[int, tuple[float, Loop]] = {}
         for head in sorted(self.bodies, key=lambda head: len(self.bodies[head])):
-            worth, path = self._best(head, _worth)
-            self.loops[head] = worth, Loop(path, self._best(head, _worth_without_stores)[1])
-        path = self._best(None, _worth)[1]
+            worth, path = self._best(head, judge)
+            lean = path if of_issuer else self._best(head, _worth_without_stores)[1]
+            self.loops[head] = worth, Loop(path, lean)
+        path = self._best(None, judge)[1]
         self.usual = Loop(path, path)
         on_path = set(self.usual.nest())
         self.aside = [loop for _, loop in self.loops.values() if loop not in on_path]
@@ -112,6 +128,13 @@ class Paths:
                 bodies[head] = bodies.get(head, set()) | body
         return bodies
 
+    def _worth_of(self, own: float, loop: Loop) -> float:
+        if self.of_issuer:
+            return max(own, 0) + 100
+        if any(x.name in TENSOR_MEMORY for x in loop.code) and not loop.inner:
+            return 1e8 + len(loop.code)  # Of several sets of warps, the slowest sets the pace.
+        return -1e5 if _only_serves(loop) else max(own, 0) + 100
+
     def _best(
         self, head: int | None, worth: Callable[[Instruction], float]
     ) -> tuple[float, list[Instruction | Loop]]:
@@ -123,7 +146,7 @@ class Paths:
             if i != head and i in self.loops:
                 inside = self.bodies[i]
                 after = {j for k in inside for j in successors[k]} - inside
-                own = -1e5 if _only_copies(self.loops[i][1]) else max(self.loops[i][0], 0) + 100
+                own = self._worth_of(*self.loops[i])
                 exits = any(code[k].name == "EXIT" for k in inside)
             else:
                 after, own, exits = set(successors[i]), worth(code[i]), code[i].name == "EXIT"

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tilec.codegen.target import SECTOR
-from tilec.ir import ops
+from tilec.ir import dtypes, ops
 from tilec.ir.analysis.flow import Flow, controls, is_loop, nested
 from tilec.ir.core import Block, Effect, Kernel, Op, Value
 from tilec.ir.numerics import Array
@@ -36,6 +36,7 @@ class Region:
     outer: Region | None = None
     trips: float = 0
     flops: float = 0  # Of products.
+    sums: float = 0  # The elements of their results.
     loaded: float = 0  # Bytes of whole tiles, padding included.
     stored: float = 0
     widest_load: float = 0  # The part of `loaded` that its largest load has.
@@ -200,15 +201,18 @@ class _Survey:
             elif is_loop(op):
                 self._loop(op, part)
             elif op.kind is ops.mma:
-                flops = 2 * op.result.type.size * op["a"].shape[-1]  # type: ignore[union-attr]
-                region.flops += flops * self._mean(part.weight)
-                if op["a"].dtype.itemsize <= 2 or op["a"].dtype.name == "tfloat32":
-                    self.tensor_flops += (
-                        flops * self._mean(part.weight) * op["a"].dtype.itemsize / 2
-                    )
-                self._add_effort(part, flops / 128)
+                self._product(op, part, region)
             else:
                 self._access(op, part, region)
+
+    def _product(self, op: Op, visits: _Visits, region: Region) -> None:
+        sums, dtype, times = math.prod(op.result.shape), op["a"].dtype, self._mean(visits.weight)
+        flops = 2 * sums * op["a"].shape[-1]
+        region.sums += sums * times
+        region.flops += flops * times
+        if dtype.bitwidth <= 16 or dtype is dtypes.tfloat32:
+            self.tensor_flops += flops * times * dtype.itemsize / 2
+        self._add_effort(visits, flops / 128)
 
     def _branch(self, op: Op, visits: _Visits, region: Region) -> None:
         lanes = visits.lanes

@@ -14,10 +14,10 @@ from tilec.codegen.target import CHIPS
 
 _INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]{4,}\*/\s+(@!?U?P\w+\s+)?([\w.]+)\s*([^;]*);")
 _SECOND_WORD = re.compile(r"\s*/\* (0x\w{16}) \*/")
-_CONSTANT = re.compile(r"R\d+, (?:RZ, RZ, )?(0x\w+)")
+_NUMBER = re.compile(r"0x[0-9a-f]+")
 NO_SCOREBOARD = 7
 # The shapes that `mma.sync` spells without a separator.
-_SHAPES = re.compile(r"[HIQD]MMA\.(?:SF\.)?(16|8)x?(8)x?(\d+)")
+_SHAPES = re.compile(r"[HIQOD]MMA\.(?:SF\.)?(16|8)x?(8)x?(\d+)")
 
 
 @dataclass
@@ -26,7 +26,8 @@ class Instruction:
     operands: str
     predicated: bool = False
     control: int = NO_SCOREBOARD << 5 | NO_SCOREBOARD << 8  # Its scheduling bits.
-    announced: int = 0  # The bytes, if it `expects` and they are a constant.
+    # If known: the bytes that it `expects`, or the instruction descriptor of a `tcgen05.mma`.
+    constant: int = 0
 
     @cached_property
     def name(self) -> str:
@@ -71,6 +72,9 @@ class Instruction:
         """The width of a memory access, for each thread."""
         if self.name in ("LDSM", "STSM"):
             return 32 * (int(self.op[-1]) if self.op[-2:] in (".2", ".4") else 1)
+        if self.name in ("LDTM", "STTM"):
+            shape, count = re.search(r"dp(128|256)bit", self.op), re.search(r"\.x(\d+)", self.op)
+            return (int(shape[1]) // 2 if shape else 32) * (int(count[1]) if count else 1)
         match = re.search(r"\.[USF]?(8|16|64|128|256)\b", self.op)
         return int(match[1]) if match else 32
 
@@ -78,11 +82,28 @@ class Instruction:
     def registers(self) -> list[int]:
         return [int(number) for number in re.findall(r"\bR(\d+)", self.operands)]
 
+    @property
+    def is_issued(self) -> bool:
+        """Whether it is a `tcgen05.mma`, which one thread starts for the whole block."""
+        return self.name.startswith("UTC") and self.name.endswith("MMA")
+
+    @property
+    def is_paired(self) -> bool:
+        return ".2CTA" in self.op
+
+    @property
+    def is_tfloat32(self) -> bool:
+        return ".TF32" in self.op or (self.name == "UTCHMMA" and self.constant >> 7 & 7 == 2)
+
     @cached_property
     def product(self) -> tuple[int, int, int] | None:
-        """M, N and K of what the tensor cores do for one warp. Four warps share one `wgmma`."""
+        """M, N and K for one warp, or if it `is_issued`, for the block. Four share a `wgmma`."""
         if match := re.match(r"[HIQ]GMMA\.64x(\d+)x(\d+)", self.op):
             return 16, int(match[1]), int(match[2])
+        if self.is_issued:
+            rows, columns = (self.constant >> 24 & 31) << 4, (self.constant >> 17 & 63) << 3
+            depth = {"H": 8 if self.is_tfloat32 else 16, "O": 64}.get(self.name[3], 32)
+            return rows // (1 + self.is_paired) or 128, columns or 128, depth
         match = _SHAPES.match(self.op)
         return (int(match[1]), int(match[2]), int(match[3])) if match else None
 
@@ -109,13 +130,22 @@ class Program:
             for i, x in enumerate(self.code)
         ]
         self.jumps = {i: labels[x.labels[0]] for i, x in enumerate(self.code) if x.labels}
-        constants: dict[str, int] = {}
+        self._find_constants()
+
+    def _find_constants(self) -> None:
+        """By the last write of each register in the listing's order, which serves for these."""
+        held: dict[str, int] = {}
         for x in self.code:
+            target, _, sources = x.operands.partition(", ")
             if x.expects:
-                x.announced = constants.get(x.operands.rpartition(" ")[2], 0)
-            elif x.operands.startswith("R"):
-                match = _CONSTANT.fullmatch(x.operands) if x.name in ("MOV", "IMAD") else None
-                constants[x.operands.partition(",")[0]] = int(match[1], 16) if match else 0
+                x.constant = held.get(x.operands.rpartition(" ")[2], 0)
+            elif x.is_issued:
+                x.constant = held.get(re.findall(r"idesc\[(\w+)", x.operands)[0], 0)
+            elif x.name in ("MOV", "UMOV", "R2UR") or x.op.startswith(("IMAD.MOV", "IMAD.U32")):
+                source = sources.removeprefix("RZ, RZ, ").removesuffix(".reuse")
+                held[target] = int(source, 16) if _NUMBER.fullmatch(source) else held.get(source, 0)
+            else:
+                held.pop(target, None)
 
     def _next(self, i: int) -> list[int]:
         return [i + 1] if self.code[i].falls_through else []
@@ -135,7 +165,9 @@ class Program:
         code = [self.code[i] for i in body]
         waiting = ("SYNCS", "USETMAXREG", "BRA", "NANOSLEEP", "YIELD", "NOP")
         polls = any("PHASECHK" in x.op or "TRY_ALLOC" in x.op for x in code)
-        if any(x.product or x.name.startswith(("UTMA", "UTC", "LD", "ST")) for x in code):
+        if any("FIND_AND_SET" in x.op for x in code):  # For tensor memory.
+            return len(code) < 12
+        if any(x.product or x.name.startswith(("UTMA", "LD", "ST")) for x in code):
             return False
         return sum(x.name not in waiting for x in code) <= (3 if polls else 0)
 

@@ -21,7 +21,7 @@ def measure(code: Sequence[Instruction], warps: int) -> dict[str, float]:
     threads = WARP * warps
     loads = [x for x in code if x.name in ("LDG", "LD", "LDGSTS")]
     return {
-        "flops": warps * sum(x.flops for x in code),
+        "flops": sum(x.flops * (1 if x.is_issued else warps) for x in code),
         "loaded": threads * sum(x.bits // 8 for x in loads) + announced(code),
         "stored": threads * sum(x.bits // 8 for x in code if x.name in GLOBAL_STORES),
     }
@@ -29,7 +29,7 @@ def measure(code: Sequence[Instruction], warps: int) -> dict[str, float]:
 
 def announced(code: Sequence[Instruction]) -> int:
     """The bytes that TMA brings, or 0 unless all of them are known."""
-    sizes = [x.announced for x in code if x.expects]
+    sizes = [x.constant for x in code if x.expects]
     return sum(sizes) if all(sizes) else 0
 
 
@@ -62,7 +62,10 @@ def count_trips(
     """`split` blocks share the work of each of the problem's. `copy_loops` are a producer's."""
     loops = [loop for loop in usual.nest() if not loop.inner and loop is not usual]
     regions = [x for x in problem.body.nest() if x.outer and x.trips and _is_innermost(x)]
-    does = {loop: measure(loop.code, warps * split) for loop in usual.nest()}
+    does = {
+        loop: {name: split * n for name, n in measure(loop.code, warps).items()}
+        for loop in usual.nest()
+    }
     for loop in (x for x in loops if any("PHASECHK" in y.op for y in x.code)):
         brought = _from_producer(loop.code, copy_loops)
         does[loop]["loaded"] += split * brought
@@ -109,7 +112,7 @@ def _pair(
     def fit(loop: Loop, region: Region) -> float:
         names = {x.name for x in loop.code}
         has = {
-            "flops": does[loop]["flops"],
+            "flops": does[loop]["flops"] or "LDTM" in names,
             "loaded": does[loop]["loaded"] or names & {*COPIES, "SYNCS"},
             "stored": does[loop]["stored"] or names & {*TMA_STORES},
         }

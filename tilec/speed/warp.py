@@ -5,13 +5,13 @@ scoreboard, for a group of `wgmma`s or of copies, at a barrier, or for a pipe th
 """
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilec.codegen import timing
 from tilec.codegen.target import SCHEDULERS, SHARED_RATE, WARP, Card
-from tilec.speed.paths import COPIES, GLOBAL_STORES
+from tilec.speed.paths import COPIES, GLOBAL_STORES, TENSOR_MEMORY
 from tilec.speed.sass import NO_SCOREBOARD, Instruction
 
 # In cycles, as measured on Hopper.
@@ -37,13 +37,22 @@ def tensor_cycles(x: Instruction, card: Card) -> float:
     m, n, k = x.product
     if x.name == "DMMA":
         return m * n * k / WARP * card.float64_cycles / 2
-    as_16_bits = k * 2 if ".TF32" in x.op else k if x.name[0] == "H" else k / 2
+    as_16_bits = k * (
+        2 if x.is_tfloat32 else {"H": 1, "O": 1 / 4}.get(x.name.removeprefix("UTC")[0], 1 / 2)
+    )
+    if x.is_issued:  # One of 64 rows takes as long as one of 128.
+        return 128 * n * as_16_bits / card.tensor_fmas
     share = 1 if x.name.endswith("GMMA") else card.mma_sync_share
+    share *= 2 if ".SF" in x.op else 1  # With block scales, float32 sums are not at half rate.
     return m * n * as_16_bits * SCHEDULERS / (card.tensor_fmas * share)
 
 
 def _unit(x: Instruction, card: Card) -> tuple[str | None, float]:
     """What it occupies besides an issue slot, and for how many cycles."""
+    if x.is_issued:
+        return timing.ISSUED, tensor_cycles(x, card)
+    if x.name in TENSOR_MEMORY:  # A register of each thread in a cycle.
+        return "tensor memory", x.bits / 32
     if x.product:
         return timing.TENSOR, tensor_cycles(x, card)
     if x.name in _FLOAT:
@@ -64,23 +73,31 @@ def _unit(x: Instruction, card: Card) -> tuple[str | None, float]:
 def _operand_cycles(x: Instruction) -> float:
     """A warp's quarter of the time that a `wgmma` reads shared memory: 32 bytes for each row."""
     assert x.product
+    if x.is_issued:  # For the whole block. Each of a pair reads its half of B.
+        rows = x.product[1] // (1 + x.is_paired) + x.product[0] * x.operands.startswith("gdesc")
+        return rows * 32 / SHARED_RATE
     rows = x.product[1] + (64 if x.operands.split(",")[1].strip().startswith("gdesc") else 0)
     return rows * 32 / SHARED_RATE / SCHEDULERS
 
 
-def demands(code: Sequence[Instruction], card: Card, warps: int) -> Counter[str]:
+def demands(code: Sequence[Instruction], card: Card, warps: int) -> dict[str, float]:
     """The cycles of each unit that so many warps take. They spread over the schedulers."""
-    busy: defaultdict[str, float] = defaultdict(float)
+    busy: defaultdict[str, float] = defaultdict(float)  # For each warp.
+    whole: defaultdict[str, float] = defaultdict(float)
     for x in code:
         unit, cycles = _unit(x, card)
+        if x.is_issued:
+            whole[timing.ISSUED] += cycles
+            whole[timing.SHARED] += _operand_cycles(x)
+            continue
         busy[timing.ISSUE] += 1
         if unit:
             busy[unit] += cycles
         if x.name.endswith("GMMA"):
             busy[timing.SHARED] += _operand_cycles(x)
-    return Counter(
-        {u: n * (warps if u == timing.SHARED else warps / SCHEDULERS) for u, n in busy.items()}
-    )
+    for unit, cycles in busy.items():
+        whole[unit] += cycles * (warps if unit == timing.SHARED else warps / SCHEDULERS)
+    return dict(whole)
 
 
 class _Warp:
@@ -103,9 +120,16 @@ class _Warp:
     def _issue(self, x: Instruction) -> None:
         unit, cycles = _unit(x, self.card)
         now = max([self.now, *(self.scoreboards[board] for board in x.awaited)])
+        if x.name == "LDTM":  # It has waited for its own products, if it has issued any.
+            now = max(
+                now, self.free[timing.ISSUED] + WGMMA_LATENCY * bool(self.free[timing.ISSUED])
+            )
+            self.free[timing.ISSUED] = 0
         begins = max(now, self.free[unit])
         if unit == timing.SHARED:  # These wait in a queue, and the warp goes on.
             cycles *= self.abreast
+        elif x.is_issued:
+            cycles = max(cycles, _operand_cycles(x))
         elif x.name.endswith("GMMA"):
             cycles = max(cycles, SCHEDULERS * _operand_cycles(x))
         elif unit != timing.SPECIAL:

@@ -9,6 +9,7 @@ from tilec.codegen import timing
 from tilec.codegen.target import CARDS, CHIPS, SCHEDULERS, SHARED_RATE, WARP, Card
 from tilec.codegen.timing import Stretch, Work
 from tilec.speed import warp
+from tilec.speed.issuer import beside_an_issuer
 from tilec.speed.paths import COPIES, GLOBAL_STORES, TMA_STORES, Loop, Paths
 from tilec.speed.problem import Problem, Region
 from tilec.speed.sass import Binary, Instruction
@@ -53,9 +54,11 @@ def _awaits_mbarrier(code: Code) -> bool:
 
 
 class _Reader:
-    def __init__(self, binary: Binary, problem: Problem, split: int, card: Card) -> None:
+    def __init__(
+        self, binary: Binary, problem: Problem, split: int, card: Card, *, is_issuer: bool = False
+    ) -> None:
         self.binary, self.problem, self.split, self.card = binary, problem, split, card
-        paths = Paths(binary.program)
+        paths = Paths(binary.program, of_issuer=is_issuer)
         self.usual = paths.usual
         code = [x for loop in self.usual.nest() for x in loop.code]
         on_path = set(map(id, code))
@@ -67,14 +70,30 @@ class _Reader:
         self.warps = -(-binary.threads // WARP)
         if self.has_producer:  # A warpgroup of its own, or the warps left over beside whole ones.
             self.warps -= (self.warps % 4 or 4) if self.warps > 4 else 1
+        self.has_issuer = not is_issuer and not any(x.is_issued for x in code)
+        self.has_issuer &= any(x.is_issued for x in others)
+        if is_issuer:
+            self.warps = 1
+        elif self.has_issuer:  # There may be several sets of warps. These meet at their barrier.
+            self.warps = max(map(_barrier_threads, code)) // WARP or self.warps
         self.runs = count_trips(
             self.usual, problem, self.warps, split, self.copy_loops if self.has_producer else ()
         )
+        for loop, run in self.runs.items() if self.has_issuer else ():
+            # Together, the warps read no more from tensor memory than the products have made.
+            words = sum(x.bits // 32 for x in loop.code if x.name == "LDTM")
+            if words and run.region and run.region.sums:
+                most = run.region.sums / run.region.trips / split / (WARP * words)
+                self.warps = min(self.warps, SCHEDULERS * max(round(most / SCHEDULERS), 1))
         self.spilled_past_l1 = 0.0
 
     def stretches(self) -> list[Stretch]:
         pieces = list(self._pieces(self.usual))
         found = [stretch for _, stretch in pieces]
+        if self.has_issuer:
+            issuer = _Reader(self.binary, self.problem, self.split, self.card, is_issuer=True)
+            products = [x for _, x in issuer._pieces(issuer.usual) if timing.ISSUED in x.busy]
+            found = beside_an_issuer([(_has(code, "LDTM"), x) for code, x in pieces], products)
         looped = sum(x.trips * (x.loaded + x.hidden) for x in found)
         # What no loop loads is shared among the straight pieces that wait for memory.
         waiting = [i for i, x in enumerate(found) if x.waits and not x.loaded]
@@ -158,8 +177,7 @@ class _Reader:
         if any(x.op.startswith("BAR.ARV") for x in code):
             return "turns"
         for i, x in enumerate(code):
-            count = re.search(r", (0x\w+)", x.operands) if x.name == "BAR" else None
-            is_for_all = x.name == "BAR" and not (count and int(count[1], 16) < WARP * self.warps)
+            is_for_all = x.name == "BAR" and not 0 < _barrier_threads(x) < WARP * self.warps
             if is_for_all and not _all_in_flight([*code[i:], *code[:i]]):
                 return "lockstep"
         return "free"
@@ -174,12 +192,14 @@ class _Reader:
         if not (region and region.loaded):
             return replace(stretch, loaded=measure(code, self.warps)["loaded"])
         # The trips of the source that one of these stands for.
-        flops = measure(code, self.warps * self.split)["flops"]
+        flops = measure(code, self.warps)["flops"] * self.split
         unrolled = region.trips / trips
         if flops and region.flops:
             unrolled = min(flops * region.trips / region.flops, max(unrolled, 1))
         whole = region.loaded / region.trips * unrolled / self.split
-        if self.split > 1 and region.flops:  # Each block needs the whole of the smaller operand.
+        if any(x.is_paired for x in code):  # Each block of a pair holds half of B.
+            whole -= region.read_again / region.trips * unrolled if self.split == 1 else 0
+        elif self.split > 1 and region.flops:  # Each block needs the whole of the smaller operand.
             whole += (
                 (region.loaded - region.widest_load)
                 / region.trips
@@ -232,9 +252,8 @@ class _Reader:
 
     def read_from_l2(self) -> float:
         """For one block of the problem. Under multicast, a cluster reads a tile once."""
-        multicast = any(
-            x.name == "UTMALDG" and "MULTICAST" in x.op for x in self.binary.program.code
-        )
+        code = self.binary.program.code
+        multicast = any(x.is_paired or (x.name == "UTMALDG" and "MULTICAST" in x.op) for x in code)
         total = 0.0
         for region in self.problem.body.nest():
             widest = region.widest_load / region.loaded if region.flops and region.loaded else 0
@@ -245,6 +264,12 @@ class _Reader:
             else:
                 total += region.read
         return total
+
+
+def _barrier_threads(x: Instruction) -> int:
+    """Of a barrier that names their number."""
+    count = re.search(r", (0x\w+)", x.operands) if x.name == "BAR" else None
+    return int(count[1], 16) if count else 0
 
 
 def _all_in_flight(code: Code) -> bool:

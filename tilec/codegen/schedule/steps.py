@@ -57,11 +57,12 @@ class Pass:
             elif op.kind.elementwise and op.kind not in FREE_OPS:
                 self._elementwise(op)
         # Only a sum may stay in flight until the next trip, and only beside a producer.
-        products, is_fed = self.schedule.products, len(self.schedule.partitions) > 1
-        for op in (x for x in code if x in products):
+        is_fed = len(self.schedule.partitions) > 1
+        for op in (x for x in code if x in self.schedule.products):
             if not (is_fed and is_only_accumulated(self.info, op)):
                 self.now = max(self.now, self.ready.get(op.result, 0))
-        return max(self.now - start, self.busy[timing.TENSOR] / max(self.warps / SCHEDULERS, 1))
+        products = self.busy[timing.TENSOR] + self.busy[timing.ISSUED]
+        return max(self.now - start, products / max(self.warps / SCHEDULERS, 1))
 
     def _each(self, x: Value) -> float:
         """The elements of a tile that one thread holds."""
@@ -225,7 +226,7 @@ class Pass:
         depth = op["a"].shape[-1] * op["a"].dtype.itemsize / 2
         cycles = max(m, 128) * n * depth / self.card.tensor_fmas
         self.busy[timing.SHARED] += read
-        self.busy[timing.TENSOR] += cycles
+        self.busy[timing.ISSUED] += cycles
         self.tensor_free = max(self.tensor_free, self.now) + max(cycles, read)
         if not is_only_accumulated(self.info, op) or op["acc"].producer is not None:
             self._issue(None, self._each(op.result) / 8)

@@ -93,7 +93,7 @@ class Sketch:
         l2 = dram = 0.0
         for piece, stretch in zip(self.pieces, self._computing(schedule), strict=True):
             stretch = self._fed(piece, stretch, piece.trips * rounds, schedule)
-            if spilled and stretch.busy.get(timing.TENSOR):
+            if spilled and any(map(stretch.busy.get, (timing.TENSOR, timing.ISSUED))):
                 stretch = _with_spills(stretch, spilled, schedule)
             stretches.append(stretch)
             for op, size in piece.accesses.items():
