@@ -16,8 +16,11 @@ from benchmarks import sass, workloads
 from benchmarks.builds import recipe
 from benchmarks.rows import measure, stored_settings
 from benchmarks.workloads import ALL
+from tests.codegen.helpers import grids_as
 from tests.peers import import_peer
 from tests.workloads import LOG2_E, WORKLOADS, Int, attend, blank, noise
+from tilec.codegen.program import GridSize
+from tilec.codegen.target import CHIPS
 from tilec.runtime.report import access_widths
 
 # Those whose every access is a wide one, and whose tiles leave registers to spare.
@@ -46,7 +49,7 @@ def machine_code(name, sm):
 
 
 def simulate(work, sm):
-    with ct.device(f"sim:sm_{sm}") as simulator:
+    with ct.device(f"sim:sm_{sm}") as simulator, grids_as(GridSize.WHOLE):
         ct.launch(None, work.grid, work.kernel, work.args)
     return simulator.counters
 
@@ -96,14 +99,17 @@ def test_ptxas_keeps_the_accesses_wide_and_spills_nothing_in_the_hot_loop(name, 
 
 
 @pytest.mark.parametrize(("name", "sm"), MATMULS)
-def test_a_matmul_pipeline_has_three_stages_and_its_products_stay_in_flight(name, sm):
+def test_a_matmul_pipeline_is_deep_enough_and_its_products_stay_in_flight(name, sm):
     (tm, tn, tk), code = ALL[name]().tiles, machine_code(name, sm)
-    assert compiled(name, sm).shared_bytes >= 3 * (tm + tn) * tk * (1 if "fp8" in name else 2)
+    kernel = compiled(name, sm)
+    stages = kernel.shared_bytes // ((tm + tn) * tk * (1 if "fp8" in name else 2))
+    blocks, _ = CHIPS[sm].occupancy(kernel.threads, kernel.assembly.registers, kernel.shared_bytes)
+    assert stages >= 3 or (stages == 2 and blocks >= 2)  # A second block hides the rest.
     wait = "WARPGROUP.DEPBAR" if sm == 90 else "DEPBAR.LE"
-    # On sm_90 a wait leaves a product running. On sm_80 it leaves one stage filling, while a
-    # second is read and a third is asked for.
+    # On sm_90 a wait leaves a product running. On sm_80 it leaves all but two stages filling: one
+    # is read, and one is asked for.
     left = [last_number(x) for x in code.hot_loop() if x.op.startswith(wait)]
-    assert left and min(left) >= 1
+    assert left and min(left) >= (1 if sm == 90 else min(stages - 2, 1))
     if sm == 90:  # Each stage has a full and an empty mbarrier.
         assert simulate(replace(ALL[name](), grid=(1,)), sm).count("mbarrier.init") >= 6
 

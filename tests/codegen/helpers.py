@@ -1,10 +1,13 @@
 """Runs kernels on the simulator, and gives back what the compiler made of them."""
 
+from unittest import mock
+
 import numpy as np
 
 import tilec as ct
 from tests.workloads import blank
 from tilec.codegen import driver
+from tilec.codegen.program import GridSize
 
 Int = ct.Constant[int]
 
@@ -28,6 +31,11 @@ def run(kernel, *args, sm=90, grid=(1,), seed=0, may_split=False):
     with ct.device(f"sim:sm_{sm}", seed=seed) as simulator:
         ct.launch(None, grid, kernel, args)
         return ct.compile(kernel, args, grid=grid), simulator.counters
+
+
+def grids_as(size):
+    """Within this context every grid gets one program, so that launches can be compared."""
+    return mock.patch.object(GridSize, "of", return_value=size)
 
 
 def machine_kernel(compiled):

@@ -14,9 +14,11 @@ from unittest import mock
 import pytest
 
 import tilec as ct
+from tests.codegen.helpers import grids_as
 from tilec import sim
 from tilec.cli import main
 from tilec.cli.sample import folder, samples
+from tilec.codegen.program import GridSize
 from tilec.sim import run_ptx
 
 SYNCHRONISATION = re.compile(
@@ -101,6 +103,7 @@ def survivors(name, sm):
             ct.device(f"sim:sm_{sm}"),
             mock.patch("tilec.tune.exhaustive_search", launch_the_short_tiles),
             mock.patch("harness.size", size),
+            grids_as(GridSize.WHOLE),
             mock.patch.object(sim, "run_ptx", run),
         ):
             assert main(["sample", name]) == 0
