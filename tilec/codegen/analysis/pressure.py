@@ -65,8 +65,16 @@ class Pressure:
         Most uses make a rematerialised tile a few elements at a time; `take_all_of_a` do not.
         """
         changes: Counter[int] = Counter()
-        for value, (born, last, words) in self.lives.items():
+        # A B that is computed from a stage goes on to shared memory a part at a time.
+        passing = {
+            root
+            for root in (through_views(op["b"])[0] for op in take_all_of_a)
+            if any(x.producer in staged for x in self.info.feeding(root)[1:])
+            and len(self.info.real_users(root)) == 1
+        }
+        for value, (born, last, whole) in self.lives.items():
             if value.producer not in staged:
+                words = whole // 2 if value in passing else whole
                 changes[born] += words
                 changes[last] -= words  # A result may take the place of an operand.
         for op in take_all_of_a:
