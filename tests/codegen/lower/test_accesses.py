@@ -132,3 +132,21 @@ def test_a_tile_that_no_tensor_map_describes_still_feeds_a_product(shape, tile):
     padded = np.pad(a, [(0, n) for n in tile]).astype(np.float32)
     both = padded[(slice(2 * tile[0]), *map(slice, tile[1:]))].reshape(2, -1, 64)
     np.testing.assert_array_equal(out, both[0] @ b[:64] + both[1] @ b[64:])
+
+
+@pytest.mark.parametrize(("row", "column"), [(0, 0), (1, 2), (-1, 0), (2**27, 1), (2**28, 1)])
+def test_an_atomic_that_counts_through_a_tile_stops_at_the_edges(row, column):
+    @ct.kernel
+    def add_ones(x, i, j):
+        rows, columns = (
+            i * 16 + ct.arange(16, dtype=ct.int32),
+            j * 32 + ct.arange(32, dtype=ct.int32),
+        )
+        ct.atomic_add(x, (rows[:, None], columns[None, :]), 1.0)
+
+    found, expected = np.zeros((21, 70), np.float32), np.zeros((21, 70), np.float32)
+    with ct.device("sim:sm_80"):
+        ct.launch(None, (1,), add_ones, (found, row, column))
+    first = row * 16 % 2**32
+    expected[first : first + 16, column * 32 : column * 32 + 32] = 1
+    np.testing.assert_array_equal(found, expected)

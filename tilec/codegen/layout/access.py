@@ -19,12 +19,12 @@ from itertools import takewhile
 
 from tilec.codegen.layout.linear import Layout, thread_layout
 from tilec.codegen.layout.shared import VECTOR_BYTES
-from tilec.ir import ops
+from tilec.ir import dtypes, ops
 from tilec.ir.analysis.aliasing import divisor_of
 from tilec.ir.analysis.contiguity import Patterns
 from tilec.ir.bits import axis_bits, bits_of, log2
 from tilec.ir.core import Op, Value
-from tilec.ir.types import ArrayFacts, TileType, Type
+from tilec.ir.types import ArrayFacts, ArrayType, TileType, Type
 
 SECTOR_BYTES, LINE_BYTES = 32, 128
 WINDOWS = (ops.load, ops.store)
@@ -41,6 +41,7 @@ class Access:
     # If the array's end along this axis may cut a vector, which then goes element by element.
     ragged_axis: int | None = None
     uncut: int = 0  # Then, so many of the vector's bits make a piece that is never cut.
+    is_window: bool = False  # Of an atomic: its indices count through one aligned tile.
 
     @property
     def size(self) -> int:
@@ -133,7 +134,8 @@ def describe_access(op: Op, facts: ArrayFacts, patterns: Patterns) -> Access:
         same = takewhile(lambda bit: mask.steps[log2(bit)] == 0, order[:run])
         width = min(width, 1 << len(list(same)))
     if axis is None or op.attrs["order"] != "weak":
-        return Access(tile.shape, order, run, 0, itemsize)
+        is_window = kind is ops.atomic and _counts_through_a_tile(op, patterns)
+        return Access(tile.shape, order, run, 0, itemsize, is_window=is_window)
     others = (stride for i, stride in enumerate(aligned) if i != axis)
     width = math.gcd(width, VECTOR_BYTES // itemsize, facts.alignment // itemsize, *others)
     extent = divisor_of(facts.extents[axis], facts.extent_divisors[axis])
@@ -141,6 +143,19 @@ def describe_access(op: Op, facts: ArrayFacts, patterns: Patterns) -> Access:
     if whole < width and kind in WINDOWS:
         return Access(tile.shape, order, run, log2(width), itemsize, axis, log2(whole))
     return Access(tile.shape, order, run, log2(whole), itemsize)
+
+
+def _counts_through_a_tile(op: Op, patterns: Patterns) -> bool:
+    shape, array = op.result.shape, op["array"].type
+    assert isinstance(array, ArrayType)
+    if len(op.rest) != len(shape) or set(patterns[op["mask"]].steps) != {0}:
+        return False
+    for axis, index in enumerate(op.rest):
+        steps = Layout(axis_bits(shape, axis)).inverse(math.prod(shape)).columns
+        is_aligned = patterns[index].steps == steps and not patterns[index].divisor % shape[axis]
+        if not is_aligned or {index.dtype, array.index_dtype} != {dtypes.int32}:
+            return False
+    return True
 
 
 Shape = tuple[int | None, tuple[int, ...], int, int]  # Contiguous axis, order, run, widest vector.

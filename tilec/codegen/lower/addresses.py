@@ -38,6 +38,9 @@ def locate(
     if "mask" not in op.kind.operands:
         return _window(cx, op, enabled, layout, keys, vector)
     mask, tiles = cx.tile(op["mask"]), list(map(cx.tile, indices))
+    if op.attrs["access"].is_window:
+        first = [x.regs[0] for x in tiles]
+        return _from_first(op, array, first, first, enabled & mask.regs[0], keys, vector)
     signs = [x.dtype.is_signed for x in indices]
     rows = [[x.regs[key] for x in tiles] for key in keys]
     tests = [_index_tests(array, row, signs) if check_bounds else [] for row in rows]
@@ -90,12 +93,29 @@ def _window(
 ) -> list[Place]:
     array, shape = cx.array(op["array"]), op.attrs["access"].shape
     origins = [origin(cx, *axis) for axis in zip(op.rest, shape, array.extents, strict=True)]
-    f, facts, size = cx.f, array.facts, math.prod(shape)
-    along = [Layout(axis_bits(shape, axis)).inverse(size) for axis in range(len(shape))]
     first = [
-        start + f.resize(apply(layout.then(to_axis), cx.thread), start.type, signed=False)
-        for start, to_axis in zip(origins, along, strict=True)
+        start + cx.f.resize(apply(layout.then(to_axis), cx.thread), start.type, signed=False)
+        for start, to_axis in zip(origins, _coordinates(shape), strict=True)
     ]
+    return _from_first(op, array, origins, first, enabled, keys, vector)
+
+
+def _coordinates(shape: tuple[int, ...]) -> list[Layout]:
+    return [Layout(axis_bits(shape, axis)).inverse(math.prod(shape)) for axis in range(len(shape))]
+
+
+def _from_first(
+    op: Op,
+    array: ArrayRef,
+    origins: list[Reg],
+    first: list[Reg],
+    enabled: Reg,
+    keys: Sequence[int],
+    vector: int,
+) -> list[Place]:
+    """For a window, given the coordinates of its first element and of the thread's."""
+    f, facts, shape = array.base.scope.emitter, array.facts, op.attrs["access"].shape
+    along = _coordinates(shape)
     # One test serves all the coordinates within a multiple of what divides the extent.
     tests = []
     for axis in range(len(shape) if op.attrs["check_bounds"] else 0):
