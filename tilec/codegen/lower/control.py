@@ -61,8 +61,11 @@ def _if(cx: Context, op: Op) -> list[object]:
 
 def _loop_options(op: Op) -> dict[str, bool]:
     inside = list(nested(op))[1:]
+    # Products both in branches and beside them have too many addresses to keep in registers.
+    beside = sum(x.kind in machine.PRODUCTS for x in op.blocks[-1].ops)
+    is_crowded = 0 < beside < sum(x.kind in machine.PRODUCTS for x in inside)
     return {
-        "hoist": not any(map(is_loop, inside)),
+        "hoist": not is_crowded and not any(map(is_loop, inside)),
         "unroll": not any(x.kind in HEAVY for x in inside),
     }
 

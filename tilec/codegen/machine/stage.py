@@ -11,7 +11,14 @@ from typing import Any
 
 from tilec.codegen.analysis.cluster import likeness
 from tilec.codegen.analysis.info import KernelInfo
-from tilec.codegen.analysis.values import VIEWS, size_of, through_views, to_operand, viewed
+from tilec.codegen.analysis.values import (
+    VIEWS,
+    bytes_of,
+    size_of,
+    through_views,
+    to_operand,
+    viewed,
+)
 from tilec.codegen.layout.atoms import FMA, MMA_SYNC, WGMMA, Product
 from tilec.codegen.layout.descriptors import describe_operand
 from tilec.codegen.layout.linear import LANE_BITS, Layout
@@ -27,6 +34,8 @@ from tilec.ir.core import Block, Builder, Kernel, Op, Value, build_block
 from tilec.ir.passes.cse import merge_common_ops
 from tilec.ir.passes.hoist import hoist_invariants
 from tilec.ir.rewrite import Rewriter
+
+MOST_COPIED_BYTES = 128  # In one thread, of an operand that several warps need.
 
 
 def shared_view(x: Value, view: Op) -> Value:
@@ -214,6 +223,10 @@ class Stager(Rewriter):
         copies = Product(op).operand_layout(choice.atom, name, choice.accumulator).copies
         if copies >> LANE_BITS and self.info.is_worth_converting_once(op[name]):
             return True  # Several warps would each convert the same elements.
+        warps = 1 << (copies >> LANE_BITS).bit_count()
+        threads = self.schedule.partition("compute").threads
+        if warps > 1 and bytes_of(op[name]) * warps > threads * MOST_COPIED_BYTES:
+            return True  # Each warp would hold all of its copy at once.
         return self._source_load(root) is not None
 
     def _source_load(self, value: Value) -> Op | None:
