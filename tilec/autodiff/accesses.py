@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tilec.autodiff.footprints import indices, is_window, tile_shape
 from tilec.ir import build, dtypes, ops
 from tilec.ir.core import Op, Value
+from tilec.ir.types import ArrayType
 
 
 def elements(op: Op, operands: Sequence[Value]) -> tuple[Value, Sequence[Value]]:
@@ -13,9 +14,21 @@ def elements(op: Op, operands: Sequence[Value]) -> tuple[Value, Sequence[Value]]
         return operands[1], indices(op, operands)
     shape, found = tile_shape(op), []
     for axis, index in enumerate(indices(op, operands)):
-        start = build.broadcast(build.cast(index, dtypes.int64) * op.attrs["steps"][axis], shape)
-        found.append(start + build.cast(build.positions(shape, axis), dtypes.int64))
+        start = _start(operands[0], index, op.attrs["steps"][axis], shape[axis])
+        within = build.cast(build.positions(shape, axis), start.dtype)
+        found.append(build.broadcast(start, shape) + within)
     return build.full(True, dtypes.bool_, shape), found
+
+
+def _start(array: Value, index: Value, step: int, extent: int) -> Value:
+    """A window's first coordinate, in 32 bits if that serves: wider ones take many registers."""
+    assert isinstance(array.type, ArrayType)
+    if step != extent or not index.dtype is array.type.index_dtype is dtypes.int32:
+        return build.cast(index, dtypes.int64) * step
+    if step == 1:
+        return index
+    # The upper limit wraps round, so both leave the whole window before the array.
+    return ops.minimum(ops.maximum(index, build.full(-1)), build.full(2**31 // step)) * step
 
 
 def reached(op: Op, operands: Sequence[Value]) -> Value:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from tilec.autodiff.errors import refuse
+from tilec.autodiff.standins import reroute
 from tilec.ir import ops
 from tilec.ir.analysis.aliasing import Arrays
 from tilec.ir.analysis.flow import merges, reachable
@@ -35,6 +36,7 @@ class Activity:
 
     def __init__(self, kernel: Kernel, wrt: Collection[int], recorded: Collection[int]) -> None:
         arrays, args, self.recorded = Arrays(kernel), kernel.body.args, recorded
+        self.kernel, self.arrays = kernel, arrays
         inputs = {args[i] for i in wrt}
         self.edges = edges = [edge for op in kernel.body.walk() for edge in _edges(op)]
         contents = {args[i]: Value(TileType(args[i].dtype)) for i in recorded}
@@ -53,7 +55,8 @@ class Activity:
         writes = [op for op in arrays.writes if op["array"].dtype.is_float]
         varied = downstream((op.result for op in self.loads), edges)
         self.loads |= {op for op, content in rereads.items() if content in varied}
-        useful = downstream(map(written_value, writes), [(b, a) for a, b in edges])
+        self.written = list(map(written_value, writes))
+        useful = downstream(self.written, [(b, a) for a, b in edges])
         self.values = varied & useful
         targets = arrays.by_root(op for op in writes if written_value(op) in varied)
         # The positions of the parameters whose final contents depend on an input.
@@ -78,6 +81,8 @@ def _edges(op: Op) -> Iterator[tuple[Value, Value]]:
                 yield from ((source, target) for source in sources)
     elif op.blocks:
         yield from ((x, name) for names, put in merges(op) for name in names for x in put)
+    elif op.kind is reroute:
+        yield op["stand_in"], op.result
     elif op.kind is ops.gather:
         yield op["padding"], op.result
     elif not op.kind.effect and isinstance(op.result.type, TileType) and not _is_flat(op):

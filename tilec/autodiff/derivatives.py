@@ -118,3 +118,22 @@ BINARY: dict[OpDef, Callable[[Number, Any, Any], tuple[Number, Number]]] = {
     ops.pow_: _pow,
     ops.atan2: _atan2,
 }
+
+
+def _narrow_div(g: Value, out: Value, x: Value, y: Value) -> list[Value]:
+    inverse = 1 / y  # Of a divisor that is broadcast, it is taken once.
+    return [g * inverse, g * inverse * (x * -inverse)]
+
+
+def _narrow_tanh(g: Value, out: Value, x: Value) -> list[Value]:
+    small = ops.exp(ops.abs_(x) * -2)
+    return [ops.div(g * small * 4, (1 + small) * (1 + small), rounding="approx")]
+
+
+# Shorter forms, for where float32's range is enough. They also take the op's result.
+NARROW: dict[OpDef, Callable[..., list[Value]]] = {
+    ops.exp: lambda g, out, x: [g * out],
+    ops.exp2: lambda g, out, x: [g * out * math.log(2)],
+    ops.div: _narrow_div,
+    ops.tanh: _narrow_tanh,
+}

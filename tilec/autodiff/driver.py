@@ -4,16 +4,20 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from tilec.autodiff.activity import Activity
+from tilec.autodiff.chained_products import expand_row_sums
+from tilec.autodiff.chains import Chains
 from tilec.autodiff.claims import CLAIM, Claims, claiming_kernel, contested_arrays
 from tilec.autodiff.errors import TileGradientError
 from tilec.autodiff.expansion import expand_combiners
 from tilec.autodiff.forwarding import forward_stores, move_writes_out_of_tests
+from tilec.autodiff.halving import halve_loops
 from tilec.autodiff.memory import Memory
 from tilec.autodiff.products import narrow_products
 from tilec.autodiff.reverse import Reverser
 from tilec.autodiff.shadows import add_shadows, with_companions
 from tilec.autodiff.sorting import expose_sorts
 from tilec.autodiff.tapes import Tapes
+from tilec.autodiff.telescoping import telescope
 from tilec.autodiff.turns import in_turns
 from tilec.ir.analysis.aliasing import Arrays
 from tilec.ir.core import Kernel
@@ -72,6 +76,8 @@ def adjoint(
     claimed = sorted(with_companions(kernel, contested & outputs))
     claiming = _tidy(claiming_kernel(kernel, claimed, recorded)) if claimed else None
 
+    if not recorded:  # A stand-in would repeat loads, and the record has each of those once.
+        kernel = _with_stand_ins(kernel, wrt)
     kernel = expand_combiners(kernel, Activity(kernel, wrt, recorded))
     positions = sorted(with_companions(kernel, {*wrt, *outputs}))
     memory = Memory(kernel, wrt, grid_axes, deterministic)
@@ -88,7 +94,7 @@ def adjoint(
     kernel = narrow_products(fold(eliminate_dead_code(kernel)))
     if copied is not None:
         kernel = in_turns(kernel, [count + positions.index(i) for i in copied])
-    return Adjoint(_tidy(kernel), buffers, claimed, claiming, copied)
+    return Adjoint(expand_row_sums(_tidy(kernel)), buffers, claimed, claiming, copied)
 
 
 def reads_results(kernel: Kernel, grid_axes: Collection[int]) -> bool:
@@ -109,6 +115,13 @@ def _copied(kernel: Kernel, shared: list[int]) -> list[int]:
 
 def _tidy(kernel: Kernel) -> Kernel:
     return merge_common_ops(hoist_invariants(eliminate_dead_code(fold(kernel))))
+
+
+def _with_stand_ins(kernel: Kernel, wrt: Collection[int]) -> Kernel:
+    if (found := telescope(kernel, Activity(kernel, wrt, ()))) is not kernel:
+        kernel = _tidy(fold(found))
+    found = halve_loops(kernel, lambda kernel: Chains(Activity(kernel, wrt, ())))
+    return kernel if found is kernel else _tidy(found)
 
 
 def _check_parameters(kernel: Kernel, wrt: Collection[int]) -> None:

@@ -139,11 +139,7 @@ class _Loop:
 
     def count(self) -> Value:
         if self.bounds:
-            start, stop, step = self.bounds
-            if start.constant != 0:  # The distance may not fit in the index's own type.
-                start, stop, step = (build.cast(x, dtypes.int64) for x in self.bounds)
-            trips = ops.cdiv(ops.maximum(stop, start) - start, step)
-            return build.cast(trips, COUNT.dtype)
+            return trip_count(*self.bounds)
         test, body = self.op.blocks
         return repeat_while(
             [build.full(0), *self.initial],
@@ -179,6 +175,12 @@ class _Loop:
 
     def advance(self, t: Value, *state: Value) -> list[Value]:
         return self.replay.inline(self.op.blocks[-1], self.args(t, state))
+
+
+def trip_count(start: Value, stop: Value, step: Value) -> Value:
+    if start.constant != 0:  # The distance may not fit in the index's own type.
+        start, stop, step = (build.cast(x, dtypes.int64) for x in (start, stop, step))
+    return build.cast(ops.cdiv(ops.maximum(stop, start) - start, step), COUNT.dtype)
 
 
 def _needs(block: Block) -> set[Value]:

@@ -26,12 +26,15 @@ from tilec.ir.rewrite import Rewriter
 
 def product_gradients(g: Number, a: Value, b: Value) -> tuple[Number, Number]:
     rank = len(a.shape)
-    axes = (*range(rank - 2), rank - 1, rank - 2)
-    a, b = ops.permute(a, axes=axes), ops.permute(b, axes=axes)
-    return _operand_gradient(g, b, rank - 1), _operand_gradient(g, a, rank - 2)
+    return _operand_gradient(g, turned(b), rank - 1), _operand_gradient(g, turned(a), rank - 2)
 
 
-def _operand_dtype(dtype: DType) -> DType:
+def turned(x: Value) -> Value:
+    rank = len(x.shape)
+    return ops.permute(x, axes=(*range(rank - 2), rank - 1, rank - 2))
+
+
+def operand_dtype(dtype: DType) -> DType:
     if dtype is dtypes.float16:
         return dtypes.tfloat32
     return dtype if dtype.bitwidth > 8 else dtypes.bfloat16
@@ -57,20 +60,18 @@ def _peak(g: Value, x: Value, axis: int) -> Value | int:
     if (limit := int(x.dtype.finfo.maxexp)) < room // 2:
         return room - limit
     size = ops.abs_(build.cast(x, total))
-    size = _whole(only(size < math.inf, size), ops.maximum)
+    size = whole(only(size < math.inf, size), ops.maximum)
     exponent = ops.maximum(exponent_of(build.cast(size, dtypes.float64)), build.full(0))
     return build.broadcast(room - exponent, [*g.shape[:axis], 1, *g.shape[axis + 1 :]])
 
 
-def _whole(x: Value, combine: OpDef) -> Value:
-    for axis in range(len(x.shape)):
-        x = build.reduce(x, axis, combine)
-    return build.reshape(x, ())
+def whole(x: Value, combine: OpDef) -> Value:
+    return build.reshape(build.reduce(build.reshape(x, [math.prod(x.shape)]), 0, combine), ())
 
 
 def _product(g: Value, x: Value, axis: int) -> Value:
     """A zero in `g` counts for nothing, even against an infinity or a NaN in `x`."""
-    dtype, total = _operand_dtype(x.dtype), g.dtype
+    dtype, total = operand_dtype(x.dtype), g.dtype
 
     def mma(g: Value, x: Value) -> Value:
         a, b = (build.cast(v, dtype) for v in ((g, x) if axis == len(g.shape) - 1 else (x, g)))
@@ -84,8 +85,8 @@ def _product(g: Value, x: Value, axis: int) -> Value:
 
     found = mma(g, x)
     # Such a term is a NaN, and so is any sum that holds it. Only then is the slow way taken.
-    whole = _whole(found, ops.add)
-    (found,) = build.branch(ops.ne(whole, whole), without_idle_terms, lambda: [found])
+    probe = whole(found, ops.add)
+    (found,) = build.branch(ops.ne(probe, probe), without_idle_terms, lambda: [found])
     return found
 
 

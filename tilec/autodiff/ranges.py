@@ -3,25 +3,20 @@
 In `log(1 / (1 + exp(-x)))` at -80 the gradient is 1, but on its way it is scaled by 1e35, 1e-70 and
 1e35. So a gradient is *wide* wherever it may shrink and then grow again, or the other way round: it
 is held in float64, or `Scaled` if its value is float64 itself. Everywhere else, as in a sum of
-products, float32 is enough.
+products, float32 is enough. `chains` has the one exception.
 """
 
 from tilec.autodiff.activity import Activity, downstream
+from tilec.autodiff.chains import BOUNDED, PLAIN, Chains
 from tilec.autodiff.numbers import widest
-from tilec.autodiff.twins import MOVES
 from tilec.ir import dtypes, ops
 from tilec.ir.core import Op, Value
 from tilec.ir.dtypes import DType
 
-# The ops whose derivatives are 0, 1, -1 or a share of 1, and those whose derivatives are up to 1.
-_PLAIN = {*MOVES, ops.add, ops.sub, ops.neg, ops.abs_, ops.minimum, ops.maximum}
-_PLAIN |= {ops.cast, ops.reduce, ops.scan, ops.load, ops.gather, ops.if_, ops.for_, ops.while_}
-_BOUNDED = {ops.sin, ops.cos, ops.tanh}
-
 
 def _scaling(op: Op | None, x: Value) -> tuple[bool, bool]:
     """Whether the derivative of an op by `x` may be far below 1, and whether far above."""
-    if op is None or op.kind in _PLAIN:
+    if op is None or op.kind in PLAIN:
         widens = op is not None and op.kind is ops.cast and op.result.dtype is dtypes.float64
         return widens, widens  # The gradient comes from a wider range, so it may be of any size.
     if op.kind is ops.mma and x not in (op["a"], op["b"]):
@@ -30,7 +25,7 @@ def _scaling(op: Op | None, x: Value) -> tuple[bool, bool]:
         a, b = op.operands
         if (factor := (b if x is a else a).constant) is not None:
             return abs(factor) < 1, abs(factor) > 1
-    return True, op.kind not in _BOUNDED
+    return True, op.kind not in BOUNDED
 
 
 class Ranges:
@@ -47,6 +42,8 @@ class Ranges:
         for first, then in (shrinking, growing), (growing + summing, shrinking):
             has_been = downstream((x for x, _ in first), backwards)
             self.wide |= has_been & downstream((y for _, y in then), edges)
+        self.chains = Chains(activity)
+        self.wide -= self.chains.narrow
 
     def is_scaled(self, x: Value) -> bool:
         return x in self.wide and x.dtype is dtypes.float64

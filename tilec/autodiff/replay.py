@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from tilec.autodiff.standins import reroute
 from tilec.ir import ops
 from tilec.ir.core import Effect, Op, Value
 from tilec.ir.rewrite import Rewriter
@@ -15,6 +16,8 @@ class Replay(Rewriter):
         self.written = written
 
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.kind is reroute:
+            return operands[:1]
         is_kept = Effect.WRITE in op.kind.effect and op["array"] in self.written
         if op.kind.effect & (Effect.WRITE | Effect.OTHER) and not is_kept:
             return [ops.undefined(type=x.type) for x in op.results]

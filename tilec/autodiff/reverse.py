@@ -9,15 +9,18 @@ from functools import partial
 
 from tilec.autodiff.accesses import reached
 from tilec.autodiff.activity import Activity, written_value
+from tilec.autodiff.chained_products import chained_gradient
 from tilec.autodiff.claims import Claims
+from tilec.autodiff.derivatives import NARROW
 from tilec.autodiff.loops import reverse_loop
 from tilec.autodiff.memory import Memory
-from tilec.autodiff.numbers import Number, Scaled, convert, only, plus, widest
+from tilec.autodiff.numbers import Number, Scaled, convert, nonzero, only, plus, widest
 from tilec.autodiff.ranges import Ranges
 from tilec.autodiff.recording import record
 from tilec.autodiff.replay import Replay
 from tilec.autodiff.rules import RULES, SUMS, pull_back
 from tilec.autodiff.shadows import Shadows
+from tilec.autodiff.standins import reroute
 from tilec.autodiff.tapes import Tapes
 from tilec.autodiff.twins import Twins
 from tilec.ir import build, dtypes, ops
@@ -35,6 +38,7 @@ class Reverser:
         self.activity, self.memory, self.shadows, self.tapes = activity, memory, shadows, tapes
         self.claims, self.replay = claims, Replay()
         self.ranges, self.twins = Ranges(activity), Twins()
+        self.chains = self.ranges.chains
         self.outer: dict[Op, list[Value]] = {}  # What the blocks of an op take from outside.
         self.overwriting: set[Op] = set()  # The ops that write an array with a shadow, or hold one.
 
@@ -77,7 +81,8 @@ class Reverser:
                 continue
             self.replay.ops([op])
             is_single = len(op.results) == 1 and not op.kind.effect
-            if is_single and op.result in self.activity:
+            has_twin = is_single and op.kind is not reroute and op.result not in self.chains.narrow
+            if has_twin and op.result in self.activity:
                 builder.loc = op.loc
                 self.twins.add(builder.block.ops[-1])
         for op in reversed(block.ops):
@@ -96,11 +101,20 @@ class Reverser:
             self._store(op, operands, gradients)
         elif op.kind.effect:
             self._load(op, operands, gradients)
+        elif op.kind is reroute:
+            self.add(gradients, op["stand_in"], gradients[op.result])
+        elif op in self.chains.products:
+            self._chained_product(op, gradients)
         else:
             self._compute(op, operands, gradients)
 
     def _compute(self, op: Op, operands: list[Value], gradients: Gradients) -> None:
         g, out = gradients[op.result], self.replay[op.result]
+        if op.kind in NARROW and self.chains.is_narrow(op):
+            assert isinstance(g, Value)
+            for x, narrow in zip(op.operands, NARROW[op.kind](g, out, *operands), strict=True):
+                self.add(gradients, x, only(nonzero(g), narrow))
+            return
         is_one_step = op.kind in (ops.mul, *SUMS) and self.ranges.wide.isdisjoint(op.operands)
         if out.dtype is dtypes.float64 and op.kind not in RULES and not is_one_step:
             g = Scaled.of(g)
@@ -110,6 +124,18 @@ class Reverser:
             for x, gradient in zip(op.operands, found, strict=True):
                 if x in self.activity and self.ranges.dtype(x) is dtype:
                     self.add(gradients, x, gradient)
+
+    def _chained_product(self, op: Op, gradients: Gradients) -> None:
+        """A gradient that is bound for memory comes first and leaves at once, to free registers."""
+        g, paths = gradients[op.result], {name: self.chains.way_in(op, name) for name in "ab"}
+        assert isinstance(g, Value)
+        for name in sorted("ab", key=lambda name: not paths[name]):
+            other = self.replay[op["b" if name == "a" else "a"]]
+            self.add(gradients, op[name], chained_gradient(self.chains, op, name, g, other))
+            for step in paths[name]:
+                self._op(step, gradients)
+                del gradients[step.result]
+        self.add(gradients, op["acc"], g)
 
     def _store(self, op: Op, operands: list[Value], gradients: Gradients) -> None:
         array, won = op["array"], None
