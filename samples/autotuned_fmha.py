@@ -23,7 +23,7 @@ def main():
         return (heads * ct.cdiv(length, tiles["TM"]),)
 
     def args_for(tiles):
-        return q, k, v, out, *for_gradients, causal_heads, tiles["TM"], tiles["TN"]
+        return q, k, v, out, *for_gradients, causal_heads, tiles["TM"], tiles["TN"], False
 
     sides = size(gpu=(32, 64, 128), cpu=(32, 64))
     space = [{"TM": tm, "TN": tn} for tm in (64, 128) for tn in sides]

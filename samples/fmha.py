@@ -32,7 +32,7 @@ def main():
         # A frozen dataclass can be a constant: the branches on `causal` are settled when compiling.
         constants = Heads(features=d, values=d, scale=d**-0.5, causal=causal)
         grid = (heads * ct.cdiv(length, tm),)
-        args = (q, k, v, out, *for_gradients, constants, tm, tn)
+        args = (q, k, v, out, *for_gradients, constants, tm, tn, False)
         ct.launch(None, grid, attention, args)
 
         title = f"{'causal' if causal else 'full'} attention, {heads} heads of {length}x{d}"

@@ -8,6 +8,7 @@ from tests.ops.helpers import apply, assert_close, exact, long, noise
 from tilec import ops
 from tilec.ops.attention import plan_attention, plan_attention_backward
 from tilec.ops.execute import call_for
+from tilec.ops.tiles import attention as tiles
 
 
 def oracle(q, k, v, causal, scale):
@@ -81,6 +82,17 @@ def test_on_the_simulator(sm, dtype, d, causal):
     arrays = inputs((1,), 2, 1, 140, 150, d, d, dtype)
     with ct.device(f"sim:sm_{sm}"):
         check(*(x.transpose(1, 2).contiguous().transpose(1, 2) for x in arrays), causal)
+
+
+@pytest.mark.parametrize("device", ["interpreter", pytest.param("sim:sm_90", marks=long)])
+@pytest.mark.parametrize(("keys", "causal"), [(150, True), pytest.param(40, False, marks=long)])
+def test_persistent_blocks(monkeypatch, device, keys, causal):
+    monkeypatch.setattr(tiles, "choose", lambda *_: tiles.Tiling((128, 64), True, blocks=3))
+    q, k, v = inputs((), 4, 4, 152, keys, 64, 64, torch.float16)
+    with ct.device(device):
+        assert_close(
+            ops.attention(q, k, v, causal=causal), oracle(*exact(q, k, v), causal, None), slack=2
+        )
 
 
 @pytest.mark.parametrize("causal", [False, True])

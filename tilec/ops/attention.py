@@ -11,7 +11,7 @@ from tilec.ops.operation import apply
 from tilec.ops.plan import Builder
 from tilec.ops.tiles import attention as tiles
 from tilec.ops.tiles.attention import fit_scores
-from tilec.ops.tiling import cdiv, count_tiles, cover
+from tilec.ops.tiling import cdiv, count_tiles, cover, is_aligned
 from tilec.runtime import TileArgumentError
 from tilec.runtime.refs import Ref
 
@@ -82,7 +82,8 @@ def plan_attention(
         out = out.reshape(*folded, out.shape[3])
     heads = _constants(q, v, causal, scale)
     counts = q.shape[0] * q.shape[1], q.shape[0] * pairs, q.shape[2], k.shape[2]
-    problem = tiles.Attention(*counts, heads.features, heads.values, q.dtype, causal, shares=True)
+    sizes, aligned = (heads.features, heads.values), all(map(is_aligned, (q, k, v)))
+    problem = tiles.Attention(*counts, *sizes, q.dtype, causal, shares=True, aligned=aligned)
     results = out, *(x.reshape(*q.shape[:3]) for x in (log_totals, peaks))
     launch_attention(builder, (q, k, v), results, heads, tiles.choose(builder, problem))
     return result, log_totals, peaks
@@ -95,12 +96,13 @@ def launch_attention(
     heads: kernels.Heads,
     tiling: tiles.Tiling,
 ) -> None:
-    constants, ranges = (heads, *tiling.tile), tiling.ranges
+    constants, ranges = (heads, *tiling.tile, tiling.persistent), tiling.ranges
+    kernel = kernels.attention.replace_hints(occupancy=tiling.occupancy)
     if ranges == 1:
-        builder.launch(kernels.attention, tiling.blocks, *inputs, *results, *constants)
+        builder.launch(kernel, tiling.blocks, *inputs, *results, *constants)
         return
     parts = [builder.empty((ranges, *x.shape), results[-1].dtype) for x in results]
-    builder.launch(kernels.attention, (tiling.blocks, ranges), *inputs, *parts, *constants)
+    builder.launch(kernel, (tiling.blocks, ranges), *inputs, *parts, *constants)
     rows, features = results[-1].size, results[0].shape[-1]
     arrays = [x.reshape(ranges, rows, *x.shape[4:]) for x in parts]
     arrays += [x.reshape(rows, *x.shape[3:]) for x in results]

@@ -84,7 +84,8 @@ def plan_softmax_backward(builder: Builder, grad: Ref, out: Ref, *, axis: int) -
         softmax_kernels.range_dots,
         softmax_kernels.long_softmax_backward,
     )
-    return _launch_softmax(builder, kernels, Kind(2, 2, 6, reductions=1), axis, grad, out)
+    words = 1.6 if out.dtype.itemsize == 2 else 2.2  # Narrow elements stay packed until their use.
+    return _launch_softmax(builder, kernels, Kind(2, words, 8, reductions=1), axis, grad, out)
 
 
 def _norm_rows(x: Ref, centre: bool, **vectors: Ref | None) -> tuple[int, int]:
@@ -124,7 +125,7 @@ def plan_norm(
     if not out.size:
         return (out,)
     rows, result = copies.reshaped(builder, x, *shape), out.reshape(*shape)
-    kind = Kind(1, 2.2, 13 + 6 * centre, 1 + centre, vectors=bool(weight) + bool(bias))
+    kind = Kind(1, 1.6, 13 + 6 * centre, 1 + centre, vectors=bool(weight) + bool(bias))
     tiling = tiles.choose(rows, kind, builder.target)
     inputs, constants = (rows, _or_empty(weight, x), _or_empty(bias, x)), (eps, centre, tiling.tile)
     if tiling.ranges == 1:
@@ -159,7 +160,7 @@ def plan_norm_backward(
         return dx, *totals
     grad, rows = copies.reshaped(builder, grad, *shape), copies.reshaped(builder, x, *shape)
     inputs, result = (grad, rows, _or_empty(weight, x)), dx.reshape(*shape)
-    kind = Kind(2, 3.2 + len(totals), 14 + 7 * centre, 2 + centre, bool(weight), len(totals))
+    kind = Kind(2, 3.2 + len(totals), 18 + 8 * centre, 2 + centre, bool(weight), len(totals))
     tiling = tiles.choose(rows, kind, builder.target)
     kernel, arrays = _hinted(norm_kernels.norm_backward, tiling), [*inputs, result]
     grid: list[int] = [tiling.blocks]

@@ -249,7 +249,7 @@ def _product_over_positions(builder: Builder, dw: Ref, x: Ref, dy: Ref, tf32: bo
     tm, width, depth = tiling.tile
     lanes, box = _lanes(taps, x, width), _box(pixels, depth)
     blocks = groups * count_tiles((filters, taps, channels), (tm, *lanes))
-    return gemm.weight_gradient, (blocks, tiling.ranges), (box, lanes, tm, dtype)
+    return tiling.hinted(gemm.weight_gradient), (blocks, tiling.ranges), (box, lanes, tm, dtype)
 
 
 def _sum_over_positions(builder: Builder, dw: Ref, x: Ref, dy: Ref, tf32: bool) -> Sum:

@@ -21,6 +21,7 @@ from tilec.ops.kernels.common import (
     load_matrix,
     split_k_range,
     store_matrix,
+    take_turns,
     unravel,
 )
 from tilec.ops.kernels.running_softmax import RunningSoftmax, log_of, running_softmax
@@ -44,10 +45,10 @@ def serving(head: Any, heads: ct.Array, shared: ct.Array) -> Any:
     return head // (heads.shape[1] // shared.shape[1])
 
 
-def query_block(q: ct.Array, k: ct.Array, v: ct.Array, TM: int) -> Index:
-    """This block's batch, heads of q, k and v, and tile. The slowest tiles come first."""
+def query_block(number: Any, q: ct.Array, k: ct.Array, v: ct.Array, TM: int) -> Index:
+    """The batch, the heads of q, k and v, and the tile. The slowest tiles come first."""
     tiles = ct.cdiv(q.shape[2], TM)
-    batch, head, i = unravel(ct.bid(0), (*q.shape[:2], tiles))
+    batch, head, i = unravel(number, (*q.shape[:2], tiles))
     return batch, head, serving(head, q, k), serving(head, q, v), tiles - 1 - i
 
 
@@ -117,28 +118,33 @@ def attention(
     H: ct.Constant[Heads],
     TM: Int,
     TN: Int,
+    PERSISTENT: Flag,
 ) -> None:
-    """One block for each TM queries of each head.
+    """A tile has TM queries of one head.
 
     `log_totals` and `peaks` are (batch, heads, length), and are for the gradients. If the three
     results have one more axis in front, axis 1 of the grid splits the keys. Each range's results go
     there for `join_ranges`, with totals in place of their logarithms.
     """
-    batch, head, key_head, value_head, i = query_block(q, k, v, TM)
-    query = load_matrix(q, (batch, head, i, 0), TM, H.features)
-    context = Context(
-        lambda j: load_matrix(k, (batch, key_head, j, 0), TN, H.features),
-        lambda j: load_matrix(v, (batch, value_head, j, 0), TN, H.values),
-        k.shape[2],
-        H.causal,
-        is_split=out.ndim > q.ndim,
-    )
-    softmax = ct.static_eval(running_softmax(H.scale, q.dtype))
-    result, total, peak = attend(query, i, context, softmax, TN, H.values)
-    place = (ct.bid(1), batch, head, i) if context.is_split else (batch, head, i)
-    store_matrix(out, (*place, 0), result)
-    store_column(log_totals, place, total if context.is_split else log_of(total))
-    store_column(peaks, place, peak)
+
+    def one_tile(number: Any) -> None:
+        batch, head, key_head, value_head, i = query_block(number, q, k, v, TM)
+        query = load_matrix(q, (batch, head, i, 0), TM, H.features)
+        context = Context(
+            lambda j: load_matrix(k, (batch, key_head, j, 0), TN, H.features),
+            lambda j: load_matrix(v, (batch, value_head, j, 0), TN, H.values),
+            k.shape[2],
+            H.causal,
+            is_split=out.ndim > q.ndim,
+        )
+        softmax = ct.static_eval(running_softmax(H.scale, q.dtype))
+        result, total, peak = attend(query, i, context, softmax, TN, H.values)
+        place = (ct.bid(1), batch, head, i) if context.is_split else (batch, head, i)
+        store_matrix(out, (*place, 0), result)
+        store_column(log_totals, place, total if context.is_split else log_of(total))
+        store_column(peaks, place, peak)
+
+    take_turns(q.shape[0] * q.shape[1] * ct.cdiv(q.shape[2], TM), PERSISTENT, one_tile)
 
 
 @ct.kernel(num_worker_warps=4)
@@ -196,7 +202,7 @@ def query_gradient(
     TN: Int,
 ) -> None:
     """`deltas` has each query's `grad . out`."""
-    batch, head, key_head, value_head, i = query_block(q, k, v, TM)
+    batch, head, key_head, value_head, i = query_block(ct.bid(0), q, k, v, TM)
     here, softmax = (batch, head, i, 0), ct.static_eval(running_softmax(H.scale, q.dtype))
     query, d_out = load_matrix(q, here, TM, H.features), load_matrix(grad, here, TM, H.values)
     peak, log_total = load_column(peaks, here[:3], TM), load_column(log_totals, here[:3], TM)

@@ -77,7 +77,8 @@ class Rows:
 
     def centred(self, values: Pieces, pivot: Any = None) -> tuple[Pieces, Any]:
         """The values less their mean, with zeros past the end; and the offset."""
-        is_exact = self.x.dtype.bitwidth == 16 and self.tile[1] <= LONGEST_EXACT_SUM
+        longest = LONGEST_EXACT_SUM * (8 if self.x.dtype == ct.bfloat16 else 1)  # Three bits fewer.
+        is_exact = self.x.dtype.bitwidth == 16 and self.tile[1] <= longest
         if pivot is None and is_exact:
             terms = values
         else:

@@ -12,6 +12,16 @@ from tilec.ops.kernels.moments import Rows
 Flags = ct.Constant[tuple[bool, ...]]
 
 
+def normalised(rows: Rows, eps: float, centre: bool) -> tuple[Any, Any]:
+    """The rows, and the factor by which they were scaled."""
+    values = rows.reader(rows.x)
+    centred = rows.centred(values)[0] if centre else values
+    factor = rows.factor(centred, eps)
+    if rows.tile[0] > 1:  # With no eps, a row past the end has an infinite factor.
+        factor = ct.where(rows.exist(), factor, 0)
+    return centred(0) * factor, factor
+
+
 @ct.kernel
 def norm(
     x: ct.Array,
@@ -23,9 +33,7 @@ def norm(
     TILE: Shape,
 ) -> None:
     rows = Rows(x, ct.bid(0), TILE)
-    values = rows.reader(x)
-    centred = rows.centred(values)[0] if CENTRE else values
-    result = centred(0) * rows.factor(centred, EPS) * rows.vector(weight, 0, 1)
+    result = normalised(rows, EPS, CENTRE)[0] * rows.vector(weight, 0, 1)
     ct.store(out, (ct.bid(0), 0), (result + rows.vector(bias, 0, 0)).astype(out.dtype))
 
 
@@ -52,9 +60,15 @@ def norm_backward(
     to_weight = to_bias = ct.zeros(TILE, accumulator(x.dtype))
     gain = Rows(x, 0, TILE).vector(weight, 0, 1)
     for i in range(ct.bid(0), ct.cdiv(x.shape[0], TILE[0]), ct.num_blocks(0)):
-        d_in, d_out, normal = row_gradients(Rows(x, i, TILE), grad, gain, EPS, CENTRE)
-        ct.store(out, (i, 0), d_in.astype(out.dtype))
+        rows = Rows(x, i, TILE)
+        normal, factor = normalised(rows, EPS, CENTRE)
+        d_out = rows.reader(grad)(0)
         to_weight, to_bias = to_weight + d_out * normal, to_bias + d_out
+        ct.store(
+            out,
+            (i, 0),
+            (unscaled_gradient(rows, d_out * gain, normal, CENTRE) * factor).astype(out.dtype),
+        )
     store_shares((weight_shares, bias_shares), (ct.bid(0), 0), (to_weight, to_bias), WANTED)
 
 
@@ -65,13 +79,6 @@ def slopes(rows: Rows, d_normal: Pieces, normal: Pieces, centre: bool) -> Any:
     return 0, rows.mean(lambda j: d_normal(j) * normal(j))
 
 
-def row_gradients(rows: Rows, grad: ct.Array, gain: ct.Tile, eps: float, centre: bool) -> Any:
-    """The gradient of the rows, that of the result, and the rows when they are normalised."""
-    values, d_out = rows.reader(rows.x), rows.reader(grad)(0)
-    centred = rows.centred(values)[0] if centre else values
-    factor = rows.factor(centred, eps)
-    if rows.tile[0] > 1:  # With no eps, a row past the end has an infinite factor.
-        factor = ct.where(rows.exist(), factor, 0)
-    normal, d_normal = centred(0) * factor, d_out * gain
+def unscaled_gradient(rows: Rows, d_normal: ct.Tile, normal: ct.Tile, centre: bool) -> Any:
     shift, stretch = slopes(rows, lambda j: d_normal, lambda j: normal, centre)
-    return (d_normal - shift - normal * stretch) * factor, d_out, normal
+    return d_normal - shift - normal * stretch

@@ -20,6 +20,7 @@ from tilec.ops.tiling import cdiv, cover
 
 # Queries and keys, for heads of 128 features of 16 bits.
 TILES = ((128, 128), (128, 64), (128, 32), (64, 128), (64, 64), (64, 32), (16, 64))
+ROUNDS_UNDER_A_MASK = 3
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Attention:
     operand: DType
     causal: bool
     shares: bool = False  # Whether blocks may be persistent, and split the keys.
+    aligned: bool = False  # Whether rows are whole, aligned vectors, which TMA can copy.
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Tiling:
     persistent: bool = False
     blocks: int = 0  # For each range.
     ranges: int = 1
+    occupancy: int | None = None
 
 
 def fit_scores(
@@ -98,8 +101,20 @@ def _ways(problem: Attention, tile: tuple[int, int], target: GpuModel) -> Iterat
         each = seen if ranges == 1 else math.ceil(seen / ranges)
         return Launch(loop, tiles * ranges, each, loaded, loaded, stored, operands * size)
 
-    yield Way(Tiling(tile, False, tiles), [plain := launch(1)])
-    if problem.shares and tiles < 2 * plain.loop.places:
+    def way(work: Launch, blocks: int, ranges: int = 1) -> Way[Tiling]:
+        occupancy = work.loop.occupancy_for(work.tiles)
+        tiling = Tiling(tile, work.loop.persistent, blocks, ranges, occupancy)
         elements = problem.heads * problem.queries * problem.values
+        return Way(tiling, [work], ranges if ranges > 1 else 0, elements)
+
+    yield way(plain := launch(1), tiles)
+    if problem.shares and plain.loop.is_async and problem.aligned:
+        # Under a mask, tiles differ in length. Each block must then take all kinds, several times.
+        looping, kinds = launch(1, persistent=True), down if problem.causal else 1
+        blocks = next(n for n in range(looping.loop.places, 0, -1) if math.gcd(n, kinds) == 1)
+        least_turns = ROUNDS_UNDER_A_MASK * kinds if kinds > 1 else 1
+        if tiles > least_turns * blocks and looping.loop.residence[1] > 1:
+            yield way(looping, blocks)
+    if problem.shares and tiles < 2 * plain.loop.places:
         for ranges in ways_to_split(tiles, math.ceil(seen), plain.loop.places):
-            yield Way(Tiling(tile, False, tiles, ranges), [launch(ranges)], ranges, elements)
+            yield way(launch(ranges), tiles, ranges)

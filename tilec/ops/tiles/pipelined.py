@@ -33,6 +33,7 @@ LEAST_STAGES, USUAL_STAGES = 3, 4
 # Cycles, read off the compiler's cubins.
 PROLOGUE, EPILOGUE, LOOP = 700, 550, 120
 ENDS = 2500  # All that a block takes outside its loop, at the least.
+FIRST_COPIES = 6  # For each instruction that a copy takes in the loop.
 MMA_LATENCY, WGMMA_LATENCY = 33, 20  # Of one instruction, in a chain along K.
 # A thread's instructions: for each score of a softmax, and for 16 bytes that it copies or gathers.
 PER_SCORE, PER_COPY, PER_GATHER = 5, 4, 12
@@ -100,6 +101,29 @@ class Loop:
         return max(self.target.multiprocessors // self.cluster, 1) * self.residence[0]
 
     @functools.cached_property
+    def copying(self) -> float:
+        """The instructions of all threads that fill a stage."""
+        by_tma = self.target.has("warp specialisation")
+        copied = 0 if by_tma else self.stage_bytes - self.gathered_bytes
+        return (PER_COPY * copied + PER_GATHER * self.gathered_bytes) / 16
+
+    @functools.cached_property
+    def filling(self) -> float:
+        """The cycles in which threads find their addresses, and start the first stages' copies."""
+        return FIRST_COPIES * self.copying / (WARP * self.warps) * (self.residence[1] - 1)
+
+    def occupancy_for(self, tiles: int) -> int | None:
+        """The hint that keeps the compiler to the blocks on each SM that were counted on."""
+        crowded = tiles * self.cluster > self.target.multiprocessors and self.residence[0] > 1
+        return (
+            self.residence[0]
+            if self.persistent
+            else 2
+            if crowded and self.residence[1] > 1
+            else None
+        )
+
+    @functools.cached_property
     def step(self) -> Stretch:
         card, size, warps = self.target.card, self.operand.itemsize, self.warps
         fmas = sum(map(math.prod, self.products))
@@ -112,11 +136,9 @@ class Loop:
             unit, cycles = timing.FLOAT, fmas * each / (WARP * SCHEDULERS)
         read = sum(self._operands_read(m, n) * k * size for m, n, k in self.products)
         has_producer = self.target.has("warp specialisation")
-        copied = 0 if has_producer else self.stage_bytes - self.gathered_bytes
-        copying = (PER_COPY * copied + PER_GATHER * self.gathered_bytes) / 16
         others = self.words - self.scores + PER_ROW * self.products[0][0]
         softmax = PER_SCORE * self.scores + others if self.scores else 0
-        issue = (copying + softmax + (0 if self.is_async else read / 8)) / (WARP * SCHEDULERS)
+        issue = (self.copying + softmax + (0 if self.is_async else read / 8)) / (WARP * SCHEDULERS)
         shared = (read + self.stage_bytes) / SHARED_RATE
         busy = {unit: cycles, timing.SHARED: shared, timing.ISSUE: issue}
         alone, stages = SCHEDULERS / warps, self.residence[1]
@@ -177,7 +199,7 @@ class Launch(NamedTuple):
         card, (least, alone) = loop.target.card, loop.step_cycles
         turns = cdiv(self.tiles, loop.places // loop.residence[0])
         waves = cdiv(self.tiles, loop.places)
-        ends = (1 if loop.persistent else waves) * (ENDS + self.stored / STORE_RATE)
+        ends = (1 if loop.persistent else waves) * (ENDS + loop.filling + self.stored / STORE_RATE)
         cycles = max(
             turns * self.steps * max(least, self.loaded / LOAD_RATE) + ENDS,
             waves * self.steps * alone + ends,
@@ -194,7 +216,7 @@ class Launch(NamedTuple):
         per_thread = loop.products[-1][0] * loop.products[-1][1] / (WARP * loop.warps)
         reordering = {timing.SHARED: 2 * self.stored / SHARED_RATE}
         stretches = [
-            Stretch(1, PROLOGUE, waits=1, copies=True, loaded=loop.held_bytes),
+            Stretch(1, PROLOGUE + loop.filling, waits=1, copies=True, loaded=loop.held_bytes),
             replace(loop.step, trips=turns * self.steps, loaded=self.loaded),
             Stretch(turns, EPILOGUE + 5 * per_thread, reordering, loop.step.warps),
             # Nothing overlaps the first softmax, nor the last.

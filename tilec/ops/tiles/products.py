@@ -68,7 +68,6 @@ class Tiling(NamedTuple):
         return self.tile[0] * self.cluster[0], self.tile[1] * self.cluster[1], self.tile[2]
 
     def hinted(self, kernel: ct.kernel) -> ct.kernel:
-        """Persistent blocks must all be resident, or some would start when the others end."""
         return kernel.replace_hints(num_ctas=math.prod(self.cluster), occupancy=self.occupancy)
 
 
@@ -162,8 +161,8 @@ def _splits(product: Product, tiling: Tiling, loop: Loop) -> Iterator[Way[Tiling
 
     def split(last: int, ranges: int) -> Tiling:
         turns = tiles + last * (ranges - 1)
-        grid = (min(turns, loop.places), loop.residence[0]) if tiling.persistent else (turns, None)
-        return Tiling(*tiling[:3], last, ranges, *grid)
+        blocks = min(turns, loop.places) if tiling.persistent else turns
+        return Tiling(*tiling[:3], last, ranges, blocks, loop.occupancy_for(turns))
 
     yield Way(split(0, 1), [launch(tiles, 1)])
     last = tiles % loop.places

@@ -54,7 +54,9 @@ class Tiling(NamedTuple):
     blocks: int  # For each range. A cluster counts as one.
     num_ctas: int | None = None
     warps: int | None = None
-    occupancy: int | None = None  # On which the number of blocks counts.
+    occupancy: int | None = (
+        None  # If the number of blocks counts on it, or a lone block would wait.
+    )
     ranges: int = 1
     pieces: int = 1  # The tiles in each range.
 
@@ -98,7 +100,7 @@ def _whole_rows(x: Ref, kind: Kind, target: GpuModel) -> Iterator[tuple[Tiling, 
             for warps in dict.fromkeys(cover(piece // (WARP * n), 1, MOST_WARPS) for n in EACH):
                 if work := _work(x, kind, target, tiles, piece, warps, cluster):
                     blocks, time = work.blocks // cluster, _time(work, target)
-                    occupancy = work.resident if blocks < tiles else None
+                    occupancy = work.resident if blocks < tiles or work.resident == 2 else None
                     if kind.sums and blocks > 1:
                         time += adding_microseconds(blocks, kind.sums * x.shape[1], target.card)
                     yield Tiling(tile, blocks, cluster, warps, occupancy), time
