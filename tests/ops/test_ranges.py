@@ -6,7 +6,7 @@ import torch
 import tilec as ct
 from tests.ops import test_attention, test_extremes, test_rowwise
 from tests.ops.helpers import assert_close, long, noise
-from tests.ops.test_extremes import FLOATS, bf16, cases, f16, f32
+from tests.ops.test_extremes import FLOATS, cases, f16, f32
 from tilec import ops
 
 pytestmark = pytest.mark.usefixtures("in_ranges")
@@ -14,7 +14,7 @@ DEVICES = ["interpreter", pytest.param("sim:sm_80", marks=long), pytest.param("s
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("queries", "causal"), [(1, False), (40, True)])
+@pytest.mark.parametrize(("queries", "causal"), [(1, False), pytest.param(40, True, marks=long)])
 def test_attention_and_its_gradient(device, queries, causal):
     """Under the mask, the first queries find no key in the later ranges."""
     with ct.device(device):
@@ -24,7 +24,7 @@ def test_attention_and_its_gradient(device, queries, causal):
 @pytest.mark.parametrize(
     ("dtype", "causal", "scale"),
     cases(
-        [(f16, False, None)],
+        [],
         [(x, *options) for x in FLOATS for options in [(False, None), (True, -1.5), (False, 0.0)]],
     ),
     ids=str,
@@ -45,18 +45,21 @@ def test_softmax_of_extreme_values(n):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("length", "centre", "vectors"), [(300, True, "wb"), (70, False, "w")])
+@pytest.mark.parametrize(
+    ("length", "centre", "vectors"), [(300, True, "wb"), pytest.param(70, False, "w", marks=long)]
+)
 def test_norms(length, centre, vectors, device):
     test_rowwise.test_norms_and_their_gradients((5, length), f32, centre, vectors, device)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "length"), cases([(bf16, 100)], [(x, n) for x in FLOATS for n in (100, 768)]), ids=str
+    ("dtype", "length"), cases([], [(x, n) for x in FLOATS for n in (100, 768)]), ids=str
 )
 def test_norms_of_extreme_values(dtype, length):
     test_extremes.test_norms(dtype, "interpreter", length)
 
 
+@long
 def test_without_eps_a_range_may_be_constant():
     x = noise(3, 100, dtype=f32)
     x[:, 32:64] = 2
