@@ -113,3 +113,13 @@ def test_the_driver_is_given_the_same_map(stand_in):
         ct.launch(None, (4,), kernel, (x, w, found))
     assert "cuTensorMapEncodeIm2col" in [call.args[0] for call in asked.call_args_list]
     assert (found == expected).all()
+
+
+def test_an_index_that_reuses_its_values_many_times_still_compiles():
+    def scrambled(counts, index):
+        image = index[0]
+        for _ in ct.static_iter(range(40)):
+            image = (image + image // 2 + 1) % 3
+        return image, *index[1:]
+
+    assert not uses_im2col(*convolution((3,), (1,), (1,), (1,), (0,), scrambled), (50,))

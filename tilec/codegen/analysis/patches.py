@@ -14,6 +14,7 @@ value is the map's lower *corner*, and the rest is the instruction's *offset*.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tilec.codegen.target import IM2COL_BITS, IM2COL_STRIDE
@@ -24,6 +25,7 @@ from tilec.ir.bits import bits_of, log2
 from tilec.ir.core import Op, Value
 from tilec.ir.types import TileType
 
+MOST_STEPS = 256  # Back through one index. Values that are used twice would make that exponential.
 Bits = tuple[int, ...]  # For each bit of the gathered tile: the bit of a value that it is, or 0.
 
 
@@ -68,7 +70,7 @@ def find_patches(op: Op) -> Patches | None:
     if op.kind is not ops.gather or len(op.rest) not in IM2COL_BITS:
         return None
     every = tuple(bits_of((1 << sum(map(log2, op.result.shape))) - 1))
-    images, *positions = (_sum(x, every) for x in op.rest[:-1])
+    images, *positions = (_sum(x, every, iter(range(MOST_STEPS, 0, -1))) for x in op.rest[:-1])
     limit, windows, offsets = 1 << IM2COL_BITS[len(op.rest)], [], []
     outer, factor, _ = images.split()
     if factor != 1:
@@ -102,18 +104,18 @@ def find_patches(op: Op) -> Patches | None:
     return Patches(rows, tuple(windows), tuple(offsets))
 
 
-def _sum(x: Value, bits: Bits) -> Sum:
+def _sum(x: Value, bits: Bits, steps: Iterator[int]) -> Sum:
     op, zero = x.producer, Sum()
     term = Term("other", (x, bits), not any(bits), x)
-    if op and isinstance(x.type, TileType) and x.dtype is dtypes.int32:
+    if op and isinstance(x.type, TileType) and x.dtype is dtypes.int32 and next(steps, 0):
         kind = op.kind.base
         if x.constant is not None:
             return Sum((), int(x.constant))
         if kind in REARRANGE:
             sources = source_bits(op)
-            return _sum(op["x"], tuple(bit and sources[log2(bit)] for bit in bits))
+            return _sum(op["x"], tuple(bit and sources[log2(bit)] for bit in bits), steps)
         if kind in (ops.add, ops.sub, ops.mul, ops.shl, ops.floordiv, ops.mod):
-            a, b = (_sum(y, bits) for y in op.operands)
+            a, b = (_sum(y, bits, steps) for y in op.operands)
             if kind in (ops.add, ops.sub):
                 return a.plus(b, 1 if kind is ops.add else -1)
             if kind is ops.mul and not (a.terms and b.terms):
