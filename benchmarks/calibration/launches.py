@@ -186,7 +186,8 @@ def softmax(card: Card, length: int, warps: int, cluster: int = 1, piece: int = 
     binary = _compile(kernel, card, warps, 1, "*fp32", "*fp32", "i32", width)
     args = (*_arrays((rows, length), (rows, length), dtype=ct.float32), piece or length)
     problem = problem_of(problems.two_passes if piece else problems.one_pass, (rows,), args)
-    return Launches([describe(binary, problem, cluster, card)], bytes=8 * rows * length)
+    work = describe(replace(binary, cluster=cluster), problem, cluster, card)
+    return Launches([work], bytes=8 * rows * length)
 
 
 def triad(card: Card, kb: float) -> Launches:

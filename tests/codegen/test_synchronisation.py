@@ -103,7 +103,7 @@ def survivors(name, sm):
             ct.device(f"sim:sm_{sm}"),
             mock.patch("tilec.tune.exhaustive_search", launch_the_short_tiles),
             mock.patch("harness.size", size),
-            grids_as(GridSize.WHOLE),
+            grids_as(GridSize.WHOLE if sm == 90 else GridSize.LARGE),  # Neither is persistent.
             mock.patch.object(sim, "run_ptx", run),
         ):
             assert main(["sample", name]) == 0

@@ -43,6 +43,7 @@ class Fitted:
 
 
 FITTED = Fitted()
+CLUSTERED_SHARE = 0.91  # Of the SMs, assumed: a cluster lies within one of their uneven groups.
 LAUNCH_US = 2.0  # From the end of one kernel until the next one's first blocks run.
 # For `_together`. With 3, two jobs that each hold a unit half of the time keep it 81% busy, as two
 # with random timing would. Blocks are free of each other.
@@ -141,7 +142,8 @@ def _blocks_of_busiest(work: Work, places: int) -> float:
 class _Launch:
     def __init__(self, work: Work, card: Card, fitted: Fitted) -> None:
         self.work, self.card, self.fitted = work, card, fitted
-        self.places = max(card.multiprocessors // work.cluster, 1) * work.cluster
+        usable = card.multiprocessors * (CLUSTERED_SHARE if work.cluster > 2 else 1)
+        self.places = max(int(usable) // work.cluster, 1) * work.cluster
         self.turns = _blocks_of_busiest(work, self.places)
         self.longest = max(work.lengths, default=1)
         self.busy: defaultdict[str, float] = defaultdict(float)  # For a whole block.

@@ -156,10 +156,10 @@ class _Survey:
         )
 
     def problem(self, blocks: int) -> Problem:
-        empty = [np.zeros(0, kind) for kind in (float, int, int, np.int64, float, bool)]
+        empty = [np.zeros(0, kind) for kind in (float, int, int, np.int64, float, float, bool)]
         when, *columns = map(np.concatenate, zip(empty, *self.entries, strict=True))
         order = np.lexsort((when, columns[0]))
-        block, source, address, size, stores = (column[order] for column in columns)
+        block, source, address, size, durations, stores = (column[order] for column in columns)
         elements = [
             math.prod(n for n, step in zip(x.shape, x.strides, strict=True) if step)
             for x in self.launch.sources
@@ -178,7 +178,7 @@ class _Survey:
             self.body,
             tuple(lengths.tolist()) if np.ptp(lengths) > 0.01 else (),
             self.tensor_flops * blocks,
-            Trace(block, source, address, size, stores, scale, sizes),
+            Trace(block, source, address, size, durations, stores, scale, sizes),
             sum(math.prod(op.attrs["shape"]) * op.result.dtype.itemsize for op in scratch),
             self.scratch_traffic * blocks,
             self.guessed,
@@ -330,7 +330,8 @@ class _Survey:
             paired, is_odd = address * (len(self.sampled) + 1) + block // 2, block % 2 == 1
             region.read_again += self._mean(moved[is_odd][np.isin(paired[is_odd], paired[~is_odd])])
         writes = np.full(lanes.count, stores)
-        self.entries.append((visits.start, block, arrays.source, address, moved, writes))
+        sizes = moved, whole * visits.weight
+        self.entries.append((visits.start, block, arrays.source, address, *sizes, writes))
 
 
 def _acts(op: Op) -> bool:

@@ -1,7 +1,7 @@
 """How many of a launch's bytes miss L2, from a trace of the tiles that its blocks touch.
 
-Blocks start in order as places come free, and each moves its bytes at one steady rate. The cache
-keeps what was used last, so a tile stays for some fixed time after a use: the time at which all
+Blocks start in order as places come free, and each goes through its tiles at one steady rate. The
+cache keeps what was used last, so a tile stays for some fixed time after a use: the time at which all
 that stays just fills the cache (Che's approximation).
 """
 
@@ -21,6 +21,7 @@ class Trace:
     source: Array  # Which argument.
     address: Array
     bytes: Array
+    durations: Array  # The bytes of the whole tile: one that is partly outside takes as long.
     stores: Array
     scale: float  # All blocks, over the sampled ones.
     sizes: Array  # The bytes of each argument.
@@ -32,12 +33,12 @@ class Trace:
     def dram_bytes(self, concurrent: int, capacity: float) -> float:
         if not len(self.block):
             return 0
-        lengths = np.bincount(self.block, self.bytes)
+        lengths = np.bincount(self.block, self.durations)
         ends, starts = [0.0] * concurrent, []
         for length in lengths.tolist():
             starts.append(heapq.heapreplace(ends, ends[0] + length))
         before = np.cumsum(lengths) - lengths
-        times = (np.array(starts) - before)[self.block] + np.cumsum(self.bytes)
+        times = (np.array(starts) - before)[self.block] + np.cumsum(self.durations)
         gaps = _gaps(self.address, times)
         low, high = 1.0, max(*ends, 1.0)
         room = capacity * high

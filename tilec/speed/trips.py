@@ -156,15 +156,17 @@ def _balance(
     able = [x for x in usual.nest() if x is not usual and not x.inner and does[x][name]]
     if not able:
         return
-    owed = problem.total(name)
-    for loop, run in runs.items():
-        if loop not in able:
-            owed -= run.trips * does[loop][name]
-        elif run.region:
-            owed -= getattr(run.region, name)
     longest = max(able, key=lambda x: (runs[x].trips * does[x][name], does[x][name] / len(x.code)))
     run = runs[longest]
     if name == "loaded" and run.region:  # Fetching ahead moves loads out of a loop, but no trips.
         return
     whole = getattr(run.region, name) / run.trips if run.region else does[longest][name]
+    # Where warps or blocks repeat each other's work in the loop, they do in its peeled trips too.
+    useful = min(whole / does[longest][name], 1)
+    owed = problem.total(name)
+    for loop, other in runs.items():
+        if loop not in able:
+            owed -= other.trips * does[loop][name] * useful
+        elif other.region:
+            owed -= getattr(other.region, name)
     runs[longest] = Run(max(run.trips + owed / whole, 0), run.region, run.is_fused)

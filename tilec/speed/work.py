@@ -38,7 +38,7 @@ def describe(binary: Binary, problem: Problem, split: int = 1, card: Card | None
         l2_bytes=problem.blocks * (reader.read_from_l2() + problem.total("written")) + spills,
         dram_bytes=problem.dram_bytes(concurrent, capacity)
         + (spills if spill_room > capacity else 0),
-        cluster=max(binary.cluster, split),
+        cluster=binary.cluster,
         lengths=[length for length in problem.lengths for _ in range(split)],
         tensor_flops=problem.tensor_flops,
         least_bytes=problem.trace.least_bytes(),
@@ -103,6 +103,10 @@ class _Reader:
         rest = max(self.problem.total("read") / self.split - looped, 0)
         for i in waiting:
             found[i] = replace(found[i], loaded=rest / sum(found[j].trips for j in waiting))
+        if self.has_producer:  # It runs on, so only the first tile of a persistent block waits.
+            tiles = max([1, *(x.trips for x in self.problem.body.nest() if x.inner)])
+            first = found[-1].loaded / tiles
+            found[-1] = replace(found[-1], loaded=first, hidden=found[-1].loaded - first)
         return found + self._stores(pieces)
 
     def _stores(self, pieces: list[tuple[Code, Stretch]]) -> list[Stretch]:

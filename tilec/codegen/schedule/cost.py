@@ -15,6 +15,7 @@ from tilec.codegen.schedule.work import Sketch
 from tilec.ir.core import Op
 
 USUAL_DEPTH, GREATEST_DEPTH = 4, 8
+FAR_DEPTH = 6  # Where operands come from DRAM, or a trip takes several stages.
 # The model has mean latencies and guessed trips. Where it sees next to no difference, these shares
 # of the time decide for what stands more kinds of launch.
 WITHOUT_WGMMA, UNUSUAL_WARPS, ONE_BLOCK, PLAIN_STORES = 0.05, 0.015, 0.01, 0.04
@@ -47,37 +48,42 @@ class Prices:
             return True
         return self.suits_wgmma and not any(family.async_proxy for family in families)
 
-    def _has_unusual_warps(self, schedule: Schedule) -> bool:
-        legal = legal_warps(schedule.families, has_producer=len(schedule.partitions) > 1)
-        usual = usual_warps(self.info, schedule.families, schedule.live_words, legal)
-        return schedule.partition("compute").warps != usual
-
     def cost(
         self, schedule: Schedule, is_last_resort: bool, *, at_best_depth: bool = False
     ) -> Cost:
         """With `at_best_depth`, it is not charged for stages that it could do without."""
-        wanted, depth = wanted_depth(schedule.pipelines), schedule.depth
-        further = 0 if at_best_depth else max(depth - wanted, 0)
-        is_large = self.info.options.grid_size is GridSize.LARGE
-        doubts = (
-            WITHOUT_WGMMA * (not schedule.reads_by_async_proxy)
-            + UNUSUAL_WARPS * self._has_unusual_warps(schedule)
-            + ONE_BLOCK / (schedule.blocks_per_sm if is_large else 1)
-            + WITHOUT_PIPELINES * (not schedule.pipelines)
-            + WITHOUT_TMA
-            * (not any(x.is_refilled and "TMA" in x.methods for x in schedule.pipelines))
-            + MISSING_STAGE * max(wanted - depth, 0)
-            # A further stage takes memory from the L1 cache, but few blocks need all they can get.
-            + FURTHER_STAGE * (further if is_large else GREATEST_DEPTH - depth)
-            + PLAIN_STORES * (not schedule.tma_stores)
-            + OTHER_FORM * (self.info.is_persistent + (self.info.split.blocks > 1))
-        )
+        doubts = self._doubts(schedule, at_best_depth)
         microseconds = timing.time_of(self.sketch.work(schedule), self.info.target.card)
         return Cost(
             is_last_resort=is_last_resort,
             missing_blocks=max((self.info.options.occupancy or 0) - schedule.blocks_per_sm, 0),
-            missing_stages=max(self.sketch.hinted_depth - depth, 0),
+            missing_stages=max(self.sketch.hinted_depth - schedule.depth, 0),
             microseconds=microseconds * (1 + doubts),
+        )
+
+    def _doubts(self, schedule: Schedule, at_best_depth: bool) -> float:
+        info, has_producer = self.info, len(schedule.partitions) > 1
+        is_large = info.options.grid_size is GridSize.LARGE
+        legal = legal_warps(schedule.families, has_producer=has_producer)
+        usual = usual_warps(info, schedule.families, schedule.live_words, legal)
+        warps = schedule.partition("compute").warps
+        refilled = [x for x in schedule.pipelines if x.is_refilled]
+        wanted = wanted_depth(schedule.pipelines)
+        if has_producer and not is_large:  # Its stages cost nothing while a block has its SM.
+            wanted = GREATEST_DEPTH
+        elif info.products and (self.sketch.reuse == 1 or any(x.fills[1:] for x in refilled)):
+            wanted = max(wanted, FAR_DEPTH)
+        further = 0 if at_best_depth else max(schedule.depth - wanted, 0)
+        return (
+            WITHOUT_WGMMA * (not schedule.reads_by_async_proxy)
+            + UNUSUAL_WARPS * (warps != usual if is_large else warps <= usual)
+            + ONE_BLOCK / (schedule.blocks_per_sm if is_large else 1)
+            + WITHOUT_PIPELINES * (not refilled)
+            + WITHOUT_TMA * (not any("TMA" in x.methods for x in refilled))
+            + MISSING_STAGE * max(wanted - schedule.depth, 0) * bool(refilled)
+            + FURTHER_STAGE * further  # It takes memory from the L1 cache.
+            + PLAIN_STORES * (not schedule.tma_stores)
+            + OTHER_FORM * (info.is_persistent + (info.split.blocks > 1))
         )
 
 

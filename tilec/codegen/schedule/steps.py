@@ -25,6 +25,7 @@ SPECIAL_OPS = {ops.exp2: 0, ops.rsqrt: 0, ops.exp: 7, ops.div: 8, ops.sqrt: 8, o
 SPECIAL_OPS |= dict.fromkeys(
     (ops.log, ops.log1p, ops.expm1, ops.tanh, ops.erf, ops.sin, ops.cos), 20
 )
+DIVISIONS = (ops.floordiv, ops.mod, ops.cdiv)
 FLOAT_OPS = ("add", "sub", "mul", "fma", "summed_mul")
 FREE_OPS = {ops.bitcast, ops.assume, ops.neg, ops.abs_}
 
@@ -93,8 +94,13 @@ class Pass:
 
     def _elementwise(self, op: Op) -> None:
         result, count = op.result, self._each(op.result)
-        if size_of(result) == 1 or result in self.info.rematerialised:  # Most of it folds away.
+        if op.kind in DIVISIONS and size_of(result) > 1 and op.operands[1].constant is None:
+            self._issue(timing.SPECIAL, count, 8)
+            self._issue(timing.INTEGER, 12 * count, 2)
+        elif size_of(result) == 1 or result in self.info.rematerialised:  # Most of it folds away.
             self._issue(timing.INTEGER, count / 4, 2)
+        elif op.kind is ops.cast and op["x"].dtype.is_float != result.dtype.is_float:
+            self._issue(timing.SPECIAL, count, 4)  # Some have a faster form.
         elif op.kind in SPECIAL_OPS and result.dtype.is_float:
             self._issue(timing.SPECIAL, count, 8)
             self._issue(timing.FLOAT, count * SPECIAL_OPS[op.kind], self.card.float32_cycles)
