@@ -46,6 +46,20 @@ def test_values_that_steer_are_read_if_they_can_be():
     assert problem_of(segments, (3,), (x, Ref.dense(1, ct.int32, table.shape), out)).guessed
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_a_loop_across_the_whole_of_its_type(dtype):
+    @ct.kernel
+    def sweep(bounds, out):
+        first, end, step = bounds[0], bounds[1], bounds[2]
+        for i in range(ct.load(first, 0, ()), ct.load(end, 0, ()), ct.load(step, 0, ())):
+            ct.store(out, 0, i)
+
+    limits = np.iinfo(dtype)
+    bounds = limits.min, limits.max, limits.max // 5
+    args = tuple(np.array([x], dtype) for x in bounds), np.zeros(1, dtype)
+    assert problem_of(sweep, (1,), args).body.inner[0].trips == len(range(*bounds))
+
+
 @pytest.mark.parametrize(("step", "bytes_each"), [(1, 4), (2, 8), (8, 32), (100, 32)])
 def test_a_strided_access_moves_whole_sectors(step, bytes_each):
     @ct.kernel
@@ -91,9 +105,9 @@ def test_misses_agree_with_a_cache_that_keeps_what_was_used_last(grouped, tiles_
 def test_the_flops_of_random_kernels_are_the_interpreters(seeds, monkeypatch):
     flops, multiply, exact = [], ops.mma.evaluate, 0
 
-    def counting(op, a, b, acc):
+    def counting(op, a, b, acc, *scales):
         flops.append(2 * acc.size * a.shape[-1])
-        return multiply(op, a, b, acc)
+        return multiply(op, a, b, acc, *scales)
 
     monkeypatch.setattr(ops.mma, "evaluate", counting)
     for seed in seeds:

@@ -25,6 +25,7 @@ from tilec.speed.reuse import Trace
 RUNS, RUN_BLOCKS = 4, 2048
 MOST_LANES = 1 << 16  # For one loop.
 MOST_STEPS = 512  # Of a loop whose trips must be followed one by one.
+MOST_TRIPS = 2**40
 UNKNOWN_TRIPS = 16  # Of a `for` whose bounds cannot be known.
 SAMPLED_ELEMENTS = 4  # Of a gather's mask.
 
@@ -248,7 +249,10 @@ class _Survey:
         if start is None or stop is None or step is None:
             trips, start, self.guessed = np.full(lanes.count, UNKNOWN_TRIPS), None, True
         else:
-            trips = np.maximum(-((start.astype(np.int64) - stop) // np.maximum(step, 1)), 0)
+            # The difference of the bounds may not fit their own type.
+            span = (stop.astype(np.uint64) - start.astype(np.uint64)) * (stop > start)
+            steps = (span - (span > 0)) // np.maximum(step, 1).astype(np.uint64) + (span > 0)
+            trips = np.minimum(steps, MOST_TRIPS).astype(np.int64)
         if start is not None and any(map(self._is_followed, (*op.results, *op.blocks[0].args[1:]))):
             self._step_by_step(op, visits, trips)
             return
@@ -256,7 +260,7 @@ class _Survey:
         counts = -(-trips // stride)
         picked = np.repeat(np.arange(lanes.count), counts)
         trip = (np.arange(len(picked)) - (np.cumsum(counts) - counts)[picked]) * stride
-        index = None if start is None else (start[picked] + trip * step[picked]).astype(start.dtype)
+        index = None if start is None else start[picked] + trip.astype(start.dtype) * step[picked]
         inner = visits.enter(op.blocks[0], picked, [index]).part(trip, trips[picked])
         self._trip(
             op, replace(inner, weight=inner.weight * np.minimum(trips[picked] - trip, stride))
@@ -283,7 +287,8 @@ class _Survey:
                 break
             args = _picked(carried, picked)
             if trips is not None:
-                args.insert(0, (lanes.get(op["start"]) + trip * lanes.get(op["step"]))[picked])
+                start, step = lanes.get(op["start"]), lanes.get(op["step"])
+                args.insert(0, (start + np.array(trip).astype(start.dtype) * step)[picked])
             inner = visits.enter(body, picked, args).part(trip, MOST_STEPS)
             if trip == MOST_STEPS - 1:  # It stands for all the rest.
                 self.guessed |= trips is None

@@ -1,8 +1,8 @@
 """How many of a launch's bytes miss L2, from a trace of the tiles that its blocks touch.
 
 Blocks start in order as places come free, and each goes through its tiles at one steady rate. The
-cache keeps what was used last, so a tile stays for some fixed time after a use: the time at which all
-that stays just fills the cache (Che's approximation).
+cache keeps what was used last, so a tile stays for some fixed time after a use: the time at which
+all that stays just fills the cache (Che's approximation).
 """
 
 import heapq
