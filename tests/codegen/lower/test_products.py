@@ -25,7 +25,7 @@ SUMS = {np.int8: np.int32, F64: F64}
         (80, F64, "m8n8k4.row.col.f64"),
         (89, E4M3, "m16n8k32.row.col.f32.e4m3"),
         (90, F16, "m64n64k16.f32.f16"),
-        (90, E4M3, "m64n64k32.f32.e4m3"),
+        (90, E4M3, "k32.f32.e4m3.e4m3"),  # Of any width: only wgmma puts the types here.
         (90, np.int8, "m64n64k32.s32.s8"),
         (120, F16, "m16n8k16.row.col.f32.f16"),
     ],

@@ -182,7 +182,9 @@ def test_unrolled_products_share_one_pipeline():
     for sm, level in [(80, 3), (90, 2), (90, 3)]:
         out = whole_numbers(64, 64, dtype=F32)
         compiled, _ = run(ct.kernel(k, opt_level=level), a, b, out, sm=sm)
-        assert (out == a.astype(F32) @ b).all() and compiled.shared_bytes < 40 * 1024
+        assert (out == a.astype(F32) @ b).all()
+        (pipeline,) = machine_kernel(compiled).schedule.pipelines
+        assert 1 < pipeline.stages < 12 and compiled.shared_bytes < a.nbytes + b.nbytes
 
 
 @pytest.mark.parametrize("depth", [0, 32, 160])
