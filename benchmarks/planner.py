@@ -23,6 +23,7 @@ from tests.random_kernels.generate import generate
 BAR = 1.05
 NEXT_IN_PRICE, KINDS = 2, 4
 RANDOM_KERNELS = 20
+FIRST_SEED = 20  # The seeds before it shaped the planner's guesses.
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def workload_trials(names: Sequence[str] = ()) -> Iterator[Trial]:
 
 def random_trials(count: int) -> Iterator[Trial]:
     """Without their hints, which would overrule the price. They are small, and so is their time."""
-    for seed in range(count):
+    for seed in range(FIRST_SEED, FIRST_SEED + count):
         program, sm = generate("mma", seed), (80, 90)[seed % 2]
         hints = dict.fromkeys(("occupancy", "num_worker_warps", "num_ctas"))
         kernel = define(program, ct=ct).replace_hints(opt_level=3, **hints)

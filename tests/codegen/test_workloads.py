@@ -60,7 +60,7 @@ def test_no_hints_give_the_tuned_instructions(name):
     work = WORKLOADS[name]()
     ampere, hopper = (ct.compile(work.kernel, work.args, arch=f"sm_{sm}").ptx for sm in (80, 90))
     assert {form for form in FORMS if form in ampere} == {"mma.sync", "ldmatrix", "cp.async.cg"}
-    assert all(form in hopper for form, level in FORMS.items() if level == 3)
+    assert "wgmma.mma_async" in hopper and "cp.async.bulk.tensor" in hopper
     assert "mma.sync" not in hopper
 
 

@@ -248,6 +248,9 @@ def test_a_signature_from_host_arguments():
     assert found.symbol == mangle_kernel_name("k", found)
 
 
+OUR_OWN = [("tensor_maps", inspect.Parameter.KEYWORD_ONLY, False)]
+
+
 def parameters(thing):
     return [(p.name, p.kind, p.default) for p in inspect.signature(thing).parameters.values()]
 
@@ -268,6 +271,7 @@ def test_every_public_name_of_cutile_exists_with_the_same_parameters(package):
                 expected = parameters(their_thing)
             except (TypeError, ValueError):  # Not callable, or native code with no signature.
                 continue
-            assert parameters(our_thing) == expected, their_thing
+            found = [x for x in parameters(our_thing) if x not in OUR_OWN]
+            assert found == expected, their_thing
             compared += 1
     assert compared >= 4
