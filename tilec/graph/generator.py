@@ -96,11 +96,7 @@ class CudaKernelGenerator:
 
     def estimate_launch_config(self, graph: ComputationGraph) -> list[LaunchConfig]:
         """How the graph's plan launches each of its kernels, in order."""
-        programs = [(kernel, kernel.compiled.program) for kernel in self.compile(graph).kernels]
-        return [
-            LaunchConfig(program.symbol, kernel.grid, (program.threads, 1, 1), program.shared_bytes)
-            for kernel, program in programs
-        ]
+        return [kernel.launch_config() for kernel in self.compile(graph).kernels]
 
     def _write(self, writer: Writer, settings: Settings) -> FusedKernel:
         group = writer.group
@@ -130,7 +126,8 @@ class CudaKernelGenerator:
         ops = tuple(node.label for node in computed if node.kind not in ("view", "full"))
         grid = blocks, 1, 1
         launch = Launch(shared, grid, arguments)
-        return FusedKernel(kernel.name, ops, grid, _bytes_moved(group), launch, self._sm)
+        gpu = self._sm, settings.target.multiprocessors
+        return FusedKernel(kernel.name, ops, grid, _bytes_moved(group), launch, *gpu)
 
 
 def _bytes_moved(group: Group) -> int:

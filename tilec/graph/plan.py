@@ -14,8 +14,10 @@ from typing import Any
 import numpy as np
 
 from tilec.ops.execute import library_of
-from tilec.runtime import CompiledKernel, TileArgumentError, compile, devices
+from tilec.runtime import CompiledKernel, TileArgumentError, devices
+from tilec.runtime.compiled import compile_for_gpu
 from tilec.runtime.libraries import ArrayLibrary, Torch, are_tensors, is_watched
+from tilec.runtime.parameters import launched_grid
 from tilec.runtime.refs import Ref
 from tilec.runtime.sequence import Launch, LaunchSequence, side_by_side
 
@@ -40,12 +42,21 @@ class FusedKernel:
     bytes_moved: int
     _launch: Launch = field(repr=False)
     _sm: int = field(repr=False)
+    _multiprocessors: int = field(repr=False)
 
     @property
     def compiled(self) -> CompiledKernel:
         """Its code for the generator's target and aligned arrays, as from `tilec.compile`."""
         launch = self._launch
-        return compile(launch.kernel, launch.args, f"sm_{self._sm}", grid=launch.grid)
+        return compile_for_gpu(
+            launch.kernel, launch.args, self.grid, self._sm, self._multiprocessors
+        )
+
+    def launch_config(self) -> LaunchConfig:
+        """Its grid differs from the kernel's where blocks are persistent, or form clusters."""
+        program = self.compiled.program
+        grid = launched_grid(program, self.grid, self._multiprocessors)
+        return LaunchConfig(program.symbol, grid, (program.threads, 1, 1), program.shared_bytes)
 
 
 class Plan:

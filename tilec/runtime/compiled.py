@@ -98,6 +98,17 @@ def compile(
     """
     extents = None if grid is None else read_grid(grid)
     sm, multiprocessors = _current_gpu() if arch is None else (devices.read_arch(arch), 0)
+    return compile_for_gpu(kernel, args, extents, sm, multiprocessors)
+
+
+def compile_for_gpu(
+    kernel: AnyKernel | Dispatcher,
+    args: Sequence[Any],
+    extents: Grid | None,
+    sm: int,
+    multiprocessors: int,
+) -> CompiledKernel:
+    """With no `multiprocessors`, for the card that stands for the target."""
     kernel, args = resolve(kernel, args)
     call = read_arguments(kernel, args)
     variant = variant_for(kernel, call.specs)
