@@ -95,10 +95,10 @@ def test_a_cluster_is_launched_for_each_block_of_the_grid(stand_in):
 
     gpu, ones = stand_in("90"), np.ones((256, 64), np.float16)
     a, b, out = (gpu.array(x) for x in (ones, ones[:64], ones))
-    for blocks, end in [(3, 20), (4, 100)]:  # These grids are of one size, so the second is warm.
+    for blocks, end in [(2, 20), (3, 100)]:  # These grids are of one size, so the second is warm.
         ct.launch(None, (blocks,), top_rows, (a, b, out, end))
         assert out.host[: 64 * blocks].sum(0, np.float32).tolist() == [64 * (end - 3)] * 64
-    assert [launch["grid"] for launch in gpu.seen("launch")] == [[6, 1, 1], [8, 1, 1]]
+    assert [launch["grid"] for launch in gpu.seen("launch")] == [[4, 1, 1], [6, 1, 1]]
     assert len(gpu.seen("tensor_map")) == 3
 
 
