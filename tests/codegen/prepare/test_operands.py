@@ -36,3 +36,10 @@ def test_a_deep_step_along_k_still_gets_three_stages(depth):
     compiled, _ = run_matmul(a, b, (128, 256, depth), sm=90)
     (pipeline,) = machine_kernel(compiled).schedule.pipelines
     assert pipeline.stages >= 3 and not compiled.assembly.notes
+
+
+def test_two_blocks_of_an_a100_each_get_three_stages():
+    a, b = whole_numbers(384, 208), whole_numbers(208, 256)
+    compiled, _ = run_matmul(a, b, (128, 128, 64), sm=80)
+    schedule = machine_kernel(compiled).schedule
+    assert schedule.blocks_per_sm == 2 and schedule.pipelines[0].stages >= 3

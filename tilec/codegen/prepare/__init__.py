@@ -19,7 +19,7 @@ from tilec.codegen.prepare.weights import weights_first
 from tilec.codegen.program import GridSize, Options
 from tilec.codegen.target import CLUSTER_BLOCKS, Target
 from tilec.ir import ops
-from tilec.ir.core import Kernel
+from tilec.ir.core import Kernel, Op
 from tilec.ir.passes.dce import eliminate_dead_code
 from tilec.ir.passes.large_tiles import split_large_tiles
 from tilec.ir.passes.pieces import has_axes
@@ -60,7 +60,7 @@ def _forms_of(kernel: Kernel, options: Options, *, may_shrink: bool) -> Iterator
             yield forms.without_workspace()
         else:
             plain += forms.for_idle_multiprocessors(plain[0])
-    yield plain
+    yield plain + forms.for_a_second_block(plain[0])
     for tile_bytes in LARGEST_TILES if may_shrink else ():
         yield [forms.finished(forms.cut(forms.fused, tile_bytes, tile_bytes * 3 // 4), whole)]
 
@@ -108,6 +108,18 @@ class _Forms:
                 return [info, self.finished(paired, Split(2, are_neighbours=True))]
         return [info, self.finished(loop_over_grid(kernel), split)]
 
+    def for_a_second_block(self, plain: KernelInfo) -> list[KernelInfo]:
+        """With no producer, a pipeline of two stages has only one in flight. Halves give three."""
+        has, stage_bytes = self.target.has, self.target.chip.shared_bytes(2) // LEAST_STAGES
+        is_multistage = has("cp.async") and not has("warp specialisation")
+        if not (is_multistage and has("operands in pieces")) or _has_workspace(plain.kernel):
+            return []
+        if self.options.grid_size is not GridSize.LARGE or not all(map(_is_light, plain.products)):
+            return []
+        coarse = self.cut(self.fused)
+        fine = cut_operands(coarse, self.options, stage_bytes)
+        return [] if fine is coarse else [self.finished(fine, plain.split)]
+
     def without_workspace(self) -> list[KernelInfo]:
         """Tiles that are too large for one block's registers may fit those of several."""
         tiles = (x for op in self.fused.body.walk() for x in op.results if has_axes(x))
@@ -124,6 +136,11 @@ class _Forms:
                 shared, split = split_blocks(self.fused, blocks, may_exchange=False)
                 found += [self.finished(self.cut(shared), split)] if split.blocks == blocks else []
         return found
+
+
+def _is_light(product: Op) -> bool:
+    """Whether its sums leave registers for a second block, and for its own operands."""
+    return bytes_of(product.result) <= LARGEST_TILES[0] // 2
 
 
 def _has_workspace(kernel: Kernel) -> bool:
