@@ -30,7 +30,7 @@ def test_a_change_to_the_compiler_shows(tmp_path):
     run("git", "-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-m", "Start")
     compare = sys.executable, "-m", "tools.ptx_diff", "--only", "workload matmul_128x128 sm_80"
     assert (found := run(*compare)).stdout == "1 the same\n" and found.returncode == 0
-    path = tmp_path / "tilec/codegen/schedule/cost.py"
-    path.write_text(path.read_text().replace("GREATEST_DEPTH = 4, 8", "GREATEST_DEPTH = 3, 8"))
+    path = tmp_path / "tilec/codegen/lower/protocols.py"
+    path.write_text(path.read_text().replace("cp.async.commit_group;", "cp.async.wait_all;"))
     found = run(*compare, "--show")
-    assert "-cp.async.wait_group 2;\n" in found.stdout and found.returncode == 1
+    assert "-cp.async.commit_group;\n" in found.stdout and found.returncode == 1
