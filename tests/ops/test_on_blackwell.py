@@ -1,0 +1,69 @@
+"""Operations and their gradients with `tcgen05` on sm_100, and with a producer on sm_120."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import tilec as ct
+from tests.ops.helpers import assert_close, exact, long, noise
+from tilec import ops
+
+pytestmark = pytest.mark.parametrize("sm", [100, 120])
+
+
+def check(sm, ours, theirs, *inputs, gradients=True):
+    given, twins = [x.requires_grad_(gradients) for x in inputs], exact(*inputs)
+    expected = theirs(*twins)
+    with ct.device(f"sim:sm_{sm}"):
+        found = ours(*given)
+        assert_close(found.detach(), expected)
+        if gradients:
+            seed = noise(*found.shape, dtype=found.dtype, seed=9)
+            found.backward(seed)
+            expected.backward(seed.double())
+            for x, twin in zip(given, twins, strict=True):
+                assert_close(x.grad, twin.grad, slack=3)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [
+        (264, 520, 136),
+        *(pytest.param(*x, marks=long) for x in [(3, 200, 2048), (1096, 776, 200), (130, 67, 93)]),
+    ],
+)
+def test_matmul(sm, m, n, k):
+    a, b = noise(m, k, dtype=torch.bfloat16), noise(n, k, dtype=torch.bfloat16).T
+    check(sm, ops.matmul, torch.matmul, a, b, gradients=False)
+
+
+@long
+@pytest.mark.parametrize(
+    ("queries", "keys", "causal"), [(264, 264, True), (136, 392, False), (1, 3000, False)]
+)
+def test_attention(sm, queries, keys, causal):
+    q, k, v = noise(1, 4, queries, 64), noise(1, 2, keys, 64), noise(1, 2, keys, 64, seed=1)
+
+    def theirs(*xs):
+        return functional.scaled_dot_product_attention(*xs, is_causal=causal, enable_gqa=True)
+
+    check(sm, lambda *xs: ops.attention(*xs, causal=causal), theirs, q, k, v)
+
+
+@long
+@pytest.mark.parametrize("stride", [1, 2])
+def test_convolution(sm, stride):
+    x, w = (
+        noise(*shape).contiguous(memory_format=torch.channels_last)
+        for shape in [(3, 64, 18, 14), (128, 64, 3, 3)]
+    )
+    ours, theirs = (
+        lambda *xs, f=f: f(*xs, stride=stride, padding=1) for f in (ops.conv, functional.conv2d)
+    )
+    check(sm, ours, theirs, x, w)
+
+
+@long
+@pytest.mark.parametrize("shape", [(40, 1000), (2, 70000)])
+def test_rows(sm, shape):
+    check(sm, ops.softmax, lambda x: x.softmax(-1), noise(*shape, dtype=torch.float32))
