@@ -182,7 +182,9 @@ def bars(found: Sequence[Row] | None = None) -> list[tuple[str, float, float, bo
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--arch", choices=["sm_80", "sm_90"], help="one target, not both")
+    parser.add_argument(
+        "--arch", choices=[f"sm_{sm}" for sm in (80, 90, 100, 120)], help="default: the first two"
+    )
     parser.add_argument("--only", default="", help="the rows whose names hold this text")
     args, found = parser.parse_args(), []
     for row in rows([int(args.arch[3:])] if args.arch else (80, 90), args.only):

@@ -7,6 +7,8 @@ from torch.nn import functional
 import tilec as ct
 from tests.ops.helpers import assert_close, exact, long, noise
 from tilec import ops
+from tilec.ops.execute import plan_for
+from tilec.ops.tiles import products
 
 pytestmark = pytest.mark.parametrize("sm", [100, 120])
 
@@ -67,3 +69,13 @@ def test_convolution(sm, stride):
 @pytest.mark.parametrize("shape", [(40, 1000), (2, 70000)])
 def test_rows(sm, shape):
     check(sm, ops.softmax, lambda x: x.softmax(-1), noise(*shape, dtype=torch.float32))
+
+
+@long
+def test_persistent_pairs_with_a_split_last_wave(monkeypatch, sm):
+    tiling = products.Tiling((128, 256, 64), (2, 1), True, split_tiles=1, ranges=2, blocks=2)
+    monkeypatch.setattr(products, "choose", lambda builder, product: tiling)
+    a, b = noise(712, 328, dtype=torch.bfloat16), noise(232, 328, dtype=torch.bfloat16).T
+    plan_for.cache_clear()
+    check(sm, ops.matmul, torch.matmul, a, b, gradients=False)
+    plan_for.cache_clear()

@@ -108,3 +108,15 @@ def test_the_report_has_a_time_with_a_grid_or_without(arch):
     assert guessed.estimate.microseconds == pytest.approx(given.estimate.microseconds)
     assert "of the peak of DRAM, bound by DRAM" in given.report()
     assert "65536 blocks like the first" in guessed.report()
+
+
+def test_a_loop_that_only_writes_sums_out_runs_once_for_each_tile():
+    args = [np.empty((4096, 4096), np.float16) for _ in range(3)]
+
+    def build(number):
+        kernel = matmul.replace_hints(num_ctas=1, schedule=number)
+        return ct.compile(kernel, (*args, 128, 256, 64), "sm_100", grid=(32, 16))
+
+    forms = [line.split(",")[0] for line in build(0).schedules]
+    looping, plain = (build(forms.index(x)).estimate for x in ("persistent", "tcgen05"))
+    assert 0.6 < looping.microseconds / plain.microseconds < 1.1

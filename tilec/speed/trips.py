@@ -73,6 +73,9 @@ def count_trips(
             does[loop]["loaded"] = 0
     runs = {loop: Run(0, None) for loop in loops}
     for loop, region in _pair(loops, regions, does):
+        if _only_writes_out(loop, region) and region.outer:
+            runs[loop] = Run(region.outer.trips, region.outer)
+            continue
         is_fused = not region.stored and len(loop.without_stores) < len(loop.path)
         # Each measure may overstate a trip's progress, as warps can repeat each other's work.
         counts = [
@@ -91,6 +94,14 @@ def count_trips(
     runs[usual] = Run(1, problem.body)
     _balance(usual, problem, runs, does)
     return runs
+
+
+def _only_writes_out(loop: Loop, region: Region) -> bool:
+    """Where another warp issues the products, a loop over tiles has no loop along K in it."""
+    names = {x.name for x in loop.code}
+    stores = not names.isdisjoint((*GLOBAL_STORES, *TMA_STORES))
+    is_issuer = any(x.product for x in loop.code)
+    return "LDTM" in names and stores and not (is_issuer or region.stored)
 
 
 def _is_innermost(region: Region) -> bool:

@@ -148,3 +148,26 @@ def test_a_lower_opt_level_has_no_cluster():
     a, b, kernel = whole_numbers(128, 64), whole_numbers(64, 128), in_clusters(matmul, 2)
     compiled, _ = run_matmul(a, b, (128, 128, 64), sm=90, kernel=kernel.replace_hints(opt_level=2))
     assert compiled.program.split == 1 and "cluster" not in compiled.ptx
+
+
+@pytest.mark.parametrize(("sm", "blocks"), [(90, 2), pytest.param(100, 2, marks=long), (90, 4)])
+def test_products_that_share_no_tile_are_each_cut(sm, blocks):
+    def one_of(a, b, out):
+        acc = ct.zeros((256, 256), ct.float32)
+        for k in range(a.shape[1] // 64):
+            acc = ct.mma(ct.load(a, (0, k), (256, 64)), ct.load(b, (k, 0), (64, 256)), acc)
+        ct.store(out, (0, 0), acc)
+
+    def both(a, b, first, second, runs):
+        one_of(a, b, first)
+        one_of(b.slice(1, 0, 128), a, second)
+        ct.atomic_add(runs, (0,), 1, memory_order=ct.MemoryOrder.RELAXED)
+
+    a, b, runs = whole_numbers(256, 256), whole_numbers(256, 256, seed=1), np.zeros(1, np.int32)
+    first, second = (whole_numbers(256, 256, dtype=np.float32) for _ in range(2))
+    compiled, _ = run(in_clusters(both, blocks), a, b, first, second, runs, sm=sm)
+    np.testing.assert_array_equal(first, a.astype(np.float32) @ b)
+    np.testing.assert_array_equal(second, b[:, :128].astype(np.float32) @ a[:128])
+    assert (
+        runs[0] == 1 and compiled.program.split == blocks and not compiled.program.workspace_bytes
+    )

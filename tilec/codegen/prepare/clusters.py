@@ -9,7 +9,7 @@ order among their accesses to memory, so a kernel that needs one is left whole.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 
 from tilec.codegen.analysis.cluster import Split, all_gather, rank_bit
@@ -28,20 +28,18 @@ EXCHANGE_COST = 1024  # An exchange takes about as long as to handle so many byt
 
 
 def split_blocks(kernel: Kernel, blocks: int, *, may_exchange: bool) -> tuple[Kernel, Split]:
-    """Among up to `blocks`. Each doubling cuts the dimension that leaves a block the least work."""
-    chooser, counts, obstacle = _Chooser(kernel, may_exchange), Counts(), None
-    while math.prod(counts.values()) < blocks and obstacle is None:
-        options = sorted(chooser.doublings(counts), key=chooser.work)
-        options = [x for x in options if chooser.work(x) < 0.9 * chooser.work(counts)]
-        legal = next((x for x in options if chooser.obstacle(x) is None), None)
-        if legal is None:
-            obstacle = (
-                chooser.obstacle(options[0]) if options else "no axis of its tiles can be cut"
-            )
-        counts = legal or counts
+    """Among up to `blocks`. Parts that share no op, such as two loops in a row, are each cut."""
+    chooser = _Chooser(kernel, may_exchange)
+    counts, obstacle = chooser.next_part(Counts(), blocks)
+    parts, blocks = [counts], math.prod(counts.values())
+    while blocks > 1:
+        more, _ = chooser.next_part(counts, blocks)
+        if math.prod(more.values()) < blocks:
+            break
+        parts, counts = [*parts, more], counts | more
     if counts:
-        kernel = _Splitter(chooser.dimensions, counts).run(kernel)
-    return kernel, Split(math.prod(counts.values()), obstacle)
+        kernel = _Splitter(chooser.dimensions, parts).run(kernel)
+    return kernel, Split(blocks, obstacle)
 
 
 class _Chooser:
@@ -50,11 +48,24 @@ class _Chooser:
         self.may_exchange = may_exchange
         self.flow = self.dimensions.flow
 
-    def doublings(self, counts: Counts) -> Iterator[Counts]:
-        depths = {self.dimensions.joined_by(op) for op in self.flow.ops if op.kind is ops.mma}
-        for dimension, most in enumerate(self.dimensions.most_pieces):
-            if dimension not in depths and (count := 2 * counts.get(dimension, 1)) <= most:
-                yield counts | {dimension: count}
+    def next_part(self, done: Counts, blocks: int) -> tuple[Counts, str | None]:
+        """Each doubling cuts the dimension that leaves a block the least work."""
+        dimensions, counts = self.dimensions, Counts()
+        depths = {dimensions.joined_by(op) for op in self.flow.ops if op.kind is ops.mma}
+        free = set(range(len(dimensions.most_pieces))) - depths - dimensions.meeting(done)
+        while math.prod(counts.values()) < blocks:
+            doubled = (counts | {x: 2 * counts.get(x, 1)} for x in sorted(free))
+            options = [
+                x for x in doubled if all(n <= dimensions.most_pieces[d] for d, n in x.items())
+            ]
+            options.sort(key=lambda x: self.work(done | x))
+            options = [x for x in options if self.work(done | x) < 0.9 * self.work(done | counts)]
+            legal = next((x for x in options if self.obstacle(done | x) is None), None)
+            if legal is None:
+                reason = "no axis of its tiles can be cut"
+                return counts, self.obstacle(done | options[0]) if options else reason
+            counts, free = legal, free & dimensions.meeting(legal)
+        return counts, None
 
     def _shapes(self, op: Op, counts: Counts) -> list[tuple[int, ...]]:
         pairs = zip(op.operands + op.results, self.dimensions.signature(op), strict=True)
@@ -125,12 +136,15 @@ class _Chooser:
 
 
 class _Splitter(Cutter):
-    def __init__(self, dimensions: Dimensions, counts: Counts) -> None:
-        super().__init__(dimensions, counts, held=1)
-        units = accumulate(counts.values(), int.__mul__, initial=1)
-        self.ranks = {
-            x: (n - 1) * unit for (x, n), unit in zip(counts.items(), units, strict=False)
-        }
+    def __init__(self, dimensions: Dimensions, parts: list[Counts]) -> None:
+        """Each of the `parts` uses all the bits of a block's rank."""
+        super().__init__(dimensions, {x: n for part in parts for x, n in part.items()}, held=1)
+        self.parts, self.ranks = parts, dict[Dimension, int]()
+        for part in parts:
+            units = accumulate(part.values(), int.__mul__, initial=1)
+            self.ranks |= {
+                x: (n - 1) * unit for (x, n), unit in zip(part.items(), units, strict=False)
+            }
 
     def position(self, dimension: Dimension, number: int) -> Value:
         bits = enumerate(bits_of(self.ranks[dimension]))
@@ -148,7 +162,8 @@ class _Splitter(Cutter):
 
     def cut(self, op: Op) -> None:
         own = {axis for axes in self.dimensions.signature(op) for axis in axes}
-        copies = [self.position(x, 0) for x in self.counts if x not in own and _is_done_once(op)]
+        part = next((part for part in self.parts if not own.isdisjoint(part)), self.parts[0])
+        copies = [self.position(x, 0) for x in part if x not in own and _is_done_once(op)]
         if copies:
             is_first = ops.eq(sum(copies[1:], copies[0]), build.full(0))
             build.branch(is_first, lambda: self.emit_piece(op, 0)[:0])

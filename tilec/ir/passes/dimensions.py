@@ -12,7 +12,8 @@ its operands. Only a reduction or a product along that dimension joins them agai
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from functools import cached_property
 
 from tilec.ir import ops
 from tilec.ir.analysis.flow import Flow, controls, merges, reachable
@@ -71,6 +72,19 @@ class Dimensions:
         if op.kind is ops.mma or op.kind is ops.reduce:
             return self.signature(op)[0][op.attrs.get("axis", -1)] if op in self._labels else None
         return None
+
+    def meeting(self, dimensions: Iterable[Dimension]) -> set[Dimension]:
+        """These, those that share an op with one of them, and so on."""
+        return set(reachable(dimensions, self._neighbours))
+
+    @cached_property
+    def _neighbours(self) -> defaultdict[Dimension, list[Dimension]]:
+        found: defaultdict[Dimension, list[Dimension]] = defaultdict(list)
+        for op in self._labels:
+            own = {x for axes in self.signature(op) for x in axes if x is not None}
+            for x in own:
+                found[x] += own
+        return found
 
     def _link(self, a: Hashable, b: Hashable, pieces: int) -> None:
         for node, other in ((a, b), (b, a)):

@@ -58,6 +58,7 @@ class Loop:
     scores: int = 0  # That pass through a softmax in each step, between the products.
     held_bytes: int = 0  # Of an operand that stays in shared memory.
     gathered_bytes: int = 0  # Of a stage, whose addresses threads must work out.
+    is_paired: bool = False  # Whether two blocks share each product, and each holds half of B.
 
     @functools.cached_property
     def is_async(self) -> bool:
@@ -166,7 +167,9 @@ class Loop:
         """From shared memory by all warps, for each element along K."""
         if self.is_async:
             rows = 128 if self.target.has("tcgen05") else 64  # Of one instruction.
-            return cdiv(m, rows) * (n + (rows // 2 if self.scores else rows))
+            return cdiv(m, rows) * (
+                n // (1 + self.is_paired) + (rows // 2 if self.scores else rows)
+            )
         return self.warps * n + m // 2 if self.scores else 2 * math.sqrt(m * n * self.warps)
 
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import tilec as ct
@@ -140,7 +140,10 @@ def _ways(product: Product, tile: Shape, target: GpuModel) -> Iterator[Way[Tilin
         elif product.n > tn and not product.gathers:
             clusters.append((1, 2))
     for cluster, persistent in itertools.product(clusters, (False, True)[: 1 + may_share]):
-        loop = known(Loop(*code, persistent, math.prod(cluster), gathered_bytes=gathered))
+        loop = Loop(*code, persistent, math.prod(cluster), gathered_bytes=gathered)
+        if cluster == (2, 1) and tm == 128 and target.has("tcgen05 pairs"):
+            loop = replace(loop, stage_bytes=(tm + tn // 2) * tk * size, is_paired=True)
+        loop = known(loop)
         yield from _splits(product, Tiling(tile, cluster, persistent), loop)
 
 
@@ -152,7 +155,8 @@ def _splits(product: Product, tiling: Tiling, loop: Loop) -> Iterator[Way[Tiling
     if tiling.persistent and tiles <= loop.places:
         return
     rows, cols, step = m / cdiv(m, tm) / down, n / cdiv(n, tn) / across, min(tk, product.k) * size
-    loads = (rows + cols) * step, (rows / across + cols / down) * step
+    from_l2 = (rows / across + cols / down) * step
+    loads = from_l2 if loop.is_paired else (rows + cols) * step, from_l2
     from_dram = _operand_bytes(product, tiling, loop) / tiles
 
     def launch(count: int, ranges: int) -> Launch:
