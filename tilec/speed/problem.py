@@ -212,7 +212,8 @@ class _Survey:
         region.sums += sums * times
         region.flops += flops * times
         if dtype.bitwidth <= 16 or dtype is dtypes.tfloat32:
-            self.tensor_flops += flops * times * dtype.itemsize / 2
+            bits = 4 if dtype.bitwidth == 4 else 8 * dtype.itemsize
+            self.tensor_flops += flops * times * bits / 16
         self._add_effort(visits, flops / 128)
 
     def _branch(self, op: Op, visits: _Visits, region: Region) -> None:

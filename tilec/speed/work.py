@@ -31,6 +31,8 @@ def describe(binary: Binary, problem: Problem, split: int = 1, card: Card | None
     capacity = L2_SHARE * card.l2_mb * 2**20
     spills = blocks * reader.spilled_past_l1
     spill_room = binary.stack_bytes * binary.threads * concurrent
+    # A consumer card's rated peak is that of float32 sums, which block scales double.
+    doubled = any(x.product and ".SF" in x.op and not x.is_issued for x in binary.program.code)
     return Work(
         stretches,
         blocks,
@@ -40,7 +42,7 @@ def describe(binary: Binary, problem: Problem, split: int = 1, card: Card | None
         + (spills if spill_room > capacity else 0),
         cluster=binary.cluster,
         lengths=[length for length in problem.lengths for _ in range(split)],
-        tensor_flops=problem.tensor_flops,
+        tensor_flops=problem.tensor_flops / (1 + doubled),
         least_bytes=problem.trace.least_bytes(),
     )
 

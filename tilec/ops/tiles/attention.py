@@ -91,12 +91,11 @@ def _ways(problem: Attention, tile: tuple[int, int], target: GpuModel) -> Iterat
     operands = problem.key_heads * problem.keys * width + tiles * rows * problem.features
 
     products = (tm, tn, problem.features), (tm, problem.values, tn)
-    sizes = {"scores": tm * tn, "held_bytes": tm * problem.features * size}
+    code = target, problem.operand, products, tn * width * size
+    held = tm * problem.features * size
 
     def launch(ranges: int, *, persistent: bool = False) -> Launch:
-        loop = known(
-            Loop(target, problem.operand, products, tn * width * size, persistent, **sizes)
-        )
+        loop = known(Loop(*code, persistent, scores=tm * tn, held_bytes=held))
         stored = rows * problem.values * (max(size, 4) if ranges > 1 else size)
         each = seen if ranges == 1 else math.ceil(seen / ranges)
         return Launch(loop, tiles * ranges, each, loaded, loaded, stored, operands * size)
