@@ -105,6 +105,7 @@ def search(label: str, name: str, sm: int, space: Space) -> Row | None:
             return math.inf
         found = estimate(name, sm, built)
         print(f"{name} sm_{sm} {label} {settings}: {found}", flush=True)
+        assert found.share <= 1, "the model has misread this cubin"
         time = round(found.microseconds, 2)
         rows.append({"settings": settings, "microseconds": time, "bound": found.bound})
         return time

@@ -120,3 +120,10 @@ def test_a_loop_that_only_writes_sums_out_runs_once_for_each_tile():
     forms = [line.split(",")[0] for line in build(0).schedules]
     looping, plain = (build(forms.index(x)).estimate for x in ("persistent", "tcgen05"))
     assert 0.6 < looping.microseconds / plain.microseconds < 1.1
+
+
+def test_a_short_loop_that_fills_a_tile_does_not_hide_the_products_around_it():
+    fill = ".L_x_1:", "STS [R2], RZ", "@P0 BRA `(.L_x_1)"
+    code = program(".L_x_0:", *fill, PRODUCT, "@P1 BRA `(.L_x_0)", "EXIT")
+    (loop,) = Paths(code).usual.inner
+    assert not loop.inner and [x.name for x in loop.code] == ["STS", "BRA", "HGMMA", "BRA"]

@@ -18,6 +18,7 @@ COPIES = ("UTMALDG", "UBLKCP", "LDGSTS")  # From global memory to shared.
 GLOBAL_STORES = ("STG", "ST", "RED", "REDG", "ATOMG", "ATOM")
 TMA_STORES = ("UTMASTG", "UTMAREDG")
 TENSOR_MEMORY = ("LDTM", "STTM")
+SLIGHT_LOOP = 32  # Instructions.
 _ACCESSES = ("LDG", "LD", "LDS", "LDSM", "STS", "STSM", "LDGSTS", *GLOBAL_STORES)
 
 
@@ -74,6 +75,19 @@ def _only_serves(loop: Loop) -> bool:
     return copies != issues and any("PHASE" in x.op for x in code)
 
 
+def _flattened(path: list[Instruction | Loop]) -> list[Instruction | Loop]:
+    """Beside products, a loop of a few instructions fills or copies one tile, and counts once."""
+    if not any(isinstance(x, Instruction) and x.product for x in path):
+        return path
+
+    def is_slight(loop: Loop) -> bool:
+        return len(loop.path) <= SLIGHT_LOOP and not (
+            loop.inner or any(x.product for x in loop.code)
+        )
+
+    return [y for x in path for y in (x.path if isinstance(x, Loop) and is_slight(x) else [x])]
+
+
 def _worth_without_stores(x: Instruction) -> float:
     return -1e4 if x.name in (*GLOBAL_STORES, *TMA_STORES) else _worth(x)
 
@@ -93,11 +107,13 @@ class Paths:
         for head in sorted(self.bodies, key=lambda head: len(self.bodies[head])):
             worth, path = self._best(head, judge)
             lean = path if of_issuer else self._best(head, _worth_without_stores)[1]
-            self.loops[head] = worth, Loop(path, lean)
+            self.loops[head] = worth, Loop(_flattened(path), _flattened(lean))
         path = self._best(None, judge)[1]
         self.usual = Loop(path, path)
         on_path = set(self.usual.nest())
-        self.aside = [loop for _, loop in self.loops.values() if loop not in on_path]
+        taken = {id(x) for loop in on_path for x in loop.code}
+        others = (loop for _, loop in self.loops.values() if loop not in on_path)
+        self.aside = [loop for loop in others if taken.isdisjoint(map(id, loop.code))]
 
     def _search(self) -> tuple[list[int], list[tuple[int, int]]]:
         """The instructions, each after all that it leads to; and the jumps that close a cycle."""
