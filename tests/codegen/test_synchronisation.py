@@ -33,8 +33,8 @@ OTHER_SIZES = {
     (200, 176, 272): [(72, 48, 832)],
     (3, 136, 96, 144): [(2, 72, 96, 832)],
     (328, 176, 144): [(1096, 48, 464)],
-    (1, 2, 200, 64): [(1, 1, 64, 64), (1, 1, 584, 64)],
-    (1, 1, 136, 64): [(1, 1, 456, 64)],
+    (1, 2, 200, 64): [(1, 1, 64, 64), (1, 1, 1160, 64)],
+    (1, 1, 136, 64): [(1, 1, 712, 64)],
 }
 
 # The samples, the target, an opcode, the most drops of it that one kernel may survive, and why they
@@ -45,15 +45,23 @@ NEEDLESS = [
     ("(batched_)?matmul|conv.*", 90, "mbarrier.arrive", 1, "no tile follows to refill the stage"),
     ("convolution", 90, "cp.async.wait_all", 1, "a precaution: no thread exits before its copies"),
     ("persistent_matmul", 80, "bar.sync", 1, "only a loop with no trips would need it"),
+    (
+        "convolution",
+        80,
+        "bar.sync",
+        1,
+        "at this depth, the last stage lies past the result's bytes",
+    ),
     (".*fmha", 75, "bar.sync", 1, "only a loop with no trips would need it"),
     (".*fmha", 80, "cp.async.wait_group", 1, "the first trip waits for the query's group too"),
     (".*fmha", 80, "cp.async.commit_group", 1, "the masked loop has one trip, so it is empty"),
     (".*fmha", 90, "mbarrier.arrive", 3, "fewer trips follow than the pipeline has stages"),
     (".*fmha", 90, "mbarrier.try_wait", 1, "it only keeps ptxas from lifting the next wait"),
     (".*fmha", 90, "mbarrier.try_wait", 1, "the pipeline's first stage is empty from the start"),
+    ("fmha", 90, "bar.sync", 2, "it gives a warpgroup its turn, which orders no access"),
     ("fmha", 90, "wgmma.fence", 1, "the masked loop has one trip, so its scores are fresh"),
-    ("auto.*", 90, "wgmma.commit_group", 1, "the masked loop's first group covers this product"),
-    ("auto.*", 90, "wgmma.wait_group", 1, "the masked loop's first wait covers this product"),
+    (".*fmha", 90, "wgmma.commit_group", 1, "the masked loop's first group covers this product"),
+    (".*fmha", 90, "wgmma.wait_group", 1, "the masked loop's first wait covers this product"),
 ]
 
 
