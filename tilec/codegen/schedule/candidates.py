@@ -7,13 +7,22 @@ Those that plainly cannot fit are left out. `machine.build` counts the rest exac
 
 import heapq
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.pressure import Pressure
 from tilec.codegen.analysis.products import is_only_accumulated, usable_atoms
-from tilec.codegen.layout.atoms import FMA, TCGEN05, WGMMA, Atom, Family, Product
+from tilec.codegen.layout.atoms import (
+    FMA,
+    TCGEN05,
+    WARPGROUP_ROWS,
+    WGMMA,
+    Atom,
+    Family,
+    Product,
+)
 from tilec.codegen.schedule import copies, pipelines, streams
 from tilec.codegen.schedule.cost import GREATEST_DEPTH, Cost, Prices, wanted_depth
 from tilec.codegen.schedule.resources import may_fit
@@ -143,8 +152,15 @@ def _warps(
     legal = legal_warps(families.values(), has_producer=feed.has_producer)
     usual = usual_warps(info, families.values(), words, legal)
     more = (4, 8) if set(families.values()) - {FMA} else ()
+    # A narrower `wgmma` reads all of A for little work, and cannot read B as TMA has laid it out.
+    sums = [math.prod(op.result.shape) for op, family in families.items() if family is WGMMA]
+    most = max(sums) // WARPGROUP_ROWS**2 * (WARPGROUP // WARP) if sums else legal[-1]
     for warps in dict.fromkeys((usual, 2 * usual, usual // 2, *(n for n in more if n > usual))):
-        if warps in legal and (warps >= usual or has_room(warps, words)):
+        if (
+            warps in legal
+            and warps <= max(most, usual)
+            and (warps >= usual or has_room(warps, words))
+        ):
             yield warps, warps == usual
 
 
