@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tilec as ct
-from tests.codegen.helpers import Int, declined, run, run_matmul, whole_numbers
+from tests.codegen.helpers import Int, declined, matmul, run, run_matmul, whole_numbers
 
 F16, BF16, E4M3, F64 = np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, np.float64
 SUMS = {np.int8: np.int32, F64: F64}
@@ -25,7 +25,7 @@ SUMS = {np.int8: np.int32, F64: F64}
         (80, F64, "m8n8k4.row.col.f64"),
         (89, E4M3, "m16n8k32.row.col.f32.e4m3"),
         (90, F16, "m64n64k16.f32.f16"),
-        (90, E4M3, "k32.f32.e4m3.e4m3"),  # Of any width: only wgmma puts the types here.
+        (90, E4M3, "m64n64k32.f32.e4m3"),
         (90, np.int8, "m64n64k32.s32.s8"),
         (120, F16, "m16n8k16.row.col.f32.f16"),
     ],
@@ -37,7 +37,13 @@ def test_atoms(sm, dtype, instruction, order):
         else whole_numbers(*shape[::-1], dtype=dtype).T
         for shape, way in zip([(80, 176), (176, 48)], order, strict=True)
     )
-    compiled, _ = run_matmul(a, b, (64, 64, 32), sm=sm, dtype=SUMS.get(dtype, np.float32))
+    options = {"sm": sm, "dtype": SUMS.get(dtype, np.float32)}
+    compiled, _ = run_matmul(a, b, (64, 64, 32), **options)
+    if sm == 90 and "wgmma" not in compiled.ptx:  # For so small a tile, mma.sync may be cheaper.
+        kernel = matmul.replace_hints(
+            schedule=["wgmma" in x for x in compiled.schedules].index(True)
+        )
+        compiled, _ = run_matmul(a, b, (64, 64, 32), kernel=kernel, **options)
     assert instruction in compiled.ptx
     turned = [text[18] for text in declined(compiled) if text.startswith("no direct read")]
     # Halves can be read either way round, and below sm_80 every operand passes through registers.
