@@ -4,26 +4,22 @@ On a GPU each candidate is timed, and the result is kept on disk for the next ru
 the candidates are ranked by an estimate.
 """
 
-import numpy as np
-from fmha import attention_reference
+from fmha import attention, attention_reference
 from harness import blank, check, noise, print_rate, size
 
 import tilec as ct
-from tilec.ops.kernels.attention import Heads, attention
 from tilec.tune import exhaustive_search
 
 
 def main():
-    _, heads, length, d = shape = size(gpu=(1, 32, 2048, 128), cpu=(1, 1, 136, 64))
+    heads, length, d = shape = size(gpu=(32, 2048, 128), cpu=(1, 136, 64))
     q, k, v, out = noise(*shape), noise(*shape), noise(*shape), blank(*shape)
-    for_gradients = [blank(*shape[:3], dtype=np.float32) for _ in range(2)]
-    causal_heads = Heads(d, d, d**-0.5, True)
 
     def grid_for(tiles):
-        return (heads * ct.cdiv(length, tiles["TM"]),)
+        return ct.cdiv(length, tiles["TM"]), heads
 
     def args_for(tiles):
-        return q, k, v, out, *for_gradients, causal_heads, tiles["TM"], tiles["TN"], False
+        return q, k, v, out, d**-0.5, True, tiles["TM"], tiles["TN"], d
 
     sides = size(gpu=(32, 64, 128), cpu=(32, 64))
     space = [{"TM": tm, "TN": tn} for tm in (64, 128) for tn in sides]

@@ -6,18 +6,22 @@ while it stores the last one's result.
 
 import numpy as np
 from harness import blank, check, noise, print_rate, size
+from matmul import banded_tile
 
 import tilec as ct
-from tilec.ops.kernels.matmul import banded_tile, product_tile
 
 
 @ct.kernel
 def persistent_matmul(a, b, out, TM: ct.Constant[int], TN: ct.Constant[int], TK: ct.Constant[int]):
     rows, cols = ct.cdiv(out.shape[0], TM), ct.cdiv(out.shape[1], TN)
     for number in range(ct.bid(0), rows * cols, ct.num_blocks(0)):
-        index, steps = banded_tile(number, rows, cols, 16), (0, ct.cdiv(a.shape[1], TK))
-        product = product_tile(a, b, index, steps, (TM, TN, TK), a.dtype)
-        ct.store(out, index, product.astype(out.dtype))
+        i, j = banded_tile(number, rows, cols)
+        acc = ct.zeros((TM, TN), ct.float32)
+        for k in range(ct.cdiv(a.shape[1], TK)):
+            left = ct.load(a, (i, k), (TM, TK), padding_mode=ct.PaddingMode.ZERO)
+            right = ct.load(b, (k, j), (TK, TN), padding_mode=ct.PaddingMode.ZERO)
+            acc = ct.mma(left, right, acc)
+        ct.store(out, (i, j), acc.astype(out.dtype))
 
 
 def main():

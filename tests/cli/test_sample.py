@@ -33,7 +33,7 @@ def test_a_saved_sample_needs_no_neighbour(name):
     text, scope = self_contained(samples()[name]), {"__name__": name}
     exec(compile(text, name, "exec"), scope)
     assert not any(f"from {other} import" in text for other in [*samples(), "harness"])
-    assert "import" not in "".join(line for line in text.splitlines() if "tilec.ops" in line)
+    assert "tilec.ops" not in text
     assert "@ct.kernel" in text
     assert callable(scope["main"]) and text.count("def main") == 1
 

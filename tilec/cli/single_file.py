@@ -1,7 +1,5 @@
 """Makes one self-contained file of a script that imports names from its neighbours.
 
-The kernels of `tilec.ops` count as neighbours too, so the file holds all the code that it launches.
-
 `from harness import noise` gives way to the definition of `noise`, after all that it needs in
 turn. Definitions keep their text and comments, and what the script never reaches is left out.
 """
@@ -9,8 +7,6 @@ turn. Definitions keep their text and comments, and what the script never reache
 import ast
 import sys
 from pathlib import Path
-
-KERNELS = Path(__file__).parent.parent / "ops" / "kernels"
 
 
 class _Script:
@@ -28,9 +24,8 @@ class _Script:
     def neighbour(self, node: ast.stmt) -> Path | None:
         if not isinstance(node, ast.ImportFrom):
             return None
-        package, _, name = (node.module or "").rpartition(".")
-        path = (KERNELS if package == "tilec.ops.kernels" else self.path.parent) / f"{name}.py"
-        return path if package in ("", "tilec.ops.kernels") and path.exists() else None
+        path = self.path.parent / f"{node.module}.py"
+        return path if path.exists() else None
 
 
 def _defined(node: ast.stmt) -> set[str]:
