@@ -4,7 +4,10 @@ PYTHON ?= python3
 VENV ?= .venv
 PINS ?= torch==2.13.0
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
+# Most installed modules are never imported. Python compiles the others at their first import, and
+# must keep the result, as the tests start many processes.
+PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.15

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from dataclasses import dataclass, field
+from unittest import mock
 
 from benchmarks.gpu_check import Machine
 from tests.stand_in import StandIn
@@ -19,7 +20,8 @@ class StandInMachine(Machine):
 
     @contextlib.contextmanager
     def opened(self, case):
-        with StandIn("90", late=len(str(case))) as gpu:
+        no_warm_up = mock.patch("benchmarks.gpu_cases.WARM_UP", 0)  # Each run is a simulation.
+        with StandIn("90", late=len(str(case))) as gpu, no_warm_up:
             trouble = self.troubles.get((case.workload, case.opt_level))
             if trouble == "hang":
                 gpu._run = lambda launch: time.sleep(600)

@@ -140,9 +140,7 @@ def test_no_work_hides_in_the_producer(request, name, sm):
         assert ours["producer_loop"] <= min(filter(None, lengths))
 
 
-@pytest.mark.parametrize(
-    ("name", "sm"), mostly_long(STREAMING, [("add", 80), ("transpose", 90), ("layer_norm", 90)])
-)
+@pytest.mark.parametrize(("name", "sm"), mostly_long(STREAMING, [("add", 80), ("transpose", 90)]))
 def test_a_streaming_kernel_keeps_as_many_bytes_in_flight_as_any_peer(name, sm):
     peers = [("cutile", {"occupancy": 4})]
     if name != "softmax":  # Triton has only the approximate one, which is a workload of its own.
@@ -184,7 +182,7 @@ def masked_in_every_step(q, k, v, out, TM: Int, TN: Int, D: Int):
     ct.store(out, (0, i, 0), (state[2] / state[1]).astype(out.dtype).reshape((1, TM, D)))
 
 
-@pytest.mark.parametrize("sm", [80, 90])
+@pytest.mark.parametrize("sm", [pytest.param(80, marks=pytest.mark.long), 90])
 def test_the_causal_mask_costs_nothing_in_the_blocks_that_it_does_not_cut(sm):
     shape = (1, 384, 128)
     work = replace(ALL["attention_128x128"](), kernel=masked_in_every_step, scalars=())

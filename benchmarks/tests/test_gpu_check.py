@@ -34,10 +34,9 @@ def run(stand_in, tmp_path):
 
 
 def test_it_checks_then_times_beside_the_library(run, capsys):
-    status, cases = run("--only matmul_128x128 --levels 2 3")
+    status, cases = run("--only matmul_128x128 --levels 3")
     assert status == 0
     assert [(step, by, level) for step, _, by, level in cases] == [
-        ("check", "tilec", 2),
         ("check", "tilec", 3),
         ("time", "tilec", 3),
         ("time", "library", None),

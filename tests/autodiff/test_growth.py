@@ -70,8 +70,10 @@ def calls(function):
 
 
 @pytest.mark.parametrize("kernel", [in_place, one_place, shifting, anywhere, branches, loops])
-def test_deriving(kernel):
-    short, long = (calls(Problem(kernel, (1,), (normal(9), n)).adjoint) for n in (8, 48))
+@pytest.mark.parametrize("steps", [4, pytest.param(8, marks=pytest.mark.long)])
+def test_deriving(kernel, steps):
+    problems = (Problem(kernel, (1,), (normal(9), n)) for n in (steps, 6 * steps))
+    short, long = (calls(problem.adjoint) for problem in problems)
     assert long < 7.5 * short
 
 
@@ -107,7 +109,8 @@ def test_checkpoints_at_every_depth(trips):
 
 @pytest.mark.parametrize(("grid", "deterministic"), [(1, False), (2, False), (2, True)])
 @pytest.mark.parametrize("wrt", [[0, 2], [2]])
-def test_updates_at_indices_known_only_at_run_time(wrt, grid, deterministic):
-    index = np.random.default_rng(0).integers(0, 3, (2, 12), np.int32) + np.int32([[0], [3]])
-    problem = Problem(chosen_updates, (grid,), (normal(22), index, normal(4), 12), wrt)
+@pytest.mark.parametrize("steps", [5, pytest.param(12, marks=pytest.mark.long)])
+def test_updates_at_indices_known_only_at_run_time(wrt, grid, deterministic, steps):
+    index = np.random.default_rng(0).integers(0, 3, (2, steps), np.int32) + np.int32([[0], [3]])
+    problem = Problem(chosen_updates, (grid,), (normal(22), index, normal(4), steps), wrt)
     problem.check("sim:sm_80" if wrt == [2] else "interpreter", deterministic=deterministic)

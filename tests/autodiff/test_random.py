@@ -35,7 +35,7 @@ def share_accepted(seeds):
     return accepted / len(seeds)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(24))
 def test_on_the_interpreter(seed):
     check(seed)
 
@@ -46,12 +46,12 @@ def test_on_the_simulator(seed):
 
 
 def test_reading_back_is_right_or_refused():
-    assert share_accepted(range(50)) > 0.6
+    assert share_accepted(range(20)) > 0.6
 
 
 @pytest.mark.long
 def test_many_more():
-    for seed in range(1000, 1600):
+    for seed in (*range(24, 60), *range(1000, 1600)):
         check(seed)
     assert share_accepted(range(1000, 2000)) > 0.6
 

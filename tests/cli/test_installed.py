@@ -40,7 +40,7 @@ def git_url(project):
     return f"git+{project.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.long)])
 def test_a_sample_runs_from_an_installation(tmp_path, source):
     requirement = source(project := copy_of_the_project(tmp_path / "project"))
     venv.create(tmp_path / "venv", symlinks=True)

@@ -9,13 +9,18 @@ PRODUCTS = [name for name in WORKLOADS if name.startswith(("matmul", "attention"
 
 
 def levels():
-    """Without products the levels give the same code, and attention by FMA simulates slowly."""
-    for name in WORKLOADS:
+    """Quick are the default level, and a lower one that differs by workload and target.
+
+    Attention by FMA simulates slowly, so level 0 is left to the other products.
+    """
+    for i, name in enumerate(WORKLOADS):
         for sm in (80, 90):
+            lower = (i + (sm == 90)) % 3
+            if name.startswith("attention"):
+                lower = {("attention_128x64", 80): 1, ("attention_128x64", 90): 2}.get((name, sm))
             for level in range(4):
-                slow = name.startswith("attention") and (level == 0 or (sm, level) == (90, 1))
-                quick = not slow or (name, sm) == ("attention_128x64", 80)
-                yield pytest.param(name, sm, level, marks=() if quick else pytest.mark.long)
+                marks = () if level in (lower, 3) else pytest.mark.long
+                yield pytest.param(name, sm, level, marks=marks)
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

@@ -150,7 +150,7 @@ def test_written_snippets():
 
 
 def test_a_slice_of_every_builtin_with_every_dtype():
-    assert disagreements(random.Random(0).sample(snippets.generated(), 700)) == []
+    assert disagreements(random.Random(0).sample(snippets.generated(), 300)) == []
 
 
 @pytest.mark.long

@@ -103,7 +103,8 @@ def many_parts(count, x, w, b):
 
 
 @pytest.mark.parametrize("function", [layers, chain, stencil, shuffles, many_parts])
-def test_the_work_of_compiling_is_linear(function):
+@pytest.mark.parametrize("steps", [3, pytest.param(6, marks=pytest.mark.long)])
+def test_the_work_of_compiling_is_linear(function, steps):
     """Calls are counted, as time depends on what else the machine is doing."""
 
     def calls(count):
@@ -120,5 +121,5 @@ def test_the_work_of_compiling_is_linear(function):
             sys.setprofile(None)
         return found
 
-    check(functools.partial(function, 20), X, W / 6, B, tolerance=1e-2)
-    assert calls(60) < 12 * calls(6)
+    check(functools.partial(function, 3 * steps + 2), X, W / 6, B, tolerance=1e-2)
+    assert calls(10 * steps) < 12 * calls(steps)

@@ -43,13 +43,17 @@ def check_inference(compile_strictly, model, x, dtype, device):
 TARGETS = [(torch.float32, "sim:sm_80"), (torch.float16, "sim:sm_90")]
 
 
-@pytest.mark.parametrize(("dtype", "device"), TARGETS)
+def quick_on(quick):
+    return [pytest.param(*x, marks=() if x == quick else pytest.mark.long) for x in TARGETS]
+
+
+@pytest.mark.parametrize(("dtype", "device"), quick_on(TARGETS[1]))
 def test_a_small_resnet(compile_strictly, dtype, device):
     kernels = check_inference(compile_strictly, *models.small_resnet(), dtype, tilec.device(device))
     assert len(with_op(kernels, "conv")) == 6 and len(kernels) == 9
 
 
-@pytest.mark.parametrize(("dtype", "device"), TARGETS)
+@pytest.mark.parametrize(("dtype", "device"), quick_on(TARGETS[0]))
 def test_a_small_gpt2(compile_strictly, dtype, device):
     kernels = check_inference(compile_strictly, *models.small_gpt2(), dtype, tilec.device(device))
     first, second = with_op(kernels, "attention")

@@ -16,7 +16,7 @@ from tilec.ir.types import TileType
 from tilec.ir.verify import verify
 from tilec.runtime.arguments import read_arguments
 
-CAMPAIGNS = [range(60), pytest.param(range(60, 1500), marks=pytest.mark.long)]
+CAMPAIGNS = [range(20), pytest.param(range(20, 1500), marks=pytest.mark.long)]
 
 
 def tile_bytes(x):
@@ -66,7 +66,7 @@ def test_large_tiles(seeds):
         check_steps(seed, [functools.partial(split_finely, divisor=2 + seed % 3)])
 
 
-@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 200), marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 200), marks=pytest.mark.long)])
 def test_large_tiles_at_the_real_limit(seeds):
     for seed in seeds:
         check_steps(seed, [split_large_tiles], "large")

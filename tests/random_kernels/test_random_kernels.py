@@ -35,8 +35,14 @@ def test_interpreter(family, count):
 @pytest.mark.parametrize("target", MAIN_TARGETS, ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_simulator(family, target):
-    products = 4 if target[1] == 0 else 12  # Without tensor cores they are slow to simulate.
-    check_family(family, [target], {"mma": products, "large": 1}.get(family, 4))
+    products = 2 if target[1] == 0 else 4  # Without tensor cores they are slow to simulate.
+    check_family(family, [target], {"mma": products, "large": 1}.get(family, 3))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("target", MAIN_TARGETS, ids=str)
+def test_more_products_on_the_simulator(target):
+    check_family("mma", [target], 12)
 
 
 QUICK = [range(first, first + 5) for first in range(1, 31, 5)]

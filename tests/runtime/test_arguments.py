@@ -212,8 +212,8 @@ def test_a_malformed_launch_is_explained(stream, grid, kernel, args, message):
 
 
 def test_too_many_parameters_are_refused_before_the_kernel_is_read():
-    with pytest.raises(ct.TileArgumentError, match="take 240016 bytes, but a launch can pass 4064"):
-        ct.launch(None, (1,), fill, (np.zeros(1), (1,) * 60_000))
+    with pytest.raises(ct.TileArgumentError, match="take 24016 bytes, but a launch can pass 4064"):
+        ct.launch(None, (1,), fill, (np.zeros(1), (1,) * 6_000))
 
 
 def test_long_lists_are_checked_for_overlap_in_linear_time():

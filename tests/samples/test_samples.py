@@ -18,7 +18,8 @@ TARGETS = (50, 61, 70, 75, 80, 86, 89, 90, 100, 120)
 def cases():
     """Always sm_90 and one more target, which differs between samples; the rest are long."""
     for i, name in enumerate(samples()):
-        quick = {90, TARGETS[(i + 4) % len(TARGETS)]}
+        # A search compiles every configuration, and the plain FMHA has the second target.
+        quick = {90} if "tuned" in name else {90, TARGETS[(i + 4) % len(TARGETS)]}
         for sm in TARGETS:
             yield pytest.param(name, sm, marks=() if sm in quick else pytest.mark.long)
 

@@ -37,7 +37,7 @@ def test_candidates_are_distinct_and_the_cheapest_is_first(name, sm):
     assert to_text(info.kernel) == before
 
 
-@pytest.mark.parametrize("every", [79, pytest.param(3, marks=long)])
+@pytest.mark.parametrize("every", [157, pytest.param(3, marks=long)])
 @pytest.mark.parametrize("sm", [75, 80, 90, 100])
 def test_candidates_multiply_and_are_what_they_say(sm, every):
     a, b, tiles = whole_numbers(128, 288), whole_numbers(288, 64), (128, 64, 32)
