@@ -129,7 +129,7 @@ REFUSED = {
     "rank 1": [COUNT, COUNT.reshape(4, 4)],
     "must be an array": [COUNT, 1],
     "ScalarInt64": 2**31,
-    "tilec.Constant": None,
+    "tilec.Constant": "text",
     "compile time": Colour.RED,
     "frozen": Mutable(1),
     "type dict": {},

@@ -5,7 +5,8 @@ Format 1 is an `Envelope` around one line of JSON, followed by each signature's 
     {"name": ..., "hints": {...}, "entries": [{"symbol": ..., "arguments": [...], "size": ...}]}
 
 An argument is null for a run-time value, a constant's mangled code, or [class code, members...],
-with an empty class code for a tuple.
+with an empty class code for a tuple. An entry whose last arguments may be left out also has
+"defaults": for each of those arguments, the run-time numbers in its default.
 """
 
 import io
@@ -43,7 +44,12 @@ MAX_OPS = 1 << 21  # In all the entries together.
 
 
 @stack_room()
-def dumps(name: str, hints: Hints, entries: Sequence[tuple[KernelSignature, Kernel]]) -> bytes:
+def dumps(
+    name: str,
+    hints: Hints,
+    entries: Sequence[tuple[KernelSignature, Kernel]],
+    defaults: Sequence[Any] = (),
+) -> bytes:
     # A schedule's number would name another schedule in a later release.
     lasting = {key: hint for key, hint in vars(hints).items() if key != "schedule"}
     bodies = [serialise.dumps(ir) for _, ir in entries]
@@ -51,11 +57,25 @@ def dumps(name: str, hints: Hints, entries: Sequence[tuple[KernelSignature, Kern
         "name": name,
         "hints": {key: getattr(hint, "values", hint) for key, hint in lasting.items()},
         "entries": [
-            {"symbol": s.symbol, "arguments": list(map(_pattern, s.parameters)), "size": len(body)}
+            _describe(s, defaults) | {"size": len(body)}
             for (s, _), body in zip(entries, bodies, strict=True)
         ],
     }
     return ENVELOPE.seal(json.dumps(index).encode() + b"\n" + b"".join(bodies))
+
+
+def _describe(signature: KernelSignature, defaults: Sequence[Any]) -> dict[str, Any]:
+    patterns, stored = list(map(_pattern, signature.parameters)), list[list[Any]]()
+    for pattern, default in zip(reversed(patterns), reversed(defaults), strict=False):
+        try:
+            values = _flatten(pattern, default, "")
+        except TileArgumentError:  # This entry is for another constant.
+            break
+        if not all(isinstance(x, int | float) for x in values):
+            break
+        stored.insert(0, values)
+    entry = {"symbol": signature.symbol, "arguments": patterns}
+    return entry | {"defaults": stored} if stored else entry
 
 
 def _pattern(constraint: ParameterConstraint) -> Any:
@@ -73,7 +93,15 @@ def _pattern(constraint: ParameterConstraint) -> Any:
 class _Entry:
     symbol: str
     arguments: list[Any]
+    defaults: list[list[Any]]
     ir: Kernel
+
+    def values(self, args: Sequence[Any]) -> list[Any]:
+        """The run-time values of a launch, with those of the arguments that it leaves out."""
+        least = len(self.arguments) - len(self.defaults)
+        count = max(len(args), least)
+        given = _flatten(["", *self.arguments[:count]], tuple(args), "args")
+        return given + [x for default in self.defaults[count - least :] for x in default]
 
 
 class LoadedKernel(Dispatcher):
@@ -93,7 +121,7 @@ class LoadedKernel(Dispatcher):
         reasons = []
         for entry in self._entries:
             try:
-                values = _flatten(["", *entry.arguments], tuple(args), "args")
+                values = entry.values(args)
                 read_arguments(entry.ir, values)
                 _check_scalar_kinds(entry.ir, values)
             except TileArgumentError as error:
@@ -160,7 +188,11 @@ def _read(contents: IO[bytes]) -> LoadedKernel:
         if not isinstance(symbol, str) or _leaves(["", *entry["arguments"]], 0) != len(ir.params):
             raise ValueError("an entry's symbol or arguments do not fit its kernel")
         ir.hints = hints
-        entries.append(_Entry(symbol, list(entry["arguments"]), ir))
+        arguments, defaults = list(entry["arguments"]), list(map(list, entry.get("defaults", ())))
+        counts = [_leaves(x, 1) for x in arguments[len(arguments) - len(defaults) :]]
+        if counts != list(map(len, defaults)):
+            raise ValueError("an entry's defaults do not fit its arguments")
+        entries.append(_Entry(symbol, arguments, defaults, ir))
     if not entries or contents.read(1) or not isinstance(index["name"], str):
         raise ValueError("its index does not fit its contents")
     return LoadedKernel(index["name"], entries)

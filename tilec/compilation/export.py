@@ -13,10 +13,11 @@ from tilec.compilation import archive
 from tilec.compilation.constraints import group_numbers
 from tilec.compilation.linking import link
 from tilec.compilation.signature import KernelSignature
-from tilec.compilation.specs import to_spec
+from tilec.compilation.specs import to_constraint, to_spec
 from tilec.frontend.kernel import kernel as SourceKernel
 from tilec.ir.core import Kernel
 from tilec.runtime import ptxas
+from tilec.runtime.arguments import default_spec
 from tilec.runtime.devices import read_arch
 from tilec.runtime.variants import Variant
 
@@ -51,6 +52,9 @@ def export_kernel(
     ignores `bytecode_version`. With `debug_info`, "none" leaves out the source lines, and "full"
     also compiles at `opt_level` 0. With `tensor_maps`, the entries may use TMA, and the host must
     then encode the maps that each describes.
+
+    A signature has None for an array that is left out, and may stop short of the last parameters
+    if they have defaults.
     """
     if not isinstance(kernel, SourceKernel):
         raise TypeError(f"{kernel!r} is not a function decorated with tilec.kernel")
@@ -63,7 +67,7 @@ def export_kernel(
 
     programs = []
     if output_format == "tileir_bytecode":
-        data = archive.dumps(kernel.__name__, kernel.hints, entries)
+        data = archive.dumps(kernel.__name__, kernel.hints, entries, kernel.defaults)
     else:
         for signature, ir in entries:
             variant = Variant(_with_no_empty_array(ir) if tensor_maps else ir, kernel.hints)
@@ -95,6 +99,7 @@ def _named(kernel: SourceKernel, signatures: Sequence[KernelSignature]) -> list[
         raise ValueError("signatures must be a sequence of one or more KernelSignature")
     named: dict[str, KernelSignature] = {}
     for signature in signatures:
+        signature = _with_defaults(kernel, signature)
         if signature.symbol is None:
             signature = signature.with_mangled_symbol(kernel.__name__)
         signature = signature.with_symbol(_ascii(str(signature.symbol)))
@@ -105,6 +110,14 @@ def _named(kernel: SourceKernel, signatures: Sequence[KernelSignature]) -> list[
             raise ValueError(f"two signatures have the symbol {symbol}")
         named[symbol] = signature
     return list(named.values())
+
+
+def _with_defaults(kernel: SourceKernel, signature: KernelSignature) -> KernelSignature:
+    missing = kernel.parameters[len(signature.parameters) :]
+    if not 0 < len(missing) <= len(kernel.defaults):
+        return signature
+    constraints = [*signature.parameters, *(to_constraint(default_spec(p)) for p in missing)]
+    return KernelSignature(constraints, signature.calling_convention, signature.symbol)
 
 
 def _ascii(symbol: str) -> str:

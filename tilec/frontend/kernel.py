@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import re
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, replace
 from types import FunctionType
 from typing import Any, Generic, TypeVar, overload
 from weakref import WeakKeyDictionary
 
 from tilec.frontend import source
-from tilec.frontend.signature import Annotation, parse_annotation
+from tilec.frontend.signature import Annotation, parse_annotation, without_none
 from tilec.frontend.watch import Watch
 from tilec.ir.core import Derived
 
@@ -75,10 +76,10 @@ class Hints:
     def for_target(self, sm: int) -> dict[str, Any]:
         """Each hint's value on, say, sm 90. It is None where unset, but `opt_level` is then 3."""
         found = {}
-        for field in fields(self):
-            hint = getattr(self, field.name)
+        for own in fields(self):
+            hint = getattr(self, own.name)
             value = hint.resolve(sm) if isinstance(hint, ByTarget) else hint
-            found[field.name] = field.default if value is None else value
+            found[own.name] = own.default if value is None else value
         return found
 
 
@@ -87,6 +88,15 @@ class Parameter:
     name: str
     annotation: Annotation
     is_keyword_only: bool = False  # A launch gives it by position all the same.
+    default: Any = field(default=UNSPECIFIED, compare=False)
+    is_number: bool = False  # Whether its annotation or its default says that it is no array.
+    is_optional: bool = False  # Whether either says that it may be None.
+
+
+def trailing_defaults(parameters: Sequence[Parameter]) -> tuple[Any, ...]:
+    """The defaults of the last parameters, as far back as each has one."""
+    backwards = (parameter.default for parameter in reversed(parameters))
+    return tuple(itertools.takewhile(lambda x: x is not UNSPECIFIED, backwards))[::-1]
 
 
 class kernel:
@@ -95,6 +105,9 @@ class kernel:
     Use it bare, or with hints, each of which may be a `ByTarget`: `num_ctas` (blocks per cluster),
     `occupancy` (blocks per SM), `opt_level` (0 to 3), `num_worker_warps`, and `schedule` (a
     position in `CompiledKernel.schedules`).
+
+    Any parameter may be given None, which `is None` tests at compile time. A launch may leave out
+    the last arguments if their parameters have defaults.
     """
 
     __name__: str
@@ -124,6 +137,7 @@ class kernel:
         self._pyfunc = function
         self.hints = Hints(num_ctas, occupancy, opt_level, num_worker_warps, schedule)
         self.parameters = _parameters(function)
+        self.defaults = trailing_defaults(self.parameters)
         self.watch, self.derived = Watch(), Derived()
         self._variants = {self.hints: self}  # Shared by all that `replace_hints` derives.
         source.capture(function)
@@ -181,10 +195,14 @@ def _parameters(function: FunctionType) -> tuple[Parameter, ...]:
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise TypeError(f"{where} is {parameter.kind.description}, which a launch cannot pass")
         try:
-            annotation = parse_annotation(parameter.annotation, scope)
+            hint, allows_none = without_none(parameter.annotation, scope)
+            note = parse_annotation(hint, scope)
         except TypeError as error:
             raise TypeError(f"{where}: {error}") from None
-        found.append(Parameter(name, annotation, parameter.kind is parameter.KEYWORD_ONLY))
+        default, by_keyword = parameter.default, parameter.kind is parameter.KEYWORD_ONLY
+        is_number = hint in (int, float, bool) or isinstance(default, int | float)
+        kinds = bool(is_number or note.constant or note.scalar), allows_none or default is None
+        found.append(Parameter(name, note, by_keyword, default, *kinds))
     return tuple(found)
 
 

@@ -11,6 +11,7 @@ import struct
 import typing
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
+from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar
 
 from tilec.ir.dtypes import DType, int32, int64
@@ -114,10 +115,7 @@ class Annotation:
 
 def parse_annotation(hint: Any, scope: dict[str, Any] | None = None) -> Annotation:
     """Read a type hint. Strings are evaluated in `scope`; hints of other kinds are ignored."""
-    if isinstance(hint, typing.ForwardRef):
-        hint = hint.__forward_arg__
-    if isinstance(hint, str):
-        return parse_annotation(_evaluate(hint, scope or {}), scope)
+    hint, _ = without_none(hint, scope)
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     if origin is tuple and args[1:] == (...,):
         return Annotation(each=parse_annotation(args[0], scope))
@@ -134,6 +132,21 @@ def parse_annotation(hint: Any, scope: dict[str, Any] | None = None) -> Annotati
     if not (scalar or array or many):
         return parse_annotation(args[0], scope)
     return Annotation(False, scalar and scalar.dtype, array, many and many.element)
+
+
+def without_none(hint: Any, scope: dict[str, Any] | None = None) -> tuple[Any, bool]:
+    """`X` from `X | None` or `Optional[X]`, and whether the hint allows None."""
+    if isinstance(hint, typing.ForwardRef):
+        hint = hint.__forward_arg__
+    if isinstance(hint, str):
+        return without_none(_evaluate(hint, scope or {}), scope)
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return hint, NoneType in typing.get_args(args[0])
+    if origin not in (typing.Union, UnionType) or NoneType not in args:
+        return hint, False
+    first, *more = (arg for arg in args if arg is not NoneType)
+    return hint if more else without_none(first, scope)[0], True
 
 
 def _evaluate(hint: str, scope: dict[str, Any]) -> Any:

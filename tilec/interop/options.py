@@ -18,7 +18,6 @@ from tilec.runtime.parameters import read_grid
 from tilec.runtime.refs import Ref
 
 Shape = tuple[int, ...]
-_NUMBER_ANNOTATIONS = int, float, bool, "int", "float", "bool"
 
 
 def as_grid(given: Any) -> Shape:
@@ -32,10 +31,8 @@ def check_kernel(kernel: Any) -> None:
 
 
 def takes_number(kernel: SourceKernel, name: str) -> bool:
-    """Whether a parameter's annotation says that it is no array."""
-    (note,) = (p.annotation for p in kernel.parameters if p.name == name)
-    written = inspect.signature(kernel._pyfunc).parameters[name].annotation
-    return bool(note.constant or note.scalar or written in _NUMBER_ANNOTATIONS)
+    """Whether a parameter's annotation or default says that it is no array."""
+    return any(p.is_number for p in kernel.parameters if p.name == name)
 
 
 def as_names(given: Any) -> list[Any]:
@@ -75,8 +72,8 @@ def _names(kernel: SourceKernel, given: str | Sequence[str] | None, option: str)
 def _new_outputs(
     kernel: SourceKernel, count: int | None, named: list[str] | None, in_outs: list[str]
 ) -> list[str]:
-    free = [p.name for p in kernel.parameters if not takes_number(kernel, p.name)]
-    free = [name for name in free if name not in in_outs]
+    arrays = [p for p in kernel.parameters if not (p.is_number or p.name in in_outs)]
+    free = [p.name for p in arrays if named or not p.is_optional]
     if named is not None:
         new = [name for name in free if name in named]
         low = high = len(new) + len(in_outs)

@@ -5,6 +5,7 @@ No array of the caller's is ever written.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -171,6 +172,19 @@ def _adjoint_steps(task: Task, wanted: tuple[int, ...]) -> AdjointSteps:
     return adjoint_steps(forward, wrt, task.deterministic)
 
 
+def _with_gaps(task: Task, gradients: Sequence[Ref]) -> list[Ref | None]:
+    """The gradients of the float inputs, and among them None for each array that is None."""
+    found: list[Ref | None] = []
+    remaining, places = iter(gradients), trees.unflatten(task.structure, itertools.count())
+    for parameter, own in zip(task.kernel.parameters, places, strict=True):
+        for x in (task.leaves[place] for place in trees.leaves_of(own)):
+            if isinstance(x, Ref) and x.buffer < task.inputs and x.dtype.is_float:
+                found.append(next(remaining))
+            elif x is None and not parameter.is_number:
+                found.append(None)
+    return found
+
+
 @functools.lru_cache(maxsize=1024)
 def _step_by_hand(task: Task) -> tuple[Step, dict[int, Ref]]:
     assert task.by_hand is not None and task.structure is not None
@@ -178,14 +192,16 @@ def _step_by_hand(task: Task) -> tuple[Step, dict[int, Ref]]:
     inputs = [ref for ref in task.refs[: task.inputs] if ref.dtype.is_float]
     extra = [replace(x, buffer=i) for i, x in enumerate(outputs + inputs, len(task.refs))]
     kernel, grid = task.by_hand
-    if len(kernel.parameters) != len(task.kernel.parameters) + len(extra):
+    room = len(kernel.parameters) - len(task.kernel.parameters) - len(outputs)
+    gradients = _with_gaps(task, extra[len(outputs) :]) if room > len(inputs) else None
+    if room != len(gradients or inputs):
         raise TileArgumentError(
             f"the backward kernel {kernel.__name__} has {len(kernel.parameters)} parameters, but "
             f"needs the {len(task.kernel.parameters)} of {task.kernel.__name__}, {len(outputs)} "
             f"for the gradients of its float outputs, and {len(inputs)} for those of its inputs"
         )
-    structure = (*task.structure, *(None for _ in extra))
-    step = step_for(kernel, grid, structure, [*task.leaves, *extra])
+    added = [*extra[: len(outputs)], *gradients] if gradients else extra
+    step = step_for(kernel, grid, (*task.structure, *(None for _ in added)), [*task.leaves, *added])
     buffers = {x.buffer: new for x, new in zip(inputs, extra[len(outputs) :], strict=True)}
     allowed, hint = (
         [x.buffer for x in buffers.values()],

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from tilec.frontend.kernel import Parameter
 from tilec.frontend.kernel import kernel as SourceKernel
 from tilec.frontend.signature import (
     Annotation,
@@ -47,7 +48,7 @@ _CONSTANT_ONLY = (NoneType, str, enum.Enum, DType, np.dtype, type, FunctionType)
 
 @dataclass(frozen=True)
 class Call:
-    specs: tuple[Spec, ...]  # One for each argument.
+    specs: tuple[Spec, ...]  # One for each parameter, though its argument was left out.
     leaves: list[Leaf]  # One for each parameter of the IR kernel.
 
     @property
@@ -76,20 +77,31 @@ def read_arguments(kernel: AnyKernel, args: Any, stream: int = LEGACY_STREAM) ->
         raise TileArgumentError(f"{brief(kernel)} is not a kernel", hint=hint)
     reader = _Reader(stream)
     if isinstance(kernel, Kernel):
-        _check_count(kernel.name, [param.name for param in kernel.params], args)
+        args = with_defaults(kernel.name, [param.name for param in kernel.params], (), args)
         specs = list(map(reader.typed, args, kernel.params, (x.type for x in kernel.body.args)))
     else:
-        _check_count(kernel.__name__, [p.name for p in kernel.parameters], args)
+        names = [p.name for p in kernel.parameters]
+        args = with_defaults(kernel.__name__, names, kernel.defaults, args)
         pairs = zip(args, kernel.parameters, strict=True)
         specs = [reader.annotated(value, p.name, p.annotation) for value, p in pairs]
     groups = iter(facts.alias_groups(list(map(views_in, reader.leaves))))
     return Call(tuple(_with_groups(spec, groups) for spec in specs), reader.leaves)
 
 
-def _check_count(kernel: str, names: list[str], args: Sequence[Any]) -> None:
-    if len(args) != len(names):
-        takes = f"{len(names)} argument{'s' * (len(names) != 1)} ({', '.join(names)})"
+def default_spec(parameter: Parameter) -> Spec:
+    return _Reader(LEGACY_STREAM).annotated(parameter.default, parameter.name, parameter.annotation)
+
+
+def with_defaults(
+    kernel: str, names: Sequence[str], defaults: Sequence[Any], args: Sequence[Any]
+) -> tuple[Any, ...]:
+    """An argument for each of `names`, the last of which have `defaults`."""
+    most, least = len(names), len(names) - len(defaults)
+    if not least <= len(args) <= most:
+        count = f"{least} to {most}" if defaults else str(most)
+        takes = f"{count} argument{'s' * (count != '1')} ({', '.join(names)})"
         raise TileArgumentError(f"kernel {kernel} takes {takes}, but the launch passes {len(args)}")
+    return *args, *defaults[len(args) - least :]
 
 
 def _kind(value: object) -> str:
@@ -120,7 +132,7 @@ class _Reader:
         """Read an argument of a decorated function, whose type follows from the value."""
         if isinstance(value, tuple) or is_record(value):
             return self._aggregate(value, name, note, depth)
-        if note.constant:
+        if note.constant or value is None:
             return ConstantSpec(_constant(value, name))
         if isinstance(value, list):
             _check_annotation(name, note, "a list", note.element)

@@ -7,8 +7,10 @@ and its strides are whole, non-negative numbers of elements.
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import sys
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -25,6 +27,8 @@ from tilec.runtime.refs import Ref
 LEGACY_STREAM = 1  # CUDA's default stream; what 0 means depends on the environment.
 MAX_RANK = 64  # As in NumPy.
 _INTERFACE = "__cuda_array_interface__"
+_meta_buffers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_meta_numbers = itertools.cycle(range(2**14))  # Each makes an address of 63 bits.
 
 
 @dataclass(slots=True)
@@ -164,13 +168,30 @@ def torch_dtypes() -> dict[Any, DType]:
     return {getattr(torch, d.name.rstrip("_"), None): d for d in dtypes.ALL}
 
 
+def element_dtype(tensor: Any, name: str = "") -> DType:
+    """A packed pair of 4-bit floats is a byte to a kernel, as it is one element to torch."""
+    if tensor.dtype is sys.modules["torch"].float4_e2m1fn_x2:
+        return dtypes.uint8
+    if tensor.dtype not in torch_dtypes():
+        raise bad_argument(name, f"has the dtype {tensor.dtype}, which kernels do not support")
+    return torch_dtypes()[tensor.dtype]
+
+
+def _from_meta(tensor: Any, name: str) -> View:
+    """Views of one storage are windows on one buffer, so the compiler learns that they alias."""
+    buffer = _meta_buffers.setdefault(tensor.untyped_storage(), next(_meta_numbers))
+    layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+    return _from_ref(Ref(buffer, element_dtype(tensor, name), *layout), name, LEGACY_STREAM)
+
+
 def _from_torch(tensor: Any, name: str) -> View:
     if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested:
         raise bad_argument(name, "is a sparse or nested tensor", "pass a dense one")
+    if tensor.is_meta:
+        return _from_meta(tensor, name)
     if not (tensor.is_cuda or tensor.is_cpu):
         raise bad_argument(name, f"is on the device '{tensor.device}'", "move it to cuda or cpu")
-    if tensor.dtype not in torch_dtypes():
-        raise bad_argument(name, f"has the dtype {tensor.dtype}, which kernels do not support")
+    dtype = element_dtype(tensor, name)
     try:
         # The storage outlives a change of the tensor's `data`, as in `module.half()`.
         address, storage = tensor.data_ptr(), tensor.untyped_storage()
@@ -180,7 +201,7 @@ def _from_torch(tensor: Any, name: str) -> View:
         raise bad_argument(name, "is a lazily negated tensor", "pass its .resolve_neg()")
     shape = tuple(tensor.shape)
     strides = _strides(name, shape, tensor.stride())
-    view = View(name, address, shape, strides, torch_dtypes()[tensor.dtype], storage, tensor=tensor)
+    view = View(name, address, shape, strides, dtype, storage, tensor=tensor)
     if view.span and tensor.storage_offset() * view.dtype.itemsize + view.span > storage.nbytes():
         raise bad_argument(name, "reaches past the end of its storage, which was freed or shrunk")
     if tensor.is_cuda:

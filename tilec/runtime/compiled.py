@@ -95,6 +95,7 @@ def compile(
 
     `arch` is a target such as "sm_90"; by default it is the current device's. Without a `grid`, the
     code is that for a large one. With one, an estimate reads the host arrays that steer the kernel.
+    A meta tensor of torch will do for any array, so a large problem needs no memory.
     """
     extents = None if grid is None else read_grid(grid)
     sm, multiprocessors = _current_gpu() if arch is None else (devices.read_arch(arch), 0)

@@ -25,6 +25,7 @@ _DTYPES: dict[tuple[int, int], DType] = {
     (12, 8): dtypes.float8_e5m2,
     (14, 8): dtypes.float8_e8m0fnu,
 }
+_PACKED = {(17, 4, 2): dtypes.uint8}  # With lanes: a pair of float4_e2m1fn is a byte to a kernel.
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -69,7 +70,8 @@ def read(value: Any, stream: int) -> Tensor:
         raise BufferError("it exports a copy, which would be freed before the kernel has run")
 
     data, _, _, ndim, code, bits, lanes, shape, strides, offset = _unpack(_TENSOR, at)
-    if lanes != 1 or (code, bits) not in _DTYPES:
+    dtype = _DTYPES.get((code, bits)) if lanes == 1 else _PACKED.get((code, bits, lanes))
+    if dtype is None:
         raise BufferError(f"kernels do not support its dtype (code {code}, {lanes} x {bits} bits)")
     if ndim < 0 or (ndim and not shape):
         raise BufferError("its tensor has no shape")
@@ -79,7 +81,7 @@ def read(value: Any, stream: int) -> Tensor:
         data + offset,
         _unpack(axes, shape) if ndim else (),
         _unpack(axes, strides) if ndim and strides else None,
-        _DTYPES[code, bits],
+        dtype,
         bool(flags & (_READ_ONLY | _IS_COPY)),  # A store into a copy would be lost.
         on_gpu,
         int(ordinal) if device == _CUDA else None,

@@ -67,6 +67,9 @@ def launch(
     current stream, the one that all of them name, or else the default stream. With arrays on a GPU
     the launch is queued; with host arrays it has finished on return.
 
+    `kernel_args` is a tuple of arrays, numbers, constants and None, in the order of the kernel's
+    parameters. It may stop short of the last ones if they have defaults.
+
     `programmatic_dependent_launch` lets the kernel start before the one
     ahead of it in the stream has ended, on sm_90 and later.
     """
@@ -158,7 +161,8 @@ def prepare(stream: Any, grid: Any, kernel: AnyKernel | Dispatcher, args: Any) -
     on_gpu = [view for view in call.views if view.on_gpu]
     for view in on_gpu:
         if isinstance(view.owner, Ref):
-            raise bad_argument(view.name, "only describes an array, and has no memory")
+            problem = "has no memory, and only describes an array, as on the device 'meta'"
+            raise bad_argument(view.name, problem, "tilec.compile takes it, but a launch cannot")
     ordinals = [view.ordinal or 0 for view in on_gpu if view.tensor is not None]
     if stream is None and ordinals:
         handle = streams.torch_stream(ordinals[0])

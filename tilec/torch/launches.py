@@ -38,8 +38,7 @@ from tilec.ir import dtypes
 from tilec.ir.errors import TileError
 from tilec.runtime import TileArgumentError, launching
 from tilec.runtime.arguments import Call, members, read_arguments
-from tilec.runtime.arrays import is_torch
-from tilec.runtime.libraries import read_dtype
+from tilec.runtime.arrays import element_dtype, is_torch
 from tilec.runtime.parameters import views_in
 from tilec.runtime.refs import Ref
 from tilec.runtime.variants import revision_of, variant_for
@@ -68,7 +67,7 @@ class _Guarded:
 
 def _example(number: int, tensor: Any) -> Ref:
     shape, strides = tuple(map(_hint, tensor.shape)), tuple(map(_hint, tensor.stride()))
-    return Ref(number, read_dtype(tensor.dtype), shape, strides)
+    return Ref(number, element_dtype(tensor), shape, strides)
 
 
 @dataclass
@@ -177,7 +176,8 @@ def _node(name: str, grid: list[Any], *given: Any) -> None:
     try:
         revision: int | None = revision_of(guarded.kernel)
         call, numbers = guarded.analyse(given)
-        _guard(tuple(guarded.form.args(given)), TupleSpec(call.specs))
+        for value, spec in zip(guarded.form.args(given), call.specs, strict=False):
+            _guard(value, spec)
     except TileError:  # Dynamo would bury it in an error of its own, so the op raises it instead.
         revision, numbers = None, set()
     written: list[Any] = []

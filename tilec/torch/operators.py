@@ -7,7 +7,7 @@ one pair of ops, forward and backward, for each `Form` of its arguments.
 import abc
 import functools
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -59,11 +59,13 @@ class Callee(abc.ABC):
 callees: dict[str, Callee] = {}
 
 
-def call(callee: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def call(
+    callee: str, args: tuple[Any, ...], convert: Callable[[Any], Any] = lambda leaf: leaf
+) -> tuple[Any, ...]:
     """`torch.compile` traces this, and runs `_op_name` once, as a constant."""
     leaves: list[Any] = []
     structure = trees.flatten(args, leaves)
-    kinds, operands = split([x.item() if isinstance(x, np.generic) else x for x in leaves])
+    kinds, operands = split([x.item() if isinstance(x, np.generic) else convert(x) for x in leaves])
     for x in operands:  # torch would silently give a custom op's results a tangent of zero.
         if is_torch(x) and torch.autograd.forward_ad.unpack_dual(x).tangent is not None:
             raise TileGradientError("kernels have gradients in reverse mode, but not forward mode")

@@ -50,7 +50,13 @@ class KernelOp(operators.Operator):
         fits = all(x in named for x in rest) and all(x in rest for x in kwargs)
         if not fits or len(args) > len(self.parameters):
             raise TypeError(f"this op takes the arguments ({', '.join(self.parameters)})")
-        return operators.call(self.name, (*args, *[named[x] for x in rest]))
+        return operators.call(self.name, (*args, *[named[x] for x in rest]), _bytes)
+
+
+def _bytes(leaf: Any) -> Any:
+    """torch cannot copy or convert packed floats, and a kernel takes them as bytes anyway."""
+    is_packed = isinstance(leaf, torch.Tensor) and leaf.dtype is torch.float4_e2m1fn_x2
+    return leaf.view(torch.uint8) if is_packed else leaf
 
 
 class _Callee(operators.Callee):

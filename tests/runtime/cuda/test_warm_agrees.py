@@ -39,7 +39,7 @@ class Fixed:
 Static = Annotated[ct.Array, ct.ArrayAnnotation(index_dtype=ct.int64, static_shape_dims=(1,))]
 
 
-def clear(x, out: Static, extra, constant: ct.Constant):
+def clear(x, out: Static, extra, constant: ct.Constant, scalar=2.5, absent=None, size=(3, 4)):
     ct.store(out, (0, 0), ct.zeros((1, 1), out.dtype))
 
 
@@ -61,6 +61,10 @@ CHOICES = {
     "record": [Varying, AlsoVarying, Fixed, lambda n: (n,), lambda n: n],
     "member": NUMBERS,
     "constant": [*NUMBERS, -math.nan, "1", None, (0.0,), (-0.0,), ct.float32, ct.tfloat32],
+    "has_x": [True, False],
+    # The last arguments, which have defaults.
+    "rest": [(), (2.5,), (1.5,), (None,), (2, 7), (2.5, None, (5, 6)), (1, 2, 3, 4)],
+    "container": [tuple, list],
     "grid": [(1,), (2,), (1, 2), [3], (0,), (-1,), (1, 2**16)],
     "dependent_launch": [False, True],
     "own_stream": [True, False],
@@ -116,7 +120,9 @@ def test_the_short_way_agrees_with_the_checked_path(stand_in, monkeypatch, libra
             for first, shape, strides in (case["x"], case["out"])
         )
         out.flags.writeable = case["writable"] or library == "torch"
-        args = (wrap(x), wrap(out), (case["record"](case["member"]),), case["constant"])
+        arrays = wrap(x) if case["has_x"] else None, wrap(out)
+        args = (*arrays, (case["record"](case["member"]),), case["constant"], *case["rest"])
+        args = case["container"](args)
         where, early = stream if case["own_stream"] else None, case["dependent_launch"]
         gpu.events.clear()
         try:
@@ -125,7 +131,7 @@ def test_the_short_way_agrees_with_the_checked_path(stand_in, monkeypatch, libra
             return str(error)
         launches = gpu.seen("launch")
         for launch in launches:  # An empty array's address means nothing.
-            for slot, array in ((0, x), (5, out)):
+            for slot, array in ((0, x), (5, out)) if case["has_x"] else ((0, out),):
                 launch["params"][slot] *= bool(array.size)
         return launches
 

@@ -63,6 +63,7 @@ class _Form:
     def __init__(
         self,
         steps: Sequence[Step],
+        argument_types: Sequence[type],
         revision: Callable[[], int] | None,
         grid_limits: tuple[int, ...],
     ) -> None:
@@ -71,6 +72,8 @@ class _Form:
         writes_tensors = any(step.kind == native.TENSOR and step.is_written for step in steps)
         form = native.Form(
             steps=steps,
+            argument_count=len(argument_types),
+            argument_types=argument_types,
             number=next(numbers),
             constants={},
             find_table=lambda key, _: key + launchers[key] if key in launchers else None,
@@ -134,11 +137,21 @@ class _Writer:
         for axis, (extent, limit) in enumerate(zip(grid, parameters.GRID_LIMITS, strict=False)):
             self.steps.append(Step(INTEGER, type(extent), None, 1, (axis * jit.WORD,), 1, limit))
 
+    def arguments(
+        self, args: Sequence[Any], defaults: tuple[Any, ...], specs: Sequence[Spec]
+    ) -> None:
+        """`defaults` is the kernel's own tuple, which outlives its steps."""
+        self._members(args, len(args))
+        first = len(defaults) - (len(specs) - len(args))
+        if defaults[first:]:
+            self.steps[-1] = self.steps[-1]._replace(defaults=id(defaults), first_default=first)
+        for value, spec in zip((*args, *defaults[first:]), specs, strict=True):
+            self.argument(value, spec)
+
     def argument(self, value: Any, spec: Spec) -> None:
         if isinstance(spec, TupleSpec | DataclassSpec):
             self._members(value, len(spec.items))
-            items = value if isinstance(value, list) else [x for _, x in members(value)]
-            for member, item in zip(items, spec.items, strict=True):
+            for (_, member), item in zip(members(value), spec.items, strict=True):
                 self.argument(member, item)
         elif isinstance(spec, ConstantSpec):
             self.constant(value)
@@ -212,7 +225,7 @@ def remember(
     try:
         writer.stream(stream, call.views)
         writer.grid(grid)
-        writer.argument(args, TupleSpec(call.specs))
+        writer.arguments(args, getattr(kernel, "defaults", ()), call.specs)
         writer.constant(dependent_launch)
     except _Unsupported:
         return
@@ -221,7 +234,8 @@ def remember(
     if len(writer.steps) > native.MAX_STEPS or not is_gpu_named:
         return
     watch = getattr(kernel, "watch", None)
-    identity = tuple(writer.steps), watch.revision if watch else None, launcher.grid_limits
+    revision = watch.revision if watch else None
+    identity = tuple(writer.steps), tuple(map(type, args)), revision, launcher.grid_limits
     forms = dict(kernel.derived.forms)  # Replaced and never changed, as threads may race here.
     form = forms.pop(identity, None)
     if form is None or len(form.launchers) >= MAX_LAUNCHERS:

@@ -47,12 +47,16 @@ class Step(NamedTuple):
     is_negated: Callable[[Any], bool] | None = None
     export: Callable[[Any, int], Any] | None = None  # Gives an array an interface, for a stream.
     latest: int = 0  # A constant's latest token, which `read` keeps here to save a look-up.
+    defaults: int = 0  # The address of a tuple, whose members are read after this tuple's own.
+    first_default: int = 0
 
 
 class Form(NamedTuple):
     """The launches of one kernel whose values have the same types."""
 
     steps: Sequence[Step]
+    argument_count: int
+    argument_types: Sequence[type]
     number: int  # It begins each key, and is never used again.
     constants: dict[Any, Any]
     find_table: Callable[[bytes, None], bytes | None]
@@ -138,6 +142,9 @@ def read(call: Word, given: Word) -> Word:
         assert value[LENGTH] == step.length
         for i in range(step.length):
             read(call, value[ITEMS + i])
+        if step.defaults:
+            for i in range(step.first_default, step.defaults[LENGTH]):
+                read(call, step.defaults[ITEMS + i])
     elif step.kind == CONSTANT:
         first = step.latest
         if value is not first:
@@ -304,8 +311,17 @@ def note_overlaps(call: Word) -> None:
                 append(call.key, b.geometry.serial)
 
 
+def check_types(form: Word, arguments: Word) -> None:
+    """Most forms that do not fit, such as one with None for an array, cost no more than this."""
+    if arguments[TYPE] is tuple:
+        assert arguments[LENGTH] == form.argument_count
+        for i in range(form.argument_count):
+            assert arguments[ITEMS + i][TYPE] == form.argument_types[i]
+
+
 def read_launch(call: Word, args: Word) -> None:
     """Fill in the block and the key, from the stream, grid, arguments and early start."""
+    check_types(call.form, args[2])
     call.next_step = call.form.steps
     call.arrays_end = call.arrays
     call.key[0] = 0
