@@ -65,8 +65,16 @@ from tilec.frontend.language.grid import (
     grid_dependency_control_wait as grid_dependency_control_wait,
 )
 from tilec.frontend.language.grid import num_blocks as num_blocks
+from tilec.frontend.language.indexing import bincount as bincount
+from tilec.frontend.language.indexing import flip as flip
+from tilec.frontend.language.indexing import take_along_axis as take_along_axis
+from tilec.frontend.language.logic import all as all
+from tilec.frontend.language.logic import any as any
 from tilec.frontend.language.maths import atan2 as atan2
+from tilec.frontend.language.maths import bitwise_count as bitwise_count
 from tilec.frontend.language.maths import ceil as ceil
+from tilec.frontend.language.maths import clip as clip
+from tilec.frontend.language.maths import copysign as copysign
 from tilec.frontend.language.maths import cos as cos
 from tilec.frontend.language.maths import cosh as cosh
 from tilec.frontend.language.maths import erf as erf
@@ -74,10 +82,14 @@ from tilec.frontend.language.maths import exp as exp
 from tilec.frontend.language.maths import exp2 as exp2
 from tilec.frontend.language.maths import expm1 as expm1
 from tilec.frontend.language.maths import floor as floor
+from tilec.frontend.language.maths import fma as fma
+from tilec.frontend.language.maths import isfinite as isfinite
+from tilec.frontend.language.maths import isinf as isinf
 from tilec.frontend.language.maths import isnan as isnan
 from tilec.frontend.language.maths import log as log
 from tilec.frontend.language.maths import log1p as log1p
 from tilec.frontend.language.maths import log2 as log2
+from tilec.frontend.language.maths import round as round
 from tilec.frontend.language.maths import rsqrt as rsqrt
 from tilec.frontend.language.maths import sigmoid as sigmoid
 from tilec.frontend.language.maths import sin as sin
@@ -85,6 +97,7 @@ from tilec.frontend.language.maths import sinh as sinh
 from tilec.frontend.language.maths import sqrt as sqrt
 from tilec.frontend.language.maths import tan as tan
 from tilec.frontend.language.maths import tanh as tanh
+from tilec.frontend.language.maths import trunc as trunc
 from tilec.frontend.language.memory import Slice as Slice
 from tilec.frontend.language.memory import atomic_add as atomic_add
 from tilec.frontend.language.memory import atomic_and as atomic_and
@@ -111,6 +124,8 @@ from tilec.frontend.language.random import philox as philox
 from tilec.frontend.language.random import random_bits as random_bits
 from tilec.frontend.language.random import random_normal as random_normal
 from tilec.frontend.language.random import random_uniform as random_uniform
+from tilec.frontend.language.ranking import argsort as argsort
+from tilec.frontend.language.ranking import topk as topk
 from tilec.frontend.language.reductions import argmax as argmax
 from tilec.frontend.language.reductions import argmin as argmin
 from tilec.frontend.language.reductions import cumprod as cumprod

@@ -55,6 +55,15 @@ SMOOTH = {
     "scan pairs": lambda x, y: ct.scan((x, y), 1, lambda a, b, c, d: (a * c, b * c + d), (1, 0))[1],
     "mma": lambda x, y: ct.mma(x[:, :4], y, x),
     "mma batched": lambda x, y: (x.reshape((2, 4, 4)) @ y.reshape((2, 4, 4))).reshape((4, 8)),
+    "fma": lambda x, y: ct.fma(x, y, x) * ct.fma(y[:1], 3, x),
+    "copysign": lambda x, y: ct.copysign(x - 1, y - 1) * y,
+    "maximum clip": lambda x, y: ct.clip(x, 0.8, y),
+    "rint": lambda x, y: ct.round(3 * x) * y + ct.trunc(3 * y) * x + x * ct.argsort(y),
+    "flip": lambda x, y: ct.flip(x) * ct.flip(y, 1),
+    "take": lambda x, y: ct.take_along_axis(x, (9 * y).astype(ct.int32) - 8) * y,
+    "take table": lambda x, y: ct.exp(ct.take_along_axis(x[0], (4 * y).astype(ct.int32), None)),
+    "take topk": lambda x, y: ct.cat((ct.topk(x, 4)[0], ct.topk(y, 4, largest=False)[0]), 1) * y,
+    "scatter_add": lambda x, y: y * ct.bincount((5 * y).astype(ct.int32), x, minlength=8),
     "where sort": lambda x, y: ct.sort(x - 1, 0) * ct.sort(y - 1, 1, descending=True),
 }
 
@@ -84,11 +93,11 @@ def test_float32_on_the_simulator_agrees_with_float64(name):
 
 def test_every_op_has_a_rule_or_needs_none():
     """A new op fails this test until its gradient has been thought about."""
-    walked = "if_ for_ while_ load store gather scatter atomic"
+    walked = "fma if_ for_ while_ load store gather scatter atomic"
     views = "slice_ flatten list_item"
     refused = "bitcast atomic_cas scratch"
-    no_float_operand = """and_ or_ xor not_ shl shr floordiv cdiv assume constant undefined iota
-        bid num_blocks extent stride list_length"""
+    no_float_operand = """and_ or_ xor not_ shl shr floordiv cdiv popcount assume constant
+        undefined iota bid num_blocks extent stride list_length"""
     no_result = "assert_ print_ grid_dependency"
     names = " ".join([walked, views, refused, no_float_operand, no_result]).split()
     groups = [*(getattr(ops, name) for name in names), *RULES, *SUMS, *UNARY, *BINARY, *FLAT]

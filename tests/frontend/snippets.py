@@ -514,10 +514,8 @@ r = min(1, 2, 3)
 r = len(a)
 r = len(T(f32))
 r = pow(2, 3)
-r = round(2.5)
 r = sum((1, 2))
 r = isinstance(n, int)
-r = math.sqrt(2)
 r = math.inf, math.pi
 r = "a" + "b", "a" == "b", n is None, None is None, a is not None
 r = n is n
@@ -570,6 +568,7 @@ if n: raise ct.static_exception(ValueError("no"))
 # Where the two differ on purpose: a phrase of docs/language.md, and bodies that cuTile refuses.
 ONLY_IN_TILEC = {
     "a negative `range` step": ["for i in range(n, 0, -1): pass"],
+    "functions of `math`": ["r = math.sqrt(2)", "r = round(2.5)", "r = (5).bit_length()"],
     "`assert`": ["assert n > 0"],
     "`is` between": ["r = Colour.RED is Colour.RED", "r = f32 is f16"],
     "`== None`": ["r = f32 == None", "r = not None"],

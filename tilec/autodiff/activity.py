@@ -15,7 +15,7 @@ from tilec.ir.analysis.flow import merges, reachable
 from tilec.ir.core import Effect, Kernel, Op, OpDef, Value
 from tilec.ir.types import TileType
 
-FLAT = {ops.floor, ops.ceil, ops.lt, ops.le, ops.eq, ops.ne}
+FLAT = {ops.floor, ops.ceil, ops.trunc, ops.rint, ops.order_key, ops.lt, ops.le, ops.eq, ops.ne}
 
 
 def written_value(op: Op) -> Value:
@@ -86,7 +86,8 @@ def _edges(op: Op) -> Iterator[tuple[Value, Value]]:
     elif op.kind is ops.gather:
         yield op["padding"], op.result
     elif not op.kind.effect and isinstance(op.result.type, TileType) and not _is_flat(op):
-        data = [op["x"]] if op.kind is ops.extract else op.operands
+        is_steered = op.kind in (ops.extract, ops.take, ops.scatter_add, ops.copysign)
+        data = [op["x"]] if is_steered else op.operands
         yield from ((x, op.result) for x in data)
 
 

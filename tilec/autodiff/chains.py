@@ -17,6 +17,7 @@ from tilec.ir.core import Op, Value
 # The ops whose derivatives are 0, 1, -1 or a share of 1, and those whose derivatives are up to 1.
 PLAIN = {*MOVES, ops.add, ops.sub, ops.neg, ops.abs_, ops.minimum, ops.maximum, reroute}
 PLAIN |= {ops.cast, ops.reduce, ops.scan, ops.load, ops.gather, ops.if_, ops.for_, ops.while_}
+PLAIN |= {ops.copysign, ops.scatter_add}
 BOUNDED = {ops.sin, ops.cos, ops.tanh}
 _TAME = {*PLAIN, *BOUNDED, ops.erf, ops.mul}
 _WITHOUT_TENSOR_CORES = dtypes.float32, dtypes.float64

@@ -8,7 +8,7 @@ from tilec.autodiff.chained_products import expand_row_sums
 from tilec.autodiff.chains import Chains
 from tilec.autodiff.claims import CLAIM, Claims, claiming_kernel, contested_arrays
 from tilec.autodiff.errors import TileGradientError
-from tilec.autodiff.expansion import expand_combiners
+from tilec.autodiff.expansion import expand_combiners, in_fixed_order
 from tilec.autodiff.forwarding import forward_stores, move_writes_out_of_tests
 from tilec.autodiff.halving import halve_loops
 from tilec.autodiff.memory import Memory
@@ -92,6 +92,8 @@ def adjoint(
     activity, tapes = Activity(kernel, wrt, recorded), Tapes(tape_bytes)
     kernel = Reverser(activity, memory, shadows, Claims(kernel, claims), tapes).run(kernel)
     kernel = narrow_products(fold(eliminate_dead_code(kernel)))
+    if deterministic:
+        kernel = in_fixed_order(kernel)
     if copied is not None:
         kernel = in_turns(kernel, [count + positions.index(i) for i in copied])
     return Adjoint(expand_row_sums(_tidy(kernel)), buffers, claimed, claiming, copied)

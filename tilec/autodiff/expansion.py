@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 from tilec.autodiff.activity import Activity
+from tilec.autodiff.numbers import only
 from tilec.autodiff.rules import has_short_rule
 from tilec.ir import build, ops
 from tilec.ir.bits import log2
@@ -18,6 +19,27 @@ from tilec.ir.rewrite import Rewriter
 
 def expand_combiners(kernel: Kernel, activity: Activity) -> Kernel:
     return _Expander(activity).run(kernel)
+
+
+def in_fixed_order(kernel: Kernel) -> Kernel:
+    """Without sums of floats by atomics, whose rounding depends on the order of the warps."""
+    return _Orderer().run(kernel)
+
+
+class _Orderer(Rewriter):
+    def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.kind is not ops.scatter_add or not op.result.dtype.is_float:
+            return self.clone(op, operands).results
+        axis, shape = op.attrs["axis"], op.result.shape
+        before, after = op["x"].shape[: axis + 1], op["x"].shape[axis + 1 :]
+        pairs = (*before, shape[axis], *after)  # Each term against each sum.
+        x, index = (
+            build.broadcast(build.reshape(v, (*before, 1, *after)), pairs) for v in operands
+        )
+        total = only(ops.eq(index, build.positions(pairs, axis + 1)), x)
+        for i, n in enumerate((*shape[:axis], 1, *shape[axis:])):
+            total = build.reduce(total, i, ops.add) if pairs[i] > n else total
+        return [build.reshape(total, shape)]
 
 
 class _Expander(Rewriter):

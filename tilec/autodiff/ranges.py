@@ -13,6 +13,8 @@ from tilec.ir import dtypes, ops
 from tilec.ir.core import Op, Value
 from tilec.ir.dtypes import DType
 
+_REPEATING = (ops.broadcast, ops.take)
+
 
 def _scaling(op: Op | None, x: Value) -> tuple[bool, bool]:
     """Whether the derivative of an op by `x` may be far below 1, and whether far above."""
@@ -21,8 +23,10 @@ def _scaling(op: Op | None, x: Value) -> tuple[bool, bool]:
         return widens, widens  # The gradient comes from a wider range, so it may be of any size.
     if op.kind is ops.mma and x not in (op["a"], op["b"]):
         return False, False
-    if op.kind is ops.mul:
-        a, b = op.operands
+    if op.kind is ops.fma and x not in (op["x"], op["y"]):
+        return False, False
+    if op.kind is ops.mul or op.kind is ops.fma:
+        a, b = op["x"], op["y"]
         if (factor := (b if x is a else a).constant) is not None:
             return abs(factor) < 1, abs(factor) > 1
     return True, op.kind not in BOUNDED
@@ -37,7 +41,7 @@ class Ranges:
         scalings = [(x, y, _scaling(y.producer, x)) for x, y in edges]
         shrinking = [(x, y) for x, y, (shrinks, _) in scalings if shrinks]
         growing = [(x, y) for x, y, (_, grows) in scalings if grows]
-        summing = [(x, y) for x, y in edges if y.producer and y.producer.kind is ops.broadcast]
+        summing = [(x, y) for x, y in edges if y.producer and y.producer.kind in _REPEATING]
         self.wide: set[Value] = set()
         for first, then in (shrinking, growing), (growing + summing, shrinking):
             has_been = downstream((x for x, _ in first), backwards)

@@ -11,13 +11,23 @@ from collections.abc import Callable, Sequence
 
 from tilec.autodiff.activity import combiner_of
 from tilec.autodiff.derivatives import ALGEBRAIC, BINARY, UNARY
-from tilec.autodiff.numbers import Number, Scaled, digits, masked, nonzero, only, plus, summed
+from tilec.autodiff.numbers import (
+    Number,
+    Scaled,
+    by_lines,
+    digits,
+    masked,
+    nonzero,
+    only,
+    plus,
+    summed,
+)
 from tilec.autodiff.products import product_gradients
 from tilec.autodiff.twins import Twins
 from tilec.ir import build, dtypes, ops
 from tilec.ir.bits import log2
 from tilec.ir.core import Op, OpDef, Value, build_block
-from tilec.ir.passes.pieces import part
+from tilec.ir.passes.pieces import part, replaced
 from tilec.ir.types import TileType
 
 # (op, gradient, result, *operands), with the replayed values. None stands for zero.
@@ -35,6 +45,9 @@ def pull_back(
         if not isinstance(g, Scaled):
             return found
         return [x and Scaled(x, _exponent(op, g, out, operands, i)) for i, x in enumerate(found)]
+    if op.kind is ops.fma:
+        factors = BINARY[ops.mul](g, twins[operands[0]], twins[operands[1]])
+        return [*(masked(nonzero(g), x) for x in factors), g]
     values = [twins[x] if op.kind in ALGEBRAIC else twins.near(x) for x in operands]
     if op.kind in UNARY:
         return [masked(nonzero(g), UNARY[op.kind](g, values[0]))]
@@ -89,6 +102,26 @@ def _extract(op: Op, g: Value, out: Value, x: Value, *index: Value) -> list[Valu
     return [only(build.broadcast(inside, g.shape), g), *(None for _ in index)]
 
 
+def _copysign(op: Op, g: Value, out: Value, x: Value, y: Value) -> list[Value | None]:
+    return [only(nonzero(x), ops.where(ops.eq(x, out), g, -g)), None]
+
+
+def _take(op: Op, g: Number, x: Value, index: Value) -> list[Number | None]:
+    axis = op.attrs["axis"]
+    if not isinstance(g, Scaled):
+        return [ops.scatter_add(g, index, axis=axis, shape=x.shape), None]
+    shape = replaced(index.shape, axis, x.shape[axis])
+    g = by_lines(lambda lines: ops.scatter_add(lines, index, axis=axis, shape=shape), g, axis, 0)
+    for other in (i for i, n in enumerate(shape) if n != x.shape[i]):
+        g = summed(g, other)
+    return [g, None]
+
+
+def _scatter_add(op: Op, g: Value, out: Value, x: Value, index: Value) -> list[Value | None]:
+    inside = (index >= 0) & (index < g.shape[op.attrs["axis"]])
+    return [only(inside, ops.take(g, index, axis=op.attrs["axis"])), None]
+
+
 def has_short_rule(op: Op) -> bool:
     extremes = (ops.maximum, ops.minimum) if op.kind is ops.reduce else ()
     return combiner_of(op) in (ops.add, *extremes)
@@ -117,7 +150,8 @@ def _cumsum(op: Op, g: Number, x: Value) -> list[Number]:
 
 
 # These add elements of the gradient up, and the rest only move, share or clear them.
-SUMS: dict[OpDef, Callable[..., Sequence[Number]]] = {
+SUMS: dict[OpDef, Callable[..., Sequence[Number | None]]] = {
+    ops.take: _take,
     ops.broadcast: _broadcast,
     ops.scan: _cumsum,
     ops.mma: lambda op, g, a, b, acc: (*product_gradients(g, a, b), g),
@@ -135,5 +169,8 @@ RULES: dict[OpDef, Rule] = {
     ops.permute: _permute,
     ops.cat: _cat,
     ops.extract: _extract,
+    ops.flip: lambda op, g, out, x: (ops.flip(g, **op.attrs),),
+    ops.scatter_add: _scatter_add,
+    ops.copysign: _copysign,
     ops.reduce: _reduce,
 }

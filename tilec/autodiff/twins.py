@@ -27,6 +27,7 @@ from tilec.ir.core import Op, OpDef, Value
 from tilec.ir.dtypes import DType
 
 MOVES = {ops.broadcast, ops.reshape, ops.permute, ops.cat, ops.extract, ops.where}
+MOVES |= {ops.flip, ops.take}
 _STRAYING = {ops.mul, ops.div, ops.exp, ops.exp2}
 # A kernel may use these for the sake of their rounding.
 _ROUNDING = {ops.add, ops.sub, ops.cast, ops.reduce}

@@ -140,6 +140,8 @@ FEATURES = {
     "multicast": Feature(90, 80, opt_level=3, only=(90, 100, 103)),
     "grid dependencies": Feature(90, 78),
     "approximate tanh": Feature(75, 70),
+    "float16 fma": Feature(53),
+    "bfloat16 fma": Feature(80),
     "tfloat32 conversion": Feature(90),
     "paired conversion": Feature(80),
     "NaN-keeping minimum": Feature(80),

@@ -4,6 +4,7 @@ NumPy and ml_dtypes narrow some types in two steps, and know only one rounding m
 is rounded here in float64, to a value that its dtype holds, and only then handed to them.
 """
 
+import math
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
@@ -115,6 +116,32 @@ def round_directed(nearest: Array, operands: list[Array], excess: Any, mode: str
 
     wide = [x.astype(np.float64) for x in (nearest, *operands)]
     return _step(nearest, np.vectorize(side, [np.int8])(*wide), mode)
+
+
+def fma(x: Array, y: Array, z: Array) -> Array:
+    """`x * y + z`, rounded once."""
+    if x.dtype == np.float64:
+        return np.asarray(np.vectorize(fma_of_doubles, [np.float64])(x, y, z))
+    # The product is exact in float64. Rounding the sum to odd leaves the last rounding exact.
+    product, addend = x.astype(np.float64) * y.astype(np.float64), z.astype(np.float64)
+    nearest = np.asarray(product + addend)
+    part = nearest - product
+    error = (product - (nearest - part)) + (addend - part)
+    moves = np.isfinite(nearest) & (error != 0) & (nearest.view(np.uint64) & 1 == 0)
+    odd = np.where(moves, np.nextafter(nearest, np.copysign(np.inf, error)), nearest)
+    return convert(odd, dtypes.FROM_NUMPY[x.dtype])
+
+
+def fma_of_doubles(x: float, y: float, z: float) -> float:
+    if not (x and y and math.isfinite(x) and math.isfinite(y)):
+        return x * y + z
+    if not math.isfinite(z):
+        return z
+    exact = Fraction(x) * Fraction(y) + Fraction(z)
+    try:
+        return float(exact)
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
 
 
 def flush(x: Array) -> Array:

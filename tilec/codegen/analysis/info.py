@@ -134,7 +134,8 @@ class KernelInfo:
         for op in made_by:
             if op.kind in (ops.mma, all_gather) or op.kind.effect & ~Effect.READ:
                 return False
-            if op.kind in (ops.reduce, ops.scan) and any(x.dtype.is_float for x in op.rest):
+            combines = op.kind in (ops.reduce, ops.scan, ops.scatter_add)
+            if combines and any(x.dtype.is_float for x in op.operands):
                 return False  # In another layout it would round differently.
             if op.kind.effect and not self.reads_fixed_memory(op):
                 return False

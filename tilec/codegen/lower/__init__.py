@@ -7,6 +7,7 @@ from tilec.codegen.lower import (  # noqa: F401
     control,
     convert,
     elementwise,
+    indexing,
     memory,
     output,
     protocols,

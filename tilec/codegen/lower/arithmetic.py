@@ -8,7 +8,7 @@ import numpy as np
 
 from tilec.codegen.lower.casts import cast, ptx_name
 from tilec.codegen.target import UsedFeatures
-from tilec.codegen.thread.code import Reg
+from tilec.codegen.thread.code import INTEGER_BITS, LIMITS, Reg
 from tilec.codegen.thread.integers import within
 from tilec.codegen.thread.packing import as_integer, bitcast
 from tilec.ir import dtypes
@@ -44,12 +44,19 @@ def integer_op(name: str, dtype: DType, x: Reg, *rest: Reg) -> Reg:
         "or": lambda: x | y,
         "xor": lambda: x ^ y,
         "not": lambda: ~x,
+        "popcount": lambda: _population_count(x),
         "shl": lambda: x << y,
         "shr": lambda: f.shift("ashr" if dtype.is_signed else "lshr", x, y),
     }
     if name in rules:
         return rules[name]()
     return f.compare(name if name in ("eq", "ne") else sign + name, x, y)
+
+
+def _population_count(x: Reg) -> Reg:
+    f = x.scope.emitter
+    word = x if x.type == "i64" else f.resize(x, "i32", signed=False)
+    return within(f.compute("i32", f"popc.b{word.type[1:]} $0, $1;", word), 0, INTEGER_BITS[x.type])
 
 
 def _ceiling_quotient(x: Reg, y: Reg, signed: bool) -> Reg:
@@ -64,6 +71,33 @@ def _ceiling_quotient(x: Reg, y: Reg, signed: bool) -> Reg:
 def is_native(name: str, attrs: dict[str, Any]) -> bool:
     plain = attrs.get("rounding") in (None, "rn") and not attrs.get("ftz")
     return plain and (name in NATIVE or name in INTRINSICS)
+
+
+def lacks_fma(features: UsedFeatures, name: str, dtype: DType, attrs: dict[str, Any]) -> bool:
+    """Whether an FMA must round once, and LLVM would round it to float32 first."""
+    is_strict = name == "fma" and attrs["rounding"] == "rn" and dtype.bitwidth == 16
+    return is_strict and not features.has(f"{dtype} fma")
+
+
+def _narrow_fma(features: UsedFeatures, dtype: DType, *xs: Reg) -> Reg:
+    """Of the two float32 values round the true one, the odd one rounds as the true one does."""
+    f, wide = xs[0].scope.emitter, [cast(features, [x], dtype, dtypes.float32)[0] for x in xs]
+    down, up = (f.compute("float", f"fma.{x}.f32 $0, $1, $2, $3;", *wide) for x in ("rm", "rp"))
+    odd = f.select(f.compare("ne", as_integer(down) & 1, 0), down, up)
+    return cast(features, [odd], dtypes.float32, dtype)[0]
+
+
+def order_key(x: Reg) -> Reg:
+    f, bits = x.scope.emitter, as_integer(x)
+    least, greatest = LIMITS[bits.type]
+    key = f.select(f.compare("slt", bits, 0), f.const(bits.type, least) - bits, bits)
+    return f.select(compare_floats("uno", x, x), f.const(bits.type, greatest), key)
+
+
+def _with_sign(x: Reg, signed: Reg) -> Reg:
+    size, sign = as_integer(x), as_integer(signed)
+    least, greatest = LIMITS[size.type]
+    return bitcast((size & greatest) | (sign & least), x.type)
 
 
 def native_op(name: str, *xs: Reg) -> Reg:
@@ -84,6 +118,10 @@ def float_op(
     rounding = attrs.get("rounding")
     if name in PREDICATES:
         return compare_floats(PREDICATES[name], *xs)
+    if name == "copysign":
+        return _with_sign(*xs)
+    if lacks_fma(features, name, dtype, attrs):
+        return _narrow_fma(features, dtype, *xs)
     if is_native(name, attrs):
         return native_op(name, *xs)
     if rounding == "ra":
@@ -105,7 +143,7 @@ def float_op(
         name, xs = "rcp", xs[1:]
     if name in ("add", "sub", "mul", "fma", "div", "rcp", "sqrt"):
         return instruction(f"{name}.{rounding or 'rn'}{ftz}", *xs)
-    if name in ("floor", "ceil"):
+    if name in ("floor", "ceil", "trunc", "rint"):
         return f.call(type, f"llvm.{name}.{suffix}", *xs)
     if name in ("minimum", "maximum"):
         if attrs["propagate_nan"] and type == "float" and features.use("NaN-keeping minimum"):

@@ -79,15 +79,23 @@ def _exchange(cx: Context, op: Op) -> Fragment:
     return through_shared(cx, cx.tile(op["x"]), cx.layout_of(op.result), op.attrs["buffer"])
 
 
-def through_shared(cx: Context, x: Fragment, target: Layout, buffer: Buffer) -> Fragment:
-    """In as many rounds as the buffer's size asks for, which fix the highest bits that they can."""
+def through_shared(
+    cx: Context, x: Fragment, target: Layout, buffer: Buffer, flipped: int = 0
+) -> Fragment:
+    """In as many rounds as the buffer's size asks for, which fix the highest bits that they can.
+
+    Each element comes from the one whose number differs in the warp bits `flipped`.
+    """
     itemsize, possible, rounds = packing.size_of(x.type), round_bits(x.layout, target, x.size), 0
     while (buffer.size << rounds.bit_count()) < x.size * itemsize:
         rounds |= possible.pop()
     matrices = cx.features.has("stmatrix") and not x.layout.copies, cx.features.has("ldmatrix")
     layout = exchange_layout(x.layout, target, x.size, itemsize, rounds, matrices)
     tile, regs = SharedTile(buffer, layout, x.type), dict[int, Reg]()
+    moved = (cx.f.i32(layout(flipped)), layout(flipped)) if flipped else None
     for start in span(tuple(bits_of(rounds))):
         write(cx, tile, x, rounds, start)
-        regs |= read(cx, tile, target, bits_of(target.register_mask(x.size) & ~rounds), start)
+        regs |= read(
+            cx, tile, target, bits_of(target.register_mask(x.size) & ~rounds), start, moved
+        )
     return Fragment(target, x.size, regs)

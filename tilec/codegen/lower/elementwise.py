@@ -14,7 +14,6 @@ from tilec.codegen.lower.pairs import paired_first
 from tilec.codegen.lower.shared import apply
 from tilec.codegen.lower.values import Fragment, register_type
 from tilec.codegen.machine import ops as machine
-from tilec.codegen.prepare.ops import fma
 from tilec.codegen.target import UsedFeatures
 from tilec.codegen.thread import packing
 from tilec.codegen.thread.code import Reg
@@ -39,7 +38,7 @@ def _iota(cx: Context, op: Op) -> Fragment:
     return Fragment(layout, size, {key: first + key for key in layout.registers(size)})
 
 
-@lowers(fma, *(kind for kind in ops.ALL if kind.elementwise))
+@lowers(*(kind for kind in ops.ALL if kind.elementwise))
 def _elementwise(cx: Context, op: Op) -> Fragment:
     layout, operands = cx.layout_of(op.result), list(map(cx.tile, op.operands))
     keys = span(tuple(paired_first(cx, op.result)))
@@ -94,6 +93,8 @@ def compute(features: UsedFeatures, op: Op, *xs: Reg) -> Reg:
     if op.kind is ops.bitcast:
         bits = packing.bitcast(xs[0], register_type(op.result.dtype))
         return bits & 15 if op.result.dtype.bitwidth == 4 else bits
+    if op.kind is ops.order_key:
+        return arithmetic.order_key(xs[0])
     if folded := _with_zero_point(features, op, xs):
         return folded[0]
     if dtype.is_float:
@@ -134,4 +135,10 @@ def _pairwise(features: UsedFeatures, op: Op) -> Callable[[Row, Row], Row] | Non
     if op.kind is ops.where and dtype.itemsize == 2:
         return chosen
     is_half = dtype.is_float and dtype.itemsize == 2
-    return computed if is_half and arithmetic.is_native(op.kind.base.name, op.attrs) else None
+    name = op.kind.base.name
+    is_native = is_half and arithmetic.is_native(name, op.attrs)
+    return (
+        computed
+        if is_native and not arithmetic.lacks_fma(features, name, dtype, op.attrs)
+        else None
+    )

@@ -59,6 +59,10 @@ class _Graph:
             self._join(names + sources)
         if op.kind.elementwise or "access" in op.attrs or op.kind in (ops.scan, ops.reshape):
             self._join(op.operands + op.results)
+        elif op.kind in (ops.flip, ops.take):
+            self._join([op.operands[-1], op.result])
+        elif op.kind is ops.scatter_add:
+            self._join(op.operands)
         elif op.kind in machine.PRODUCTS:
             self._join([op["acc"], op.result])
         elif op.kind is machine.wgmma_wait:

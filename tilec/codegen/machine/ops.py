@@ -184,3 +184,6 @@ exchange = OpDef("exchange(x; buffer)", _plain)  # Only the first copy of each e
 # These use each of their `buffers` in turn.
 BUFFERED = {x: x.refined(f"block.{x}", "buffers") for x in (ops.reduce, ops.scan, ops.print_)}
 reduce, scan, print_ = BUFFERED.values()
+# These pass their tile through `buffers`, which holds one or none; see `layout.indexing`.
+INDEXING = {x: x.refined(f"block.{x}", "buffers") for x in (ops.flip, ops.take, ops.scatter_add)}
+flip, take, scatter_add = INDEXING.values()

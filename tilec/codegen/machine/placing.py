@@ -7,7 +7,7 @@ view, a rematerialised tile or a tile in shared memory is made or read anew, jus
 from collections.abc import Sequence
 
 from tilec.codegen.analysis.values import VIEWS, bytes_of, rematerialised_tiles, size_of, to_operand
-from tilec.codegen.layout import exchange
+from tilec.codegen.layout import exchange, indexing
 from tilec.codegen.layout.access import Access, in_row_major
 from tilec.codegen.layout.linear import LANE_BITS, Layout, in_every_thread
 from tilec.codegen.layout.shared import VECTOR_BYTES, Buffer
@@ -78,6 +78,8 @@ class _Placer:
         new = self._append(op, operands, gives, list(map(self.block, op.blocks, variables)))
         if op.kind in machine.BUFFERED:
             new.kind, new.attrs["buffers"] = machine.BUFFERED[op.kind], _buffers(new)
+        if op.kind in machine.INDEXING:
+            new.kind, new.attrs["buffers"] = machine.INDEXING[op.kind], indexing.buffers(op, takes)
         return new.results
 
     def _needs(self, op: Op) -> tuple[Layouts, Layouts]:
@@ -94,6 +96,11 @@ class _Placer:
             layout = self._any_layout(op.rest + op.results if op.kind is ops.scan else op.rest)
             result = layout if op.kind is ops.scan else layout.then(reduced(op))
             return [layout] * count, [result] * count
+        if op.kind in machine.INDEXING:
+            result = self._any_layout(op.results)
+            if op.kind is ops.scatter_add:
+                return [self._any_layout(op.operands)] * 2, [result]
+            return [self._any_layout([op["x"]]), result][-count:], [result]
         if op.kind is machine.to_shared:
             chosen = op.attrs["layout"] or self._own_layout([op["x"]])
             return [chosen or self._for_writing(op)], [None]

@@ -16,7 +16,6 @@ from tilec.codegen.layout.tensor_memory import scale_bits, scale_layout, tensor_
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.machine.stage import Stager, in_registers, shared_view
 from tilec.codegen.machine.types import SharedType, TensorType, pipeline_of
-from tilec.codegen.prepare.ops import fma
 from tilec.codegen.schedule.schedule import Handoff, Pipeline, Schedule, Total
 from tilec.ir import build, dtypes, ops
 from tilec.ir.core import Block, Builder, Op, Value
@@ -168,7 +167,9 @@ class TensorStager(Stager):
             and maker.kind is ops.mul
             and maker.attrs["rounding"] is None
         ):
-            return fma(*(in_registers(self[x]) for x in maker.operands), products, **maker.attrs)
+            return ops.fma(
+                *(in_registers(self[x]) for x in maker.operands), products, **maker.attrs
+            )
         first = in_registers(self[start])
         if begun.constant:
             return first + products

@@ -11,7 +11,7 @@ use of `x * scale` were fused and the other not could subtract a maximum that is
 from collections.abc import Iterator, Sequence
 
 from tilec.codegen.analysis.values import is_float8
-from tilec.codegen.prepare.ops import fma, summed_mul
+from tilec.codegen.prepare.ops import summed_mul
 from tilec.ir import ops
 from tilec.ir.analysis.flow import Flow
 from tilec.ir.core import Kernel, Op, OpDef, Value
@@ -92,7 +92,7 @@ class _Fuser(Rewriter):
             (x, y), other = (self[v] for v in product.operands), operands[1 - i]
             if op.kind is ops.sub:
                 x, other = (_negated(x), other) if i else (x, _negated(other))
-            return fma(x, y, other, **op.attrs)
+            return ops.fma(x, y, other, **op.attrs)
         return None
 
 

@@ -3,8 +3,6 @@
 from tilec.ir import ops
 from tilec.ir.core import OpDef
 
-# x * y + z, rounded once.
-fma = OpDef("fma(x, y, z)", lambda op: op["x"].type, elementwise=True, defaults=ops.add.defaults)
 # A product whose only use is a sum along an axis, so that each thread may add its own by FMAs.
 summed_mul = ops.mul.refined("summed_mul")
 # For an iteration that may not exist: the promise holds only if `exists`.

@@ -52,6 +52,9 @@ class Pass:
                 self._access(op)
             elif op.kind in (ops.reduce, ops.scan):
                 self._reduce(op)
+            elif op.kind in (ops.flip, ops.take, ops.scatter_add):
+                self._exchange(op["x"])
+                self._move(bytes_of(op.result) / self.warps, op.result.dtype.itemsize)
             elif op.kind is all_gather:
                 self.now += MAILBOX
                 self._barrier()

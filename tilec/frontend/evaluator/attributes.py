@@ -10,11 +10,12 @@ from tilec.frontend import advice
 from tilec.frontend.evaluator import values
 from tilec.frontend.evaluator.calls import call
 from tilec.frontend.evaluator.frame import Frame
+from tilec.frontend.evaluator.python_functions import NUMBER_METHODS
 from tilec.frontend.evaluator.values import Method, Super, admit
 from tilec.frontend.language import checks
 from tilec.frontend.language.arrays import Array, RawArrayMemory, TiledView
 from tilec.frontend.language.memory import Slice
-from tilec.frontend.language.tile import Tile, describe
+from tilec.frontend.language.tile import Tile, describe, number_of
 from tilec.frontend.uses import Attribute
 from tilec.frontend.watch import MISSING
 from tilec.ir.dtypes import DType
@@ -41,6 +42,9 @@ _VISIBLE = {cls: _visible(cls) for cls in _PROPERTIES}
 
 def attribute(frame: Frame, owner: Any, name: str) -> Any:
     """The value of `owner.name`, or a task that gives it."""
+    for kind, methods in NUMBER_METHODS.items():
+        if name in methods and isinstance(number_of(owner), kind):
+            return Method(methods[name], owner)
     if type(owner) in (bool, int, float):
         owner = checks.tile(owner)
     candidates = _VISIBLE.get(type(owner), [])

@@ -169,8 +169,9 @@ def _call(frame: Frame, node: ast.Call) -> Task:
     named = frame.resolve(node.func)
     if any(named is form for form in UNEVALUATED):
         return static.call_form(frame, node, named)
-    if named is tuple and not node.keywords and list(map(type, node.args)) == [ast.GeneratorExp]:
-        return (yield _comprehension(frame, node.args[0]))
+    collects = named is tuple or named is any or named is all
+    if collects and not node.keywords and list(map(type, node.args)) == [ast.GeneratorExp]:
+        return (yield call(frame, named, [(yield _comprehension(frame, node.args[0]))]))
     callee, args = (yield frame.evaluate(node.func)), (yield _items(frame, node.args))
     kwargs: dict[str, Any] = {}
     for keyword in node.keywords:

@@ -160,7 +160,7 @@ def truth(frame: Frame, value: Any, node: ast.AST | None = None) -> Task:
     if method := special_method(value, "__bool__") or special_method(value, "__len__"):
         value = yield call(frame, method, ())
     if isinstance(value, Tile) and value.shape:
-        hint = "choose by element with tilec.where, combine masks with & and |, or use tilec.max"
+        hint = "choose by element with tilec.where, combine masks with & and |, or use tilec.any"
         checks.refuse("a condition", "a scalar", value, hint)
     if isinstance(value, Array | ArrayList | values.Range):
         checks.refuse("a condition", "a scalar", value, "to test for None, write `is not None`")

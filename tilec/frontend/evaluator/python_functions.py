@@ -2,15 +2,19 @@
 
 import ast
 import dataclasses
+import math
 import operator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from tilec.frontend import advice
 from tilec.frontend.evaluator import values
 from tilec.frontend.evaluator.calls import call, construct, intrinsic, special_method
 from tilec.frontend.evaluator.frame import Frame
 from tilec.frontend.evaluator.operators import BINARY, UNARY, binary, subscript, truth, unary
-from tilec.frontend.language import arithmetic, checks
+from tilec.frontend.evaluator.tasks import Task
+from tilec.frontend.language import arithmetic, checks, logic, maths
 from tilec.frontend.language.arrays import Array, ArrayList
 from tilec.frontend.language.promotion import cast
 from tilec.frontend.language.tile import Tile, describe, number_of
@@ -75,6 +79,80 @@ def _number(kind: type, frame: Frame, value: Any, /) -> Any:
 
 intrinsic(int)(partial(_number, int))
 intrinsic(float)(partial(_number, float))
+
+
+def _on_constants(function: Callable[..., Any], frame: Frame, *args: Any, **kwargs: Any) -> Any:
+    """Let Python itself compute a function of numbers, or of tuples of them."""
+    name = function.__name__
+
+    def plain(x: Any) -> Any:
+        if isinstance(x, tuple):
+            return tuple(map(plain, x))
+        if x is not None and number_of(x) is None:
+            checks.refuse(f"each argument of {name}", "a constant", x, advice.instead_of(name))
+        return number_of(x)
+
+    numbers = plain(args)
+    if name in ("factorial", "comb", "perm") and _is_surely_huge(name, numbers):
+        raise TileValueError(f"{name} of {describe(numbers)} does not fit in 64 bits")
+    try:
+        result = function(*numbers, **{key: plain(x) for key, x in kwargs.items()})
+    except TypeError as error:
+        raise TileTypeError(f"in the call of {name}: {error}") from None
+    except (ValueError, ArithmeticError) as error:
+        raise TileValueError(f"{name} of {describe(numbers)} has no value: {error}") from None
+    found = tuple(map(checks.operand, checks.items(result)))
+    return found if isinstance(result, tuple) else found[0]
+
+
+def _is_surely_huge(name: str, numbers: tuple[Any, ...]) -> bool:
+    """Python would take hours over some of these, only for the result to be refused."""
+    if not numbers or not all(x is None or isinstance(x, int) for x in numbers):
+        return False
+    n, k = numbers[0] or 0, next((x for x in numbers[::-1] if x is not None), 0)
+    return k <= n and (min(k, n - k) if name == "comb" else k) > 64
+
+
+# The methods that a constant has, by its Python type.
+NUMBER_METHODS: dict[type, dict[str, Callable[..., Any]]] = {
+    int: {x.__name__: x for x in (int.bit_length, int.bit_count, int.as_integer_ratio)},
+    float: {x.__name__: x for x in (float.is_integer, float.as_integer_ratio)},
+}
+for _function in (
+    *(x for name, x in vars(math).items() if callable(x) and not name.startswith("_")),
+    *(x for methods in NUMBER_METHODS.values() for x in methods.values()),
+):
+    intrinsic(_function)(partial(_on_constants, _function))
+
+
+@intrinsic(round)
+def _round(frame: Frame, number: Any, ndigits: Any = None) -> Any:
+    """A tile keeps its dtype, as a NumPy scalar does when it is given `ndigits`."""
+    if isinstance(number, Tile):
+        return maths.round(number, 0 if ndigits is None else ndigits)
+    if ndigits is not None:  # Further down, every number of 64 bits or fewer gives the same.
+        ndigits = max(checks.integer(ndigits, "ndigits"), -400)
+    return _on_constants(round, frame, number, ndigits)
+
+
+def _quantifier(is_any: bool, frame: Frame, items: Any, /) -> Task:
+    """Over all the elements of a tile, or over the conditions in a tuple."""
+    if isinstance(items, Tile):
+        return logic.any(items) if is_any else logic.all(items)
+    if not isinstance(items, tuple):
+        checks.refuse(f"the argument of {'any' if is_any else 'all'}", "a tile or a tuple", items)
+    found: Any = not is_any
+    for item in items:
+        holds = yield truth(frame, item)
+        if holds is is_any:
+            return is_any
+        if isinstance(holds, Tile):
+            found = found | holds if is_any else found & holds
+    return found
+
+
+intrinsic(any)(partial(_quantifier, True))
+intrinsic(all)(partial(_quantifier, False))
 
 
 @intrinsic(range)

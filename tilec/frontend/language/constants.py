@@ -114,6 +114,9 @@ _EXACT: dict[OpDef, Callable[..., Any]] = {
     ops.ne: operator.ne,
     ops.floor: _in_double(np.floor),
     ops.ceil: _in_double(np.ceil),
+    ops.trunc: _in_double(np.trunc),
+    ops.rint: _in_double(np.rint),
+    ops.copysign: math.copysign,
     ops.sqrt: _in_double(np.sqrt),
 }
 _NAMED_AS_IN_NUMPY = "exp exp2 expm1 log log2 log1p sin cos tan sinh cosh tanh"
@@ -122,6 +125,7 @@ _LOOSE: dict[OpDef, Callable[..., Any]] = {
     **{OPS[name]: _in_double(getattr(np, name)) for name in _NAMED_AS_IN_NUMPY.split()},
     ops.rsqrt: _in_double(lambda x: 1 / np.sqrt(x)),
     ops.atan2: _in_double(np.arctan2),
+    ops.fma: numerics.fma_of_doubles,
     ops.erf: math.erf,
     ops.pow_: _power,
 }

@@ -21,6 +21,7 @@ from tilec.ir.ops.elementwise import (
     cast,
     cdiv,
     ceil,
+    copysign,
     cos,
     cosh,
     div,
@@ -31,6 +32,7 @@ from tilec.ir.ops.elementwise import (
     expm1,
     floor,
     floordiv,
+    fma,
     le,
     log,
     log1p,
@@ -44,7 +46,10 @@ from tilec.ir.ops.elementwise import (
     neg,
     not_,
     or_,
+    order_key,
+    popcount,
     pow_,
+    rint,
     rsqrt,
     shl,
     shr,
@@ -54,9 +59,11 @@ from tilec.ir.ops.elementwise import (
     sub,
     tan,
     tanh,
+    trunc,
     where,
     xor,
 )
+from tilec.ir.ops.indexing import flip, scatter_add, take
 from tilec.ir.ops.memory import (
     atomic,
     atomic_cas,

@@ -49,7 +49,7 @@ def _evaluate(function: Callable[..., Any], op: Op, *operands: Any) -> Array:
     options = [attrs["propagate_nan"]] if "propagate_nan" in attrs else []
     with np.errstate(all="ignore"):
         wide = [x.astype(np.float32) for x in values] if half else values
-        result = np.asarray(function(*wide, *options))
+        result = np.asarray(function(*(values if function is numerics.fma else wide), *options))
         if half and result.dtype == np.float32:
             result = result.astype(dtype)
         mode, name = attrs.get("rounding"), op.kind.name
@@ -77,7 +77,7 @@ def _define(
         require(first.dtype.kind in kinds and not first.dtype.restricted, op, category)
         return TileType(result, first.shape) if result else first
 
-    declaration, evaluate = f"{name}({', '.join('xy'[:arity])})", partial(_evaluate, function)
+    declaration, evaluate = f"{name}({', '.join('xyz'[:arity])})", partial(_evaluate, function)
     return OpDef(declaration, infer, evaluate, elementwise=True, defaults=defaults)
 
 
@@ -98,6 +98,10 @@ def _cdiv(x: Array, y: Array) -> Any:
     return x // y + (x % y != 0).astype(x.dtype)
 
 
+def _popcount(x: Array) -> Any:
+    return np.bitwise_count(x).astype(np.int32)
+
+
 def _extreme(greatest: bool, x: Array, y: Array, propagate_nan: bool) -> Array:
     first = x > y if greatest else x < y
     if x.dtype.kind == "f":
@@ -110,11 +114,14 @@ add = _define("add", np.add, 2, NUMBER, **ROUNDED)
 sub = _define("sub", np.subtract, 2, NUMBER, **ROUNDED)
 mul = _define("mul", np.multiply, 2, NUMBER, **ROUNDED)
 div = _define("div", np.divide, 2, FLOAT, **ROUNDED)
+# x * y + z. With a `rounding` it is rounded once, even where that takes several instructions.
+fma = _define("fma", numerics.fma, 3, FLOAT, **ROUNDED)
 floordiv = _define("floordiv", np.floor_divide, 2, INTEGER)  # Rounds down.
 cdiv = _define("cdiv", _cdiv, 2, INTEGER)  # Rounds up.
 mod = _define("mod", np.mod, 2, NUMBER)  # Takes the divisor's sign.
 neg = _define("neg", np.negative, 1, NUMBER)
 abs_ = _define("abs", np.abs, 1, NUMBER)
+copysign = _define("copysign", np.copysign, 2, FLOAT)
 minimum = _define("minimum", partial(_extreme, False), 2, NUMBER, ftz=False, propagate_nan=False)
 maximum = _define("maximum", partial(_extreme, True), 2, NUMBER, ftz=False, propagate_nan=False)
 
@@ -124,6 +131,7 @@ xor = _define("xor", np.bitwise_xor, 2, BITS)
 not_ = _define("not", np.invert, 1, BITS)
 shl = _define("shl", np.left_shift, 2, INTEGER)
 shr = _define("shr", np.right_shift, 2, INTEGER)  # Arithmetic if signed.
+popcount = _define("popcount", _popcount, 1, ("uint",), dtypes.int32)
 
 lt = _define("lt", np.less, 2, ANY, dtypes.bool_)
 le = _define("le", np.less_equal, 2, ANY, dtypes.bool_)
@@ -132,6 +140,8 @@ ne = _define("ne", np.not_equal, 2, ANY, dtypes.bool_)
 
 floor = _define("floor", np.floor, 1, FLOAT)
 ceil = _define("ceil", np.ceil, 1, FLOAT)
+trunc = _define("trunc", np.trunc, 1, FLOAT)
+rint = _define("rint", np.rint, 1, FLOAT)  # Ties go to the even number.
 sqrt = _define("sqrt", np.sqrt, 1, FLOAT, **ROUNDED)
 rsqrt = _maths("rsqrt", lambda x: 1 / np.sqrt(x), ftz=False)
 exp = _maths("exp", np.exp, rounding=None)
@@ -183,6 +193,19 @@ def _bitcast(op: Op, x: Array) -> Any:
     return np.asarray(raw & 15 if target.bitwidth == 4 else raw).view(target.numpy)
 
 
+def _infer_order_key(op: Op) -> TileType:
+    x = tile(op, op["x"])
+    require(x.dtype.is_float and not x.dtype.restricted, op, "a float")
+    return TileType(dtypes.SIGNED[x.dtype.bitwidth], x.shape)
+
+
+def _order_key(op: Op, x: Array) -> Array:
+    x, dtype = np.asarray(x), op.result.dtype
+    bits, greatest = x.view(dtype.numpy), dtype.numpy.type(dtype.limits[1])
+    with np.errstate(all="ignore"):
+        return np.where(x != x, greatest, np.where(bits < 0, -(bits & greatest), bits))
+
+
 def _assume(op: Op, x: Array) -> Array:
     divisor, values = op.attrs["divisor"], np.ravel(x).astype(object)
     if (broken := values[values % divisor != 0]).size:
@@ -197,5 +220,7 @@ where = OpDef(
 # is too large saturates.
 cast = OpDef("cast(x; dtype)", _infer_cast, _cast, elementwise=True, defaults={"rounding": None})
 bitcast = OpDef("bitcast(x; dtype)", _infer_bitcast, _bitcast, elementwise=True)
+# An integer that compares as the float sorts: both zeros are equal, and every NaN is the greatest.
+order_key = OpDef("order_key(x)", _infer_order_key, _order_key, elementwise=True)
 # The operand, promised to be a multiple of `divisor`. A loop with no trips promises nothing.
 assume = OpDef("assume(x; divisor)", _infer_assume, _assume, elementwise=True, pinned=True)

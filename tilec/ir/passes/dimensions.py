@@ -142,7 +142,9 @@ def _labels(op: Op) -> list[tuple[Hashable, ...]]:
             [math.prod(shape[:i]) if n > 1 else 0 for i, n in enumerate(shape)] for shape in shapes
         ]
         return [tuple(x if x in tops[0] and x in tops[1] else WHOLE for x in top) for top in tops]
-    if op.kind is ops.scan or op.kind is ops.cat:
+    if op.kind is ops.scatter_add:  # An axis that is summed must stay whole too.
+        labels = [i if n == shapes[0][i] else WHOLE for i, n in enumerate(shapes[-1])]
+    if op.kind in (ops.scan, ops.cat, ops.flip, ops.take, ops.scatter_add):
         labels[op.attrs["axis"]] = WHOLE
     elif op.kind is ops.extract:
         whole = (

@@ -15,6 +15,7 @@ from tilec.ir import build, ops
 from tilec.ir.bits import log2
 from tilec.ir.build import full
 from tilec.ir.core import Block, Builder, Effect, Kernel, Op, Value, build_block
+from tilec.ir.dtypes import bool_
 from tilec.ir.passes import optimise
 from tilec.ir.passes.pieces import (
     Index,
@@ -201,6 +202,8 @@ class _Splitter(Rewriter):
                 ops.print_: self.print,
                 ops.reduce: self.combine,
                 ops.scan: self.combine,
+                ops.take: self.take,
+                ops.scatter_add: self.scatter_add,
                 ops.mma: self.mma,
                 ops.if_: self.branch,
                 ops.for_: self.loop,
@@ -297,6 +300,48 @@ class _Splitter(Rewriter):
         for_each(replaced(limits, axis, 1), along)
         for x, array in zip(op.results, arrays, strict=True):
             self.define(x, stored(array, _tile_type(x)))
+
+    def take(self, op: Op) -> None:
+        """Each piece gathers from scratch memory."""
+        (x, chosen), axis = self.inputs(op), op.attrs["axis"]
+        array = x.array or self.save(x).array
+        assert array is not None
+
+        def piece(index: Index, shape: Shape) -> Value:
+            places = [
+                (build.positions(shape, i) + build.broadcast(index[i] * shape[i], shape)) & (n - 1)
+                for i, n in enumerate(x.type.shape)
+            ]
+            places[axis] = chosen.piece(index, shape)
+            return ops.gather(array, full(True, bool_, shape), full(0, array.dtype, shape), *places)
+
+        self.define(op.result, self.save(Source(_tile_type(op.result), piece)))
+
+    def scatter_add(self, op: Op) -> None:
+        """Each piece of the result adds up what falls into it, from every piece that may."""
+        (x, chosen), axis, found = self.inputs(op), op.attrs["axis"], _tile_type(op.result)
+        array, terms = self.scratch(found), x.type.shape
+        widest = piece_shape(tuple(map(max, terms, found.shape)), self.elements)
+        before, after = (tuple(map(min, widest, whole)) for whole in (terms, found.shape))
+        is_summed = [i == axis or n == 1 for i, n in enumerate(found.shape)]
+        limits = tuple(n if s else 1 for n, s in zip(counts(terms, before), is_summed, strict=True))
+
+        def add_up(index: Index) -> None:
+            def step(number: Value, total: Value) -> list[Value]:
+                choices = zip(unravel(number, limits), index, is_summed, strict=True)
+                at = [moving if summed else fixed for moving, fixed, summed in choices]
+                within = chosen.piece(at, before) - build.broadcast(
+                    index[axis] * after[axis], before
+                )
+                return [
+                    total + ops.scatter_add(x.piece(at, before), within, axis=axis, shape=after)
+                ]
+
+            zeros = full(0, found.dtype, after)
+            put(array, index, *build.loop(full(0), full(math.prod(limits)), [zeros], step))
+
+        for_each(counts(found.shape, after), add_up)
+        self.define(op.result, stored(array, found))
 
     def mma(self, op: Op) -> None:
         (a, b, acc), found = self.inputs(op), _tile_type(op.result)

@@ -189,6 +189,12 @@ def _extract(op: Op, index: Index, shape: Shape, x: Source, *at: Value) -> Value
     return ops.where(build.broadcast(inside, shape), x.piece(inner, shape), zeros)
 
 
+def _flip(op: Op, index: Index, shape: Shape, x: Source) -> Value:
+    axis = op.attrs["axis"]
+    last = counts(x.type.shape, shape)[axis] - 1
+    return ops.flip(x.piece(replaced(index, axis, last - index[axis]), shape), axis=axis)
+
+
 def _load(op: Op, index: Index, shape: Shape, array: Value, *at: Value) -> Value:
     starts, attrs = window(op, array, at, op.result.shape, index, shape)
     return ops.load(array, *starts, **attrs | {"shape": shape})
@@ -203,6 +209,7 @@ _RECIPES: dict[OpDef, Callable[..., Value]] = {
     ops.permute: _permute,
     ops.cat: _cat,
     ops.extract: _extract,
+    ops.flip: _flip,
     ops.load: _load,
     ops.gather: _pointwise,
     ops.atomic: _pointwise,
