@@ -9,7 +9,7 @@ import numpy as np
 from tilec.codegen.lower.casts import cast, ptx_name
 from tilec.codegen.target import UsedFeatures
 from tilec.codegen.thread.code import INTEGER_BITS, LIMITS, Reg
-from tilec.codegen.thread.integers import within
+from tilec.codegen.thread.integers import split_constant, within
 from tilec.codegen.thread.packing import as_integer, bitcast
 from tilec.ir import dtypes
 from tilec.ir.dtypes import DType
@@ -40,9 +40,9 @@ def integer_op(name: str, dtype: DType, x: Reg, *rest: Reg) -> Reg:
         "cdiv": lambda: _ceiling_quotient(x, y, dtype.is_signed),
         "minimum": lambda: f.extreme(sign + "min", x, y),
         "maximum": lambda: f.extreme(sign + "max", x, y),
-        "and": lambda: x & y,
+        "and": lambda: (y.is_constant and y.value == 1 and _position_bit(x, 0)) or x & y,
         "or": lambda: x | y,
-        "xor": lambda: x ^ y,
+        "xor": lambda: _other_term(x, y) or x ^ y,
         "not": lambda: ~x,
         "popcount": lambda: _population_count(x),
         "shl": lambda: x << y,
@@ -51,6 +51,30 @@ def integer_op(name: str, dtype: DType, x: Reg, *rest: Reg) -> Reg:
     if name in rules:
         return rules[name]()
     return f.compare(name if name in ("eq", "ne") else sign + name, x, y)
+
+
+def _position_bit(x: Reg, n: int) -> Reg | None:
+    """Bit `n` of `x`, if that comes from an element's position by shifts and xors.
+
+    It is then a constant, or the same for many of a thread's elements. A sorting network would
+    otherwise keep a register for each.
+    """
+    f, (first, key) = x.scope.emitter, split_constant(x)
+    if first is None:
+        return f.like(x, (key >> n) & 1)
+    if first in f.first_elements and not key & f.first_elements[first]:
+        return (first >> n) & 1 if (f.first_elements[first] >> n) & 1 else f.like(x, (key >> n) & 1)
+    if x.op in ("ashr", "lshr") and x.args[1].is_constant and x.args[0].low >= 0:
+        return _position_bit(x.args[0], n + x.args[1].value)
+    if x.op == "xor" and not any(term.op == "xor" for term in x.args):
+        a, b = (_position_bit(term, n) for term in x.args)
+        return a and b and a ^ b
+    return None
+
+
+def _other_term(x: Reg, both: Reg) -> Reg | None:
+    """`x ^ both`, if `both` is `x ^ y`."""
+    return both.args[both.args[0] is x] if both.op == "xor" and x in both.args else None
 
 
 def _population_count(x: Reg) -> Reg:

@@ -35,6 +35,7 @@ def _constant(cx: Context, op: Op) -> object:
 def _iota(cx: Context, op: Op) -> Fragment:
     layout, size = cx.layout_of(op.result), size_of(op.result)
     first = apply(layout, cx.thread)
+    cx.f.first_elements[first] = layout.mask
     return Fragment(layout, size, {key: first + key for key in layout.registers(size)})
 
 

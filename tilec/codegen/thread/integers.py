@@ -56,6 +56,7 @@ class Emitter(Function):
         super().__init__(Scope(self, Barrier(threads)))
         self._chains: dict[Reg, int] = {}  # How many operations in a row lead to each result.
         self.integers: dict[Reg, Reg] = {}  # For a float, the integer that it is known to equal.
+        self.first_elements: dict[Reg, int] = {}  # Of an `iota`, with the bits that each may have.
 
     def i32(self, value: int) -> Reg:
         return self.const("i32", value)

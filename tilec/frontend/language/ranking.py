@@ -6,7 +6,6 @@ and again: of a rising and a falling run, the lesser of each pair are the first 
 A very few are cheaper to find one by one.
 """
 
-import math
 from typing import Any
 
 from tilec.frontend.language import checks
@@ -114,17 +113,16 @@ def _precedes(a: Keys, b: Keys) -> Value:
     return a[0] < b[0] if len(a) == 1 else (a[0] < b[0]) | (ops.eq(a[0], b[0]) & (a[1] < b[1]))
 
 
-def _pairs(shape: tuple[int, ...], axis: int, step: int) -> tuple[int, int, int]:
-    """A shape whose middle axis runs through two elements that lie `step` apart."""
-    inner = step * math.prod(shape[axis + 1 :])
-    return math.prod(shape) // (2 * inner), 2, inner
+def _pairs(shape: tuple[int, ...], axis: int, step: int) -> tuple[int, ...]:
+    """A shape whose next axis after `axis` runs through two elements that lie `step` apart."""
+    return (*shape[:axis], shape[axis] // (2 * step), 2, step, *shape[axis + 1 :])
 
 
 def _has_bit(shape: tuple[int, ...], axis: int, bit: int) -> Value:
     """Whether each position has this bit. Made so, it costs a thread one test at most."""
     if bit >= shape[axis]:
         return build.full(False, dtypes.bool_, shape)
-    return build.reshape(build.positions(_pairs(shape, axis, bit), 1) > 0, shape)
+    return build.reshape(build.positions(_pairs(shape, axis, bit), axis + 1) > 0, shape)
 
 
 def _merged(keys: Keys, axis: int, run: int, falling: int) -> Keys:
@@ -132,7 +130,8 @@ def _merged(keys: Keys, axis: int, run: int, falling: int) -> Keys:
     shape = keys[0].shape
     for step in (run >> i for i in range(1, log2(run) + 1)):
         pairs = _pairs(shape, axis, step)
-        partners = [build.reshape(ops.flip(build.reshape(x, pairs), axis=1), shape) for x in keys]
+        swapped = (ops.flip(build.reshape(x, pairs), axis=axis + 1) for x in keys)
+        partners = [build.reshape(x, shape) for x in swapped]
         wants_later = _has_bit(shape, axis, step) ^ _has_bit(shape, axis, falling)
         stays = _precedes(keys, partners) ^ wants_later
         keys = [ops.where(stays, *pair) for pair in zip(keys, partners, strict=True)]
@@ -152,5 +151,5 @@ def _lesser_half(keys: Keys, axis: int) -> Keys:
 
     combiner = build_block([TileType(x.dtype) for x in keys] * 2, lesser)
     cut = [build.reshape(x, _pairs(shape, axis, left)) for x in keys]
-    found = ops.reduce.emit(*cut, blocks=[combiner], axis=1).results
+    found = ops.reduce.emit(*cut, blocks=[combiner], axis=axis + 1).results
     return [build.reshape(x, replaced(shape, axis, left)) for x in found]

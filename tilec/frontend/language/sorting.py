@@ -8,23 +8,38 @@ from tilec.frontend.language.promotion import arithmetic_operand, cast
 from tilec.frontend.language.tile import Tile
 from tilec.ir import build, dtypes, ops
 from tilec.ir.core import Value
+from tilec.ir.passes.pieces import replaced
 
 
 def sort(x: Tile, /, axis: int = -1, *, descending: bool = False) -> Tile:
-    """The elements in rising order along `axis`. NaN counts as the greatest, as in NumPy."""
+    """The elements in rising order along `axis`, or in falling order with `descending=True`.
+
+    NaN counts as the greatest, as in NumPy. `argsort` gives the positions, and `topk` the first few.
+    """
     a = checks.tile(arithmetic_operand(x, "sort"))
     along, falling = checks.axis(axis, a.ndim), checks.flag(descending, "descending")
-    if not a.dtype.is_float:
-        return cast(Tile(_bitonic_sort(checks.tile(positive(a)).ir, along, falling)), a.dtype)
+    padded = checks.tile(positive(a)).ir
+    least, greatest = (-math.inf, math.nan) if a.dtype.is_float else padded.dtype.limits
+    for i, extent in enumerate(a.shape):  # The network needs powers of two.
+        if missing := (1 << (extent - 1).bit_length()) - extent:
+            shape = replaced(padded.shape, i, missing)
+            last = build.full(least if falling else greatest, padded.dtype, shape)
+            padded = ops.cat(padded, last, axis=i)
+    found = (_sort_floats if a.dtype.is_float else _bitonic_sort)(padded, along, falling)
+    if found.shape != a.shape:
+        found = ops.extract(found, *[build.full(0)] * a.ndim, shape=a.shape)
+    return cast(Tile(found), a.dtype)
 
+
+def _sort_floats(x: Value, axis: int, descending: bool) -> Value:
     def flip_negatives(bits: Value) -> Value:
         """Makes a float's bits compare as the float does, and is its own inverse."""
         return bits ^ ((bits >> (bits.dtype.bitwidth - 1)) & bits.dtype.limits[1])
 
-    bits = ops.bitcast(a.ir, dtype=dtypes.SIGNED[a.dtype.bitwidth])
-    bits = ops.where(ops.ne(a.ir, a.ir), bits & bits.dtype.limits[1], bits)  # NaN loses its sign.
-    keys = _bitonic_sort(flip_negatives(bits), along, falling)
-    return Tile(ops.bitcast(flip_negatives(keys), dtype=a.dtype))
+    bits = ops.bitcast(x, dtype=dtypes.SIGNED[x.dtype.bitwidth])
+    bits = ops.where(ops.ne(x, x), bits & bits.dtype.limits[1], bits)  # NaN loses its sign.
+    keys = _bitonic_sort(flip_negatives(bits), axis, descending)
+    return ops.bitcast(flip_negatives(keys), dtype=x.dtype)
 
 
 def _bitonic_sort(keys: Value, axis: int, descending: bool) -> Value:
