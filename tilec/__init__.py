@@ -68,6 +68,7 @@ from tilec.frontend.language.grid import num_blocks as num_blocks
 from tilec.frontend.language.indexing import bincount as bincount
 from tilec.frontend.language.indexing import flip as flip
 from tilec.frontend.language.indexing import take_along_axis as take_along_axis
+from tilec.frontend.language.inline import inline_ptx as inline_ptx
 from tilec.frontend.language.logic import all as all
 from tilec.frontend.language.logic import any as any
 from tilec.frontend.language.maths import atan2 as atan2

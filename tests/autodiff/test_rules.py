@@ -95,7 +95,7 @@ def test_every_op_has_a_rule_or_needs_none():
     """A new op fails this test until its gradient has been thought about."""
     walked = "fma if_ for_ while_ load store gather scatter atomic"
     views = "slice_ flatten list_item"
-    refused = "bitcast atomic_cas scratch"
+    refused = "bitcast inline_ptx atomic_cas scratch"
     no_float_operand = """and_ or_ xor not_ shl shr floordiv cdiv popcount assume constant
         undefined iota bid num_blocks extent stride list_length"""
     no_result = "assert_ print_ grid_dependency"

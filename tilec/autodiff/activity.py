@@ -65,6 +65,9 @@ class Activity:
             if op.kind is ops.bitcast and op.result in self.values:
                 reason = "a result depends on the bits of a float, which have no derivative"
                 raise refuse(op, reason, "use arithmetic instead of bitcast")
+            if op.kind is ops.inline_ptx and op.result in self.values:
+                reason = "a result depends on inline PTX, whose derivative is not known"
+                raise refuse(op, reason, "write that step with built-ins")
             if op.kind is ops.scratch:
                 raise refuse(op, "it keeps values in a scratch array")
 

@@ -32,6 +32,7 @@ _OTHER_NAMES = {
     "power": "x ** y",
     "rint": "tilec.round",
     "popc popcount bit_count": "tilec.bitwise_count",
+    "asm inline_asm inline_asm_elementwise": "tilec.inline_ptx",
     "histogram": "tilec.bincount",
     "take take_along_dim": "tilec.take_along_axis",
     "logical_and logical_or logical_not": "&, | and ~",

@@ -66,6 +66,8 @@ _ATTRIBUTES: dict[str, Test] = {
     "shape": _each(_integer(0)),
     "padding": _instance(int | float),
     "dtype": _instance(dtypes.DType),
+    "dtypes": _each(_instance(dtypes.DType)),
+    **dict.fromkeys(["pack", "element"], _integer(0)),
     "divisor": _integer(1, 2**64),
     "steps": _each(_integer(1)),
 }

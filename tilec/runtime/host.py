@@ -10,6 +10,7 @@ from tilec.ir.errors import Loc, TileRuntimeError
 from tilec.runtime import parameters
 from tilec.runtime.arrays import View
 from tilec.runtime.devices import device
+from tilec.runtime.inline_ptx import check_for_simulator
 from tilec.runtime.parameters import POINTER, Grid, Leaf, map_views, views_in
 from tilec.runtime.variants import Variant
 
@@ -68,6 +69,7 @@ def _simulate(where: device, variant: Variant, grid: Grid, leaves: Sequence[Leaf
             memory=memory,
         )
     except sim.SimError as error:
+        check_for_simulator(variant.ir)  # The line table does not cover inline PTX.
         raise TileRuntimeError(error.message, _locate(variant.ir, error.source)) from error
 
 

@@ -35,6 +35,7 @@ from tilec.ir.text import to_text
 from tilec.ir.types import ListType, TileType, Type
 from tilec.runtime import cache, devices, forking
 from tilec.runtime.arguments import AnyKernel
+from tilec.runtime.inline_ptx import with_inline_ptx_checked
 from tilec.runtime.parameters import Grid, room_left
 
 # Held while compiling or loading, so that racing threads do the work once.
@@ -84,7 +85,8 @@ class Variant:
         if options not in self._programs:
             with lock:
                 if options not in self._programs:
-                    self._programs[options] = self._find_or_generate(options)
+                    program = self._find_or_generate(options)
+                    self._programs[options] = with_inline_ptx_checked(self.ir, program)
         return self._programs[options]
 
     @stack_room()

@@ -141,7 +141,7 @@ class Lanes:
             grid = self.launch.grid
             number = grid[op.attrs["axis"]] if kind is ops.num_blocks else op.attrs.get("value", at)
             return np.full(self.count, number, op.result.dtype.numpy)
-        if not (kind.elementwise or kind in _ON_ARRAYS):
+        if kind is ops.inline_ptx or not (kind.elementwise or kind in _ON_ARRAYS):
             return None
         operands = [self.get(x, at if _is_tile(x) else 0) for x in op.operands]
         if any(x is None for x in operands):

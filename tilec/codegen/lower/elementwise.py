@@ -10,6 +10,7 @@ from tilec.codegen.lower import arithmetic, division, promises, quantised
 from tilec.codegen.lower.arrays import no_array
 from tilec.codegen.lower.casts import cast, constant
 from tilec.codegen.lower.context import Context, lowers
+from tilec.codegen.lower.inline import inline_ptx
 from tilec.codegen.lower.pairs import paired_first
 from tilec.codegen.lower.shared import apply
 from tilec.codegen.lower.values import Fragment, register_type
@@ -94,6 +95,8 @@ def compute(features: UsedFeatures, op: Op, *xs: Reg) -> Reg:
     if op.kind is ops.bitcast:
         bits = packing.bitcast(xs[0], register_type(op.result.dtype))
         return bits & 15 if op.result.dtype.bitwidth == 4 else bits
+    if op.kind is ops.inline_ptx:
+        return inline_ptx(op, xs)
     if op.kind is ops.order_key:
         return arithmetic.order_key(xs[0])
     if folded := _with_zero_point(features, op, xs):

@@ -14,7 +14,7 @@ from tilec.ir.passes.pieces import replaced
 def sort(x: Tile, /, axis: int = -1, *, descending: bool = False) -> Tile:
     """The elements in rising order along `axis`, or in falling order with `descending=True`.
 
-    NaN counts as the greatest, as in NumPy. `argsort` gives the positions, and `topk` the first few.
+    NaN counts as the greatest, as in NumPy. `argsort` gives the positions, and `topk` a few.
     """
     a = checks.tile(arithmetic_operand(x, "sort"))
     along, falling = checks.axis(axis, a.ndim), checks.flag(descending, "descending")

@@ -64,6 +64,7 @@ from tilec.ir.ops.elementwise import (
     xor,
 )
 from tilec.ir.ops.indexing import flip, scatter_add, take
+from tilec.ir.ops.inline import inline_ptx
 from tilec.ir.ops.memory import (
     atomic,
     atomic_cas,

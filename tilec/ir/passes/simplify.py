@@ -89,7 +89,7 @@ def _identity(op: Op) -> Value | None:
         return x if x.type == op.result.type else None
     if kind is ops.neg or kind is ops.not_:
         return made_by(kind, x)
-    if len(op.operands) != 2:
+    if kind.operands != ["x", "y"]:
         return None
     y = op["y"]
     if kind in _COMMUTATIVE and x.constant is not None:
