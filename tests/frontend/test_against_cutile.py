@@ -34,9 +34,11 @@ def is_omitted(name):
 
 
 def parameters(function):
+    """But for the one keyword that tilec adds to accesses."""
     return [
         (p.name, p.kind, p.default.name if isinstance(p.default, enum.Enum) else repr(p.default))
         for p in inspect.signature(function).parameters.values()
+        if (p.name, p.kind, p.default) != ("eviction_policy", p.KEYWORD_ONLY, None)
     ]
 
 

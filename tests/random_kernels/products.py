@@ -213,6 +213,7 @@ def matmul(w):
     if ("float8" in dtype or dtype == "float16") and 9 * siblings * k < 2000 and w.chance(0.15):
         total, bound = "float16", 1
     other = w.choose("int8", "uint8") if total == "int32" else dtype
+    other = w.choose("float8_e4m3fn", "float8_e5m2") if dtype.startswith("float8") else other
     with output_tiles(w) as (row, column):
         reach = 9 * siblings * k * bound**2 + SMALL
         count = 2 if m * n <= 2**13 and w.chance(0.15) else 1

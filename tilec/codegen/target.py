@@ -145,6 +145,7 @@ FEATURES = {
     "tfloat32 conversion": Feature(90),
     "paired conversion": Feature(80),
     "NaN-keeping minimum": Feature(80),
+    "eviction policies": Feature(80, 74),
     "float8 conversion": Feature(89, 81),
     # Conversions by bit patterns. Pascal has arithmetic on float16 too, but mostly a slow one.
     "packed conversion": Feature(50, opt_level=1),

@@ -60,6 +60,7 @@ _ATTRIBUTES: dict[str, Test] = {
     "combine": _one_of("add", "min", "max", "and", "or", "xor", "xchg"),
     "action": _one_of("wait", "launch_dependents"),
     "message": _optional(_instance(str)),
+    "eviction": _one_of(None, "evict_first", "evict_last"),
     "latency": _optional(_integer(1, 10)),
     "axis": _integer(0),
     "axes": _each(_integer(0)),

@@ -81,6 +81,18 @@ def test_mixed_bytes_need_no_newer_ptx():
     assert "s32.s8.u8" in compiled.ptx and not compiled.assembly.notes
 
 
+@pytest.mark.parametrize("names", ["e4m3.e5m2", "e5m2.e4m3"])
+@pytest.mark.parametrize(
+    ("sm", "instruction"),
+    [(80, "f32.f16.f16"), (89, "row.col.f32.{}"), (90, "k32.f32.{}"), (100, "kind::f8f6f4")],
+)
+def test_the_two_8_bit_floats_mix(sm, instruction, names):
+    first, second = (E4M3 if name == "e4m3" else ml_dtypes.float8_e5m2 for name in names.split("."))
+    a, b = whole_numbers(128, 256, dtype=first), whole_numbers(64, 256, dtype=second, seed=1)
+    compiled, _ = run_matmul(a, b.T, (128, 64, 128), sm=sm)
+    assert instruction.format(names) in compiled.ptx and not compiled.assembly.notes
+
+
 def test_float32_is_not_rounded_behind_the_authors_back():
     a = whole_numbers(32, 32, dtype=np.float32) + np.float32(2**-12)
     compiled, _ = run_matmul(a, whole_numbers(32, 32, dtype=np.float32), (32, 32, 32), sm=90)

@@ -357,6 +357,10 @@ CASES = {
         partial(matmul_case, sm=100, dtype=E4M3, b_dtype=E5M2, tile=(128, 64, 64)),
         ["kind::f8f6f4", word(0x08110410)],
     ),
+    "tc_fp8_e5m2_first": (
+        partial(matmul_case, sm=100, dtype=E5M2, b_dtype=E4M3, tile=(128, 64, 64)),
+        ["kind::f8f6f4", word(0x08110090)],
+    ),
     "tc_int8": (
         partial(matmul_case, sm=100, dtype=I8, tile=(128, 32, 32), b_k=True, out=I32),
         ["kind::i8", word(0x080804A0)],

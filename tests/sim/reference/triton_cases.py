@@ -4,6 +4,7 @@ The simulator has no part in the PTX or in the expected values, so a disagreemen
 """
 
 import math
+import re
 from dataclasses import dataclass
 from functools import partial
 
@@ -131,6 +132,16 @@ def add_case(name, rng):
         {2: x + y},
         0,
     )
+
+
+def eviction_case(name, rng):
+    x, y = random(rng, 1000, F32), random(rng, 1000, F32)
+    values = [x, y, blank(1000, F32), 1000]
+    case = triton_case(
+        name, kernels.eviction_kernel, 80, (4,), values, {"BLOCK": 256}, {2: x + y}, 0
+    )
+    assert "createpolicy.fractional.L2::evict_last" in case.ptx and "L2::cache_hint" in case.ptx
+    return case
 
 
 def softmax_case(name, rng):
@@ -294,6 +305,13 @@ def matmul_case(
     )
 
 
+def mixed_float8_case(name, rng, **options):
+    case = matmul_case(name, rng, tile=(64, 64, 64), b_k=True, shape=(64, 64, 128), **options)
+    family, a, b = name.split("_")
+    assert re.search(rf"\b{family}\.\S*\.f32\.{a}\.{b}", case.ptx)
+    return case
+
+
 def tma_case(name, rng, tile, b_k=False, specialise=False, shape=(150, 168, 328), warps=4, sm=90):
     (M, N, K), (BM, BN, BK) = shape, tile
     a, b = random(rng, (M, K), F16), random(rng, (K, N), F16)
@@ -378,6 +396,7 @@ def fragment_case(name, rng, store, transposed):
 BIG = (512, 512, 512)
 CASES = {
     "add": add_case,
+    "eviction": eviction_case,
     "softmax": softmax_case,
     "cumsum": cumsum_case,
     "atomics": atomics_case,
@@ -402,6 +421,10 @@ CASES = {
     "wgmma_int8": partial(matmul_case, sm=90, dtype=I8, tile=(64, 64, 64), b_k=True, out=I32),
     "wgmma_e4m3": partial(matmul_case, sm=90, dtype=E4M3, tile=(64, 64, 128), b_k=True),
     "wgmma_e5m2": partial(matmul_case, sm=90, dtype=E5M2, tile=(64, 64, 64), b_k=True),
+    "mma_e4m3_e5m2": partial(mixed_float8_case, sm=89, dtype=E4M3, b_dtype=E5M2),
+    "mma_e5m2_e4m3": partial(mixed_float8_case, sm=89, dtype=E5M2, b_dtype=E4M3),
+    "wgmma_e4m3_e5m2": partial(mixed_float8_case, sm=90, dtype=E4M3, b_dtype=E5M2),
+    "wgmma_e5m2_e4m3": partial(mixed_float8_case, sm=90, dtype=E5M2, b_dtype=E4M3),
     "tma_128": partial(tma_case, tile=(128, 128, 64)),
     "tma_64": partial(tma_case, tile=(64, 32, 32), b_k=True),
     "tma_32": partial(tma_case, tile=(64, 16, 16)),

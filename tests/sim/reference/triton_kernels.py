@@ -15,6 +15,14 @@ def add_kernel(x, y, out, n, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def eviction_kernel(x, y, out, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    kept = tl.load(x + i, i < n, eviction_policy="evict_last")
+    total = kept + tl.load(y + i, i < n, eviction_policy="evict_first")
+    tl.store(out + i, total, i < n, cache_modifier=".cs")
+
+
+@triton.jit
 def softmax_kernel(x, out, width, BLOCK: tl.constexpr):
     j = tl.arange(0, BLOCK)
     at = tl.program_id(0) * width + j

@@ -50,7 +50,8 @@ def scaled_atoms(target: Target, op: Op) -> list[Atom]:
 
 def suits_a_warpgroup(op: Op) -> bool:
     *batch, m, n = op["acc"].shape
-    return m >= WARPGROUP_ROWS and n >= 8 and op["a"].dtype is op["b"].dtype and batch in ([], [1])
+    is_known = op["a"].dtype is op["b"].dtype or op["a"].dtype.is_float  # Not int8 with uint8.
+    return m >= WARPGROUP_ROWS and n >= 8 and is_known and batch in ([], [1])
 
 
 def usable_atoms(target: Target, op: Op) -> list[Atom]:

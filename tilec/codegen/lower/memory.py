@@ -9,6 +9,7 @@ from tilec.codegen.layout.linear import Layout, span
 from tilec.codegen.lower.addresses import Place, locate, origin, promise_inside
 from tilec.codegen.lower.casts import constant
 from tilec.codegen.lower.context import Context, lowers
+from tilec.codegen.lower.eviction import with_policy
 from tilec.codegen.lower.shared import apply
 from tilec.codegen.lower.values import Fragment, register_type
 from tilec.codegen.machine import ops as machine
@@ -116,13 +117,15 @@ def _load(cx: Context, op: Op) -> Fragment:
             is_short = words[0].type == "i16"  # In half a register, it would have to be merged.
             words = [cx.f.resize(words[0], "i32", signed=False)] if is_short else words
             suffix = packing.access_suffix(type, len(covered)).replace(".b16", ".u16")
-            name = f"ld{_qualifiers(cx, op)}{suffix}"
-            code = f"{name} {packing.operand_list(0, len(words))}, [${len(words)}+{place.offset}];"
+            hint, last, policy = with_policy(cx, op, len(words) + 1)
+            name, inputs = f"ld{_qualifiers(cx, op)}{hint}{suffix}", (place.pointer, *policy)
+            source = f"[${len(words)}+{place.offset}]"
+            code = f"{name} {packing.operand_list(0, len(words))}, {source}{last};"
             kind = "effect" if once else "read"
             if place.inside is cx.f.true:
-                words = cx.f.asm(code, place.pointer, gives=[x.type for x in words], kind=kind)
+                words = cx.f.asm(code, *inputs, gives=[x.type for x in words], kind=kind)
             else:
-                words = cx.f.asm(code, place.pointer, updates=words, kind=kind, when=place.inside)
+                words = cx.f.asm(code, *inputs, updates=words, kind=kind, when=place.inside)
             if is_short:
                 most = 255 if suffix == ".u8" else 65535
                 words = [cx.f.resize(within(words[0], 0, most), "i16", signed=False)]
@@ -146,9 +149,10 @@ def _store(cx: Context, op: Op) -> None:
     def write(access: Access) -> None:
         for keys, place in pieces(cx, op, layout, access, once=True):
             words = packing.pack([x.regs[key] for key in keys])
-            name = f"st{_qualifiers(cx, op)}{packing.access_suffix(x.type, len(keys))}"
-            code = f"{name} [$0+{place.offset}], {packing.operand_list(1, len(words))};"
-            cx.f.asm(code, place.pointer, *words, when=place.inside)
+            hint, last, policy = with_policy(cx, op, len(words) + 1)
+            name = f"st{_qualifiers(cx, op)}{hint}{packing.access_suffix(x.type, len(keys))}"
+            code = f"{name} [$0+{place.offset}], {packing.operand_list(1, len(words))}{last};"
+            cx.f.asm(code, place.pointer, *words, *policy, when=place.inside)
 
     with in_order(cx, op, layout):
         write(access)

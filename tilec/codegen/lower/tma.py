@@ -5,6 +5,7 @@ from tilec.codegen.lower import promises
 from tilec.codegen.lower.addresses import origin
 from tilec.codegen.lower.cluster import first_peer, in_block
 from tilec.codegen.lower.context import Context, lowers
+from tilec.codegen.lower.eviction import with_policy
 from tilec.codegen.lower.values import ListRef
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.program import MAP_BYTES
@@ -73,14 +74,16 @@ def _load(cx: Context, op: Op) -> None:
         name, operands = f"{name}.multicast::cluster", f"{operands}, ${len(inputs)}"
         receivers = cx.f.i32(sum(1 << x for x in span(tuple(bits_of(bits)))))
         inputs.append(cx.f.resize(receivers << first_peer(cx, bits), "i16", signed=False))
-    cx.f.asm(f"{name} {operands};", *inputs, when=cx.scalar(op["enabled"]))
+    hint, last, policy = with_policy(cx, op, len(inputs))
+    cx.f.asm(f"{name}{hint} {operands}{last};", *inputs, *policy, when=cx.scalar(op["enabled"]))
 
 
 @lowers(machine.tma_store)
 def _store(cx: Context, op: Op) -> None:
     f, corner = cx.f, [cx.scalar(x) for x in reversed(op.rest)]
     name = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group"
-    code = f"{name} [$0, {packing.operand_list(2, len(corner), braces=True)}], [$1];"
+    hint, last, policy = with_policy(cx, op, 2 + len(corner))
+    code = f"{name}{hint} [$0, {packing.operand_list(2, len(corner), braces=True)}], [$1]{last};"
     source = f.address_of(cx.shared(op["tile"]).buffer) + cx.scalar(op["offset"])
     allowed = f.all_of(f.compare("sle", f.i32(0), x) for x in corner)
-    f.asm(code, _map_address(cx, op), source, *corner, when=allowed)
+    f.asm(code, _map_address(cx, op), source, *corner, *policy, when=allowed)

@@ -72,7 +72,7 @@ copy_gather = _statement(f"pipeline.copy_gather(enabled, array, mask, *index; {_
 # One box by TMA, to `offset` in the stage. It lands in every block whose rank differs from this
 # one's only in the bits of `multicast`.
 copy_box = _statement(
-    "pipeline.copy_box(array, enabled, offset, *corner; pipeline, map, multicast)"
+    "pipeline.copy_box(array, enabled, offset, *corner; pipeline, map, multicast)", eviction=None
 )
 promise_below = _statement("promise_below(x, limit, enabled)")  # For the simulator to check.
 commit = _statement("pipeline.commit(; pipeline)", in_prologue=False, tma_bytes=0)
@@ -154,9 +154,11 @@ arrive_at_others = _statement("arrive_at_others(mbarrier; ranks)")  # For a thre
 send = _statement("send(x, address, mbarrier; ranks)")  # A dense tile, counted on the mbarrier.
 
 tma_load = _statement(
-    "tma_load(array, enabled, target, mbarrier, *corner; map, multicast, in_pairs)"
+    "tma_load(array, enabled, target, mbarrier, *corner; map, multicast, in_pairs)", eviction=None
 )
-tma_store = _statement("tma_store(array, tile, offset, *corner; map, by_warps)", Effect.WRITE)
+tma_store = _statement(
+    "tma_store(array, tile, offset, *corner; map, by_warps)", Effect.WRITE, eviction=None
+)
 tma_commit = _statement("tma_commit()")
 tma_wait_read = _statement("tma_wait_read()")  # Until the stores have read their tiles.
 tma_wait_written = _statement("tma_wait_written()")

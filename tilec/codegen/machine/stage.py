@@ -122,6 +122,7 @@ class Stager(Rewriter):
 
             def copy(enabled: Value, sharer: Callable[[], Value], multicast: int) -> None:
                 attrs: dict[str, Any] = {"map": boxes.map, "multicast": multicast}
+                attrs["eviction"] = load.attrs["eviction"]
                 for box in corners(load, boxes, self, sharer, tile.offset):
                     machine.copy_box.emit(whole, enabled, *box, pipeline=pipeline, **attrs)
 
@@ -139,7 +140,14 @@ class Stager(Rewriter):
 
         def issue(shared: Value) -> list[Value]:
             for corner in corners(op, boxes, self, machine.warp_number):
-                machine.tma_store.emit(whole, shared, *corner, map=boxes.map, by_warps=bool(layout))
+                machine.tma_store.emit(
+                    whole,
+                    shared,
+                    *corner,
+                    map=boxes.map,
+                    by_warps=bool(layout),
+                    eviction=op.attrs["eviction"],
+                )
             return []
 
         block = build_block(

@@ -26,6 +26,7 @@ _ORDERS = {
     "a store": ("WEAK", "RELAXED", "RELEASE"),
     "an atomic": ("RELAXED", "ACQUIRE", "RELEASE", "ACQ_REL"),
 }
+_EVICTION_POLICIES = ("evict_first", "evict_last")
 _WORDS = (dtypes.int32, dtypes.uint32, dtypes.int64, dtypes.uint64)
 _WORDS_AND_FLOATS = (*_WORDS, dtypes.float32, dtypes.float64)
 _ATOMIC_DTYPES = {
@@ -42,13 +43,22 @@ def padding(mode: Any, dtype: DType) -> float:
     return 0 if number is None else number
 
 
-def options(check_bounds: Any = True, latency: Any = None, allow_tma: Any = None) -> dict[str, Any]:
+def options(
+    check_bounds: Any = True,
+    latency: Any = None,
+    allow_tma: Any = None,
+    eviction_policy: Any = None,
+) -> dict[str, Any]:
     """The IR attributes for the options of an access."""
     attrs: dict[str, Any] = {"check_bounds": checks.flag(check_bounds, "check_bounds")}
     if latency is not None:
         attrs["latency"] = checks.integer(latency, "latency")
         if not 1 <= attrs["latency"] <= 10:
             raise TileValueError(f"latency must be from 1 to 10, not {attrs['latency']}")
+    if eviction_policy is not None:
+        if not isinstance(eviction_policy, str) or eviction_policy not in _EVICTION_POLICIES:
+            checks.refuse("eviction_policy", '"evict_first", "evict_last" or None', eviction_policy)
+        attrs["eviction"] = eviction_policy
     if allow_tma is not None:
         attrs["allow_tma"] = checks.flag(allow_tma, "allow_tma")
     return attrs

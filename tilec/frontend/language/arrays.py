@@ -177,9 +177,10 @@ class TiledView(Compound):
         check_bounds: bool = True,
         latency: int | None = None,
         allow_tma: bool | None = None,
+        eviction_policy: str | None = None,
     ) -> Tile:
         """The tile at `index`, with padding where it lies outside the array."""
-        return self._load(index, access.options(check_bounds, latency, allow_tma))
+        return self._load(index, access.options(check_bounds, latency, allow_tma, eviction_policy))
 
     def store(
         self,
@@ -189,9 +190,10 @@ class TiledView(Compound):
         check_bounds: bool = True,
         latency: int | None = None,
         allow_tma: bool | None = None,
+        eviction_policy: str | None = None,
     ) -> None:
         """Write the tile at `index`, less what lies outside the array. `tile` broadcasts."""
-        self._store(index, tile, access.options(check_bounds, latency, allow_tma))
+        self._store(index, tile, access.options(check_bounds, latency, allow_tma, eviction_policy))
 
     atomic_store_add = _atomic_store("add")
     atomic_store_min = _atomic_store("min")
@@ -272,9 +274,13 @@ class RawArrayMemory(Compound):
         mask: Tile | None = None,
         padding_value: Operand = 0,
         latency: int | None = None,
+        eviction_policy: str | None = None,
     ) -> Tile:
         """The elements at `offset` where `mask` is true, and `padding_value` elsewhere."""
-        values, attrs = {"padding_value": padding_value}, access.options(False, latency)
+        values, attrs = (
+            {"padding_value": padding_value},
+            access.options(False, latency, eviction_policy=eviction_policy),
+        )
         return Tile(access.indexed(ops.gather, self.flat.ir, (offset,), mask, values, **attrs)[0])
 
     def store_offset(
@@ -285,9 +291,10 @@ class RawArrayMemory(Compound):
         *,
         mask: Tile | None = None,
         latency: int | None = None,
+        eviction_policy: str | None = None,
     ) -> None:
         """Write `value` at `offset` where `mask` is true."""
-        attrs = access.options(False, latency)
+        attrs = access.options(False, latency, eviction_policy=eviction_policy)
         access.indexed(ops.scatter, self.flat.ir, (offset,), mask, {"value": value}, **attrs)
 
     def atomic_cas_offset(

@@ -52,15 +52,17 @@ def load(
     allow_tma: bool | None = None,
     memory_order: MemoryOrder = MemoryOrder.WEAK,
     memory_scope: MemoryScope = MemoryScope.NONE,
+    eviction_policy: str | None = None,
 ) -> Tile:
     """Cut the array into tiles of `shape`, and read the one at `index`, which counts tiles.
 
     `order` permutes the array's axes first, and "F" reverses them. A `shape` of () reads one
-    element. `latency`, from 1 to 10, asks for deeper prefetching.
+    element. `latency`, from 1 to 10, asks for deeper prefetching. `eviction_policy` is a hint to
+    the L2 cache: "evict_first" for data that is used once, and "evict_last" for data to keep there.
     """
     axes = _axis_order(order, checked_array(array).ndim)
     view = array.tiled_view(_array_shape(shape, axes), padding_mode=padding_mode)
-    attrs = access.options(check_bounds, latency, allow_tma)
+    attrs = access.options(check_bounds, latency, allow_tma, eviction_policy)
     attrs |= access.ordering("a load", memory_order, memory_scope)
     tile = view._load(_by_array_axis(checks.items(index), axes, "index"), attrs)
     return permute(tile, axes) if tile.shape else tile
@@ -78,6 +80,7 @@ def store(
     allow_tma: bool | None = None,
     memory_order: MemoryOrder = MemoryOrder.WEAK,
     memory_scope: MemoryScope = MemoryScope.NONE,
+    eviction_policy: str | None = None,
 ) -> None:
     """Write a tile where `load` would read one of its shape. A scalar is one element."""
     axes = _axis_order(order, checked_array(array).ndim)
@@ -85,7 +88,7 @@ def store(
     view = array.tiled_view(_array_shape(value.shape, axes))
     if value.shape:
         value = permute(value, _by_array_axis(range(value.ndim), axes, "order"))
-    attrs = access.options(check_bounds, latency, allow_tma)
+    attrs = access.options(check_bounds, latency, allow_tma, eviction_policy)
     attrs |= access.ordering("a store", memory_order, memory_scope)
     view._store(_by_array_axis(checks.items(index), axes, "index"), value, attrs)
 
@@ -106,13 +109,14 @@ def gather(
     padding_value: Operand = 0,
     check_bounds: bool = True,
     latency: int | None = None,
+    eviction_policy: str | None = None,
 ) -> Tile:
     """The elements at `indices`: an integer tile for each axis, which broadcast together.
 
     The result is `padding_value` where an index is outside the array or `mask` is false.
     """
     source, values = checked_array(array).ir, {"padding_value": padding_value}
-    attrs = access.options(check_bounds, latency)
+    attrs = access.options(check_bounds, latency, eviction_policy=eviction_policy)
     return Tile(access.indexed(ops.gather, source, indices, mask, values, **attrs)[0])
 
 
@@ -125,9 +129,13 @@ def scatter(
     mask: Tile | None = None,
     check_bounds: bool = True,
     latency: int | None = None,
+    eviction_policy: str | None = None,
 ) -> None:
     """Write `value` to the elements that `gather` would read. Of repeated indices, any may win."""
-    target, attrs = checked_array(array).ir, access.options(check_bounds, latency)
+    target, attrs = (
+        checked_array(array).ir,
+        access.options(check_bounds, latency, eviction_policy=eviction_policy),
+    )
     access.indexed(ops.scatter, target, indices, mask, {"value": value}, **attrs)
 
 
@@ -171,12 +179,15 @@ def load_advanced_indexing(
     padding_mode: PaddingMode = PaddingMode.UNDETERMINED,
     latency: int | None = None,
     allow_tma: bool | None = None,
+    eviction_policy: str | None = None,
 ) -> Tile:
     """Read chosen rows: one axis has a vector of indices, and each other axis has a `Slice`."""
     lines = _outer_indices(array, indices)
     access.options(allow_tma=allow_tma)
     padding = cast(access.padding(padding_mode, array.dtype), array.dtype)
-    return gather(array, lines, padding_value=padding, latency=latency)
+    return gather(
+        array, lines, padding_value=padding, latency=latency, eviction_policy=eviction_policy
+    )
 
 
 def store_advanced_indexing(
@@ -187,6 +198,7 @@ def store_advanced_indexing(
     *,
     latency: int | None = None,
     allow_tma: bool | None = None,
+    eviction_policy: str | None = None,
 ) -> None:
     """Write the elements that `load_advanced_indexing` would read."""
     lines = _outer_indices(array, indices)
@@ -194,7 +206,7 @@ def store_advanced_indexing(
     shape = common_shape(*(line.shape for line in lines))
     if checks.tile(tile, "tile").shape != shape:
         checks.refuse("tile", f"of the indices' shape, {shape}", tile)
-    scatter(array, lines, tile, latency=latency)
+    scatter(array, lines, tile, latency=latency, eviction_policy=eviction_policy)
 
 
 def atomic_cas(

@@ -7,7 +7,7 @@ from tilec.frontend.language.tile import Tile, describe
 from tilec.ir import dtypes, ops
 from tilec.ir.dtypes import DType
 from tilec.ir.errors import TileTypeError
-from tilec.ir.ops.tiles import MMA_ACCUMULATORS, SCALE_BLOCKS
+from tilec.ir.ops.tiles import MMA_ACCUMULATORS, MMA_MIXTURES, SCALE_BLOCKS
 from tilec.ir.types import TileType
 
 _FLOAT8 = (dtypes.float8_e4m3fn, dtypes.float8_e5m2)
@@ -35,14 +35,15 @@ def _accumulators(dtype: DType) -> tuple[DType, ...]:
 def mma(x: Tile, y: Tile, /, acc: Tile, *, use_fast_acc: bool = False) -> Tile:
     """`x @ y + acc` in the dtype of `acc`, on tensor cores where they apply.
 
-    Nothing is promoted; convert float32 to tfloat32 to trade precision for speed. `use_fast_acc`
+    Nothing is promoted; convert float32 to tfloat32 to trade precision for speed. The two have one
+    dtype, or are int8 and uint8, or float8_e4m3fn and float8_e5m2, in either order. `use_fast_acc`
     allows, for 8-bit floats, a sum with less precision.
     """
     a, b, total = checks.tile(x, "x"), checks.tile(y, "y"), checks.tile(acc, "acc")
     shape = _product_shape(a, b)
     if total.shape != shape:
         checks.refuse("acc", f"of the product's shape, {shape}", total)
-    if a.dtype is not b.dtype and {a.dtype, b.dtype} != {dtypes.int8, dtypes.uint8}:
+    if a.dtype is not b.dtype and {a.dtype, b.dtype} not in MMA_MIXTURES:
         raise TileTypeError(
             f"mma needs x and y of one dtype, not {a.dtype} and {b.dtype}",
             hint="convert one with .astype()",

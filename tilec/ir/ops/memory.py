@@ -21,6 +21,7 @@ from tilec.ir.ops.rules import array, is_index, require, tile
 from tilec.ir.types import ArrayType, ListType, TileType
 
 ACCESS = {"check_bounds": True, "latency": None, "order": "weak", "scope": "none"}
+ACCESS |= {"eviction": None}  # A hint to the L2 cache: "evict_first" or "evict_last".
 TILED = ACCESS | {"allow_tma": True}
 ATOMIC = {"check_bounds": True, "order": "acq_rel", "scope": "device"}
 

@@ -85,6 +85,7 @@ MMA_ACCUMULATORS = {
     dtypes.int8: (dtypes.int32,),
     dtypes.uint8: (dtypes.int32,),
 }
+MMA_MIXTURES = ({dtypes.int8, dtypes.uint8}, {dtypes.float8_e4m3fn, dtypes.float8_e5m2})
 # How many elements may share a scale, by the dtypes of the elements and the scale. A uint8 is two
 # 4-bit floats, the lower first.
 SCALE_BLOCKS = {
@@ -117,7 +118,7 @@ def _infer_mma(op: Op) -> TileType:
     if op.rest:
         _check_scales(op, a, b, acc)
         return acc
-    same = a.dtype is b.dtype or {a.dtype, b.dtype} == {dtypes.int8, dtypes.uint8}
+    same = a.dtype is b.dtype or {a.dtype, b.dtype} in MMA_MIXTURES
     require(same and acc.dtype in MMA_ACCUMULATORS.get(a.dtype, ()), op, "dtypes that go together")
     return acc
 

@@ -96,7 +96,8 @@ class Mbarriers(Stages):
 
     def copy_box(self, op: Op, array: Value, enabled: Value, offset: Value, *corner: Value) -> None:
         target = machine.address(buffer=self.buffer) + self.index("fill") * self.unit + offset
-        full, attrs = self._full("fill"), {name: op.attrs[name] for name in ("map", "multicast")}
+        full = self._full("fill")
+        attrs = {name: op.attrs[name] for name in ("map", "multicast", "eviction")}
         with Builder(self.tma_loads):
             machine.tma_load.emit(
                 array, enabled, target, full, *corner, in_pairs=self.in_pairs, **attrs
