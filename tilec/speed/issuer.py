@@ -5,27 +5,30 @@ do that nothing orders: well, unless they are about equally long.
 """
 
 from dataclasses import replace
+from typing import Literal
 
 from tilec.codegen.target import SHARED_RATE
 from tilec.codegen.timing import ISSUED, OVERLAP, SHARED, Stretch
 
+Role = Literal["in step", "reads", "other"]
 
-def beside_an_issuer(own: list[tuple[bool, Stretch]], products: list[Stretch]) -> list[Stretch]:
-    """`own` has the computing warps' stretches, each with whether it reads tensor memory."""
+
+def beside_an_issuer(own: list[tuple[Role, Stretch]], products: list[Stretch]) -> list[Stretch]:
+    """`own` has the computing warps' stretches, each with what it does for the products."""
     if not products:
         return [x for _, x in own]
     most = max(products, key=lambda x: x.trips)
     issued = {
         unit: sum(x.trips * x.busy.get(unit, 0) for x in products) for unit in (ISSUED, SHARED)
     }
-    # If the results are read on every trip, as by a softmax, those loops carry the products.
-    readers = [x for reads, x in own if reads and x.loaded]
+    # Loops that keep step with the products, as a softmax or the unpacking of weights, carry them.
+    readers = [x for role, x in own if role == "in step"]
     if readers:
         trips = sum(x.trips for x in readers)
         each = {unit: cycles / trips for unit, cycles in issued.items()}
         return [_carrying(x, each, most) if x in readers else x for _, x in own]
     # Otherwise a tile is written out while the next is summed, and only the last is waited for.
-    tiles = max(x.trips for reads, x in own if reads) if any(reads for reads, _ in own) else 1
+    tiles = max((x.trips for role, x in own if role == "reads"), default=1)
     writing = sum(x.trips * x.latency for _, x in own) * (1 - 1 / max(tiles, 1))
     behind = max(writing - max(issued.values()), 0)
     found = [replace(x, trips=min(x.trips, 1)) for _, x in own]

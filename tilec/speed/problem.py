@@ -38,6 +38,7 @@ class Region:
     trips: float = 0
     flops: float = 0  # Of products.
     sums: float = 0  # The elements of their results.
+    sums_used: float = 0  # Of those, the ones that the same loop does more with than add to them.
     loaded: float = 0  # Bytes of whole tiles, padding included.
     stored: float = 0
     widest_load: float = 0  # The part of `loaded` that its largest load has.
@@ -136,7 +137,7 @@ class _Visits:
 class _Survey:
     def __init__(self, kernel: Kernel, launch: Launch, sampled: Array) -> None:
         self.kernel, self.launch, self.sampled = kernel, launch, sampled
-        flow = Flow(kernel.body)
+        self.flow = flow = Flow(kernel.body)
         accesses = [op for op in flow.ops if op.kind.effect & (Effect.READ | Effect.WRITE)]
         steering = [x for op in accesses for x in (op["array"], *op.rest)]
         self.steering = flow.sources(steering + [x for op in flow.ops for x in controls(op)])
@@ -210,11 +211,18 @@ class _Survey:
         sums, dtype, times = math.prod(op.result.shape), op["a"].dtype, self._mean(visits.weight)
         flops = 2 * sums * op["a"].shape[-1]
         region.sums += sums * times
+        region.sums_used += sums * times * self._is_used_in_its_loop(op)
         region.flops += flops * times
         if dtype.bitwidth <= 16 or dtype is dtypes.tfloat32:
             bits = 4 if dtype.bitwidth == 4 else 8 * dtype.itemsize
             self.tensor_flops += flops * times * bits / 16
         self._add_effort(visits, flops / 128)
+
+    def _is_used_in_its_loop(self, product: Op) -> bool:
+        before, around = product["acc"].producer, self.flow.around(product)
+        is_changed = before and before.kind is not ops.mma and self.flow.around(before) == around
+        users = self.flow.users[product.result]
+        return bool(is_changed) or any(x.kind is not ops.mma and x not in around for x in users)
 
     def _branch(self, op: Op, visits: _Visits, region: Region) -> None:
         lanes = visits.lanes

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilec.codegen.target import CHIPS
+from tilec.codegen.target import CHIPS, LEAST_COLUMNS, TENSOR_COLUMNS
 
 _INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]{4,}\*/\s+(@!?U?P\w+\s+)?([\w.]+)\s*([^;]*);")
 _SECOND_WORD = re.compile(r"\s*/\* (0x\w{16}) \*/")
@@ -26,7 +26,8 @@ class Instruction:
     operands: str
     predicated: bool = False
     control: int = NO_SCOREBOARD << 5 | NO_SCOREBOARD << 8  # Its scheduling bits.
-    # If known: the bytes that it `expects`, or the instruction descriptor of a `tcgen05.mma`.
+    # If known: the bytes that it `expects`, the instruction descriptor of a `tcgen05.mma`, or the
+    # units of tensor memory that it `allocates`.
     constant: int = 0
 
     @cached_property
@@ -57,6 +58,10 @@ class Instruction:
         return self.op.startswith("SYNCS.ARRIVE") and not self.operands.endswith("RZ")
 
     @property
+    def allocates(self) -> bool:
+        return "FIND_AND_SET" in self.op
+
+    @property
     def labels(self) -> list[str]:
         """The local labels that it may jump to; far branches are encoded as calls."""
         jumps = self.name in ("BRA", "CALL", "BRX", "BRXU")
@@ -74,7 +79,8 @@ class Instruction:
             return 32 * (int(self.op[-1]) if self.op[-2:] in (".2", ".4") else 1)
         if self.name in ("LDTM", "STTM"):
             shape, count = re.search(r"dp(128|256)bit", self.op), re.search(r"\.x(\d+)", self.op)
-            return (int(shape[1]) // 2 if shape else 32) * (int(count[1]) if count else 1)
+            each = int(shape[1]) // 2 if shape else 16 if "_t" in self.op else 32  # Half a warp's.
+            return each * (int(count[1]) if count else 1)
         match = re.search(r"\.[USF]?(8|16|64|128|256)\b", self.op)
         return int(match[1]) if match else 32
 
@@ -137,7 +143,7 @@ class Program:
         held: dict[str, int] = {}
         for x in self.code:
             target, _, sources = x.operands.partition(", ")
-            if x.expects:
+            if x.expects or x.allocates:
                 x.constant = held.get(x.operands.rpartition(" ")[2], 0)
             elif x.is_issued:
                 x.constant = held.get(re.findall(r"idesc\[(\w+)", x.operands)[0], 0)
@@ -165,7 +171,7 @@ class Program:
         code = [self.code[i] for i in body]
         waiting = ("SYNCS", "USETMAXREG", "BRA", "NANOSLEEP", "YIELD", "NOP")
         polls = any("PHASECHK" in x.op or "TRY_ALLOC" in x.op for x in code)
-        if any("FIND_AND_SET" in x.op for x in code):  # For tensor memory.
+        if any(x.allocates for x in code):
             return len(code) < 12
         if any(x.product or x.name.startswith(("UTMA", "LD", "ST")) for x in code):
             return False
@@ -187,7 +193,10 @@ class Binary:
 
     @property
     def blocks_per_sm(self) -> int:
-        return CHIPS[self.sm].occupancy(self.threads, self.registers, self.shared_bytes)[0]
+        """Those that find no room in tensor memory only wait, and do not count."""
+        blocks, _ = CHIPS[self.sm].occupancy(self.threads, self.registers, self.shared_bytes)
+        units = max((x.constant for x in self.program.code if x.allocates), default=0)
+        return min(blocks, TENSOR_COLUMNS // LEAST_COLUMNS // units) if units else blocks
 
 
 # The attributes of a `.nv.info` section.

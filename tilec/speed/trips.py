@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilec.codegen.target import WARP
-from tilec.speed.paths import COPIES, GLOBAL_STORES, TMA_STORES, Loop
+from tilec.speed.paths import COPIES, GLOBAL_STORES, TENSOR_MEMORY, TMA_STORES, Loop
 from tilec.speed.problem import Problem, Region
 from tilec.speed.sass import Instruction
 
@@ -98,10 +98,8 @@ def count_trips(
 
 def _only_writes_out(loop: Loop, region: Region) -> bool:
     """Where another warp issues the products, a loop over tiles has no loop along K in it."""
-    names = {x.name for x in loop.code}
-    stores = not names.isdisjoint((*GLOBAL_STORES, *TMA_STORES))
-    is_issuer = any(x.product for x in loop.code)
-    return "LDTM" in names and stores and not (is_issuer or region.stored)
+    reads, is_issuer = any(x.name == "LDTM" for x in loop.code), any(x.product for x in loop.code)
+    return reads and not (is_issuer or region.stored or region.sums_used)
 
 
 def _is_innermost(region: Region) -> bool:
@@ -123,7 +121,7 @@ def _pair(
     def fit(loop: Loop, region: Region) -> float:
         names = {x.name for x in loop.code}
         has = {
-            "flops": does[loop]["flops"] or "LDTM" in names,
+            "flops": does[loop]["flops"] or names & {*TENSOR_MEMORY},
             "loaded": does[loop]["loaded"] or names & {*COPIES, "SYNCS"},
             "stored": does[loop]["stored"] or names & {*TMA_STORES},
         }

@@ -25,6 +25,7 @@ _HALF_RATE_FLOAT = ("IMAD", "HFMA2", "HADD2", "HMUL2", "IDP", "FFMA2", "FADD2", 
 _INTEGER = (
     *("IADD3", "IADD", "LOP3", "SHF", "LEA", "ISETP", "FSETP", "FMNMX", "IMNMX", "VIMNMX", "SEL"),
     *("FSEL", "PRMT", "F2FP", "I2FP", "IABS", "MOV", "PLOP3", "HSETP2", "HMNMX2", "SGXT", "FSET"),
+    *("FMNMX3", "VIMNMX3"),
 )
 _SPECIAL = ("MUFU", "F2I", "I2F", "F2F", "FRND", "POPC", "FLO", "BREV")
 _SHARED = ("LDS", "STS", "LDSM", "STSM", "ATOMS", "SHFL", "LDL", "STL", "MOVM", "STAS", "REDAS")
@@ -40,8 +41,8 @@ def tensor_cycles(x: Instruction, card: Card) -> float:
     as_16_bits = k * (
         2 if x.is_tfloat32 else {"H": 1, "O": 1 / 4}.get(x.name.removeprefix("UTC")[0], 1 / 2)
     )
-    if x.is_issued:  # One of 64 rows takes as long as one of 128.
-        return 128 * n * as_16_bits / card.tensor_fmas
+    if x.is_issued:  # Outside a pair, one of 64 rows takes as long as one of 128.
+        return (m if x.is_paired else 128) * n * as_16_bits / card.tensor_fmas
     share = 1 if x.name.endswith("GMMA") else card.mma_sync_share
     share *= 2 if ".SF" in x.op else 1  # With block scales, float32 sums are not at half rate.
     return m * n * as_16_bits * SCHEDULERS / (card.tensor_fmas * share)

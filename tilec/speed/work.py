@@ -9,7 +9,7 @@ from tilec.codegen import timing
 from tilec.codegen.target import CARDS, CHIPS, SCHEDULERS, SHARED_RATE, WARP, Card
 from tilec.codegen.timing import Stretch, Work
 from tilec.speed import warp
-from tilec.speed.issuer import beside_an_issuer
+from tilec.speed.issuer import Role, beside_an_issuer
 from tilec.speed.paths import COPIES, GLOBAL_STORES, TMA_STORES, Loop, Paths
 from tilec.speed.problem import Problem, Region
 from tilec.speed.sass import Binary, Instruction
@@ -95,7 +95,7 @@ class _Reader:
         if self.has_issuer:
             issuer = _Reader(self.binary, self.problem, self.split, self.card, is_issuer=True)
             products = [x for _, x in issuer._pieces(issuer.usual) if timing.ISSUED in x.busy]
-            found = beside_an_issuer([(_has(code, "LDTM"), x) for code, x in pieces], products)
+            found = beside_an_issuer([(self._role(code, x), x) for code, x in pieces], products)
         looped = sum(x.trips * (x.loaded + x.hidden) for x in found)
         # What no loop loads is shared among the straight pieces that wait for memory.
         waiting = [i for i, x in enumerate(found) if x.waits and not x.loaded]
@@ -110,6 +110,12 @@ class _Reader:
             first = found[-1].loaded / tiles
             found[-1] = replace(found[-1], loaded=first, hidden=found[-1].loaded - first)
         return found + self._stores(pieces)
+
+    def _role(self, code: Code, stretch: Stretch) -> Role:
+        looped = (run.region for loop, run in self.runs.items() if code and code[0] is loop.path[0])
+        if stretch.loaded and any(x and x.flops for x in looped):
+            return "in step"
+        return "reads" if _has(code, "LDTM") else "other"
 
     def _stores(self, pieces: list[tuple[Code, Stretch]]) -> list[Stretch]:
         """Those by TMA. A block must wait for its last, and the others leave behind its back."""
@@ -180,7 +186,7 @@ class _Reader:
         return missing * WARP * self.warps * loaded, missing * WARP * self.warps * stored
 
     def _pace(self, code: Code) -> timing.Pace:
-        if any(x.op.startswith("BAR.ARV") for x in code):
+        if _takes_turns(code):
             return "turns"
         for i, x in enumerate(code):
             is_for_all = x.name == "BAR" and not 0 < _barrier_threads(x) < WARP * self.warps
@@ -213,7 +219,13 @@ class _Reader:
                 * (1 - 1 / self.split)
             )
         stretch = replace(stretch, loaded=whole * region.read / region.loaded)
-        fed = self._with_ring(stretch, code, whole) if _awaits_mbarrier(code) else stretch
+        # A loop that counts its own groups of copies awaits an mbarrier only for its products.
+        has_ring = _has(code, "UTMALDG") or not _has(code, "LDGDEPBAR")
+        fed = (
+            self._with_ring(stretch, code, whole)
+            if has_ring and _awaits_mbarrier(code)
+            else stretch
+        )
         plain = measure([x for x in code if x.name == "LDG"], self.warps)["loaded"]
         if fed.copies and plain and stretch.waits >= max(fed.waits, 1):  # These hold it up more.
             plain = min(plain, fed.loaded)
@@ -276,6 +288,16 @@ def _barrier_threads(x: Instruction) -> int:
     """Of a barrier that names their number."""
     count = re.search(r", (0x\w+)", x.operands) if x.name == "BAR" else None
     return int(count[1], 16) if count else 0
+
+
+def _takes_turns(code: Code) -> bool:
+    """Whether the products, or else most of the special functions, lie just before a signal."""
+    passes = [i for i, x in enumerate(code) if x.op.startswith("BAR.ARV")]
+    if any(x.product and not x.is_issued for x in code):
+        return bool(passes)
+    turns = (itertools.takewhile(lambda x: x.name != "BAR", reversed(code[:i])) for i in passes)
+    within = sum(x.name == "MUFU" for turn in turns for x in turn)
+    return within > 0.75 * sum(x.name == "MUFU" for x in code)
 
 
 def _all_in_flight(code: Code) -> bool:
