@@ -15,8 +15,9 @@ FIELDS = np.dtype(
         *[("lower", "i2", 3), ("upper", "i2", 3), ("im2col", "u2")],
     ]
 )
-PADDED_FP4 = 14
+TFLOAT32, PADDED_FP4 = 11, 14
 DTYPES = dict(enumerate(["u1", "u2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", ml_dtypes.bfloat16]))
+DTYPES[TFLOAT32] = "f4"
 
 
 def read_map(raw):
@@ -35,4 +36,5 @@ def read_map(raw):
     assert set(steps) == {1} and not fields["interleave"], "the simulator has no such map"
     first = np.frombuffer((ctypes.c_uint8 * 16).from_address(int(fields["address"])), dtype)
     form = {"padded_fp4": bool(padded), "im2col": im2col, "shape": shape, "strides": strides}
+    form["rounds"] = fields["type"] == TFLOAT32
     return TensorMap(first, box, (0, 32, 64, 128)[fields["swizzle"]], **form)

@@ -68,6 +68,7 @@ class TensorMapRecipe:
     # For im2col: the lower corner, the upper corner and the stride of each axis but the first and
     # the last. The last two numbers of `box` are then its pixels and channels.
     windows: tuple[tuple[int, int, int], ...] = ()
+    rounds: bool = False  # Whether it has the type TFLOAT32. Never so for an exported kernel.
 
     def dimensions(
         self, shape: Sequence[int], strides: Sequence[int], itemsize: int

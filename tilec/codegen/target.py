@@ -166,6 +166,7 @@ FEATURES = {
     "neighbours": Feature(90, opt_level=3, last=90),
     "split blocks": Feature(50, opt_level=3),
     "tma": Feature(90, 80, opt_level=3),
+    "rounding copies": Feature(90, 80, opt_level=3),  # From float32 to tfloat32, by TMA.
     "tensor maps in memory": Feature(90, 83, opt_level=3),
     "wgmma": Feature(90, 80, opt_level=3, only=(90,)),
     "warp specialisation": Feature(90, 80, opt_level=3, only=(90, 100, 103, 120, 121)),

@@ -32,7 +32,7 @@ def _simulate(where: device, variant: Variant, grid: Grid, leaves: Sequence[Leaf
     def tensor_map(recipe: TensorMapRecipe, view: View) -> bytes:
         dimensions = recipe.dimensions(view.shape, view.strides, view.dtype.itemsize)
         shape, strides, box = zip(*dimensions, strict=True)
-        form: dict[str, Any] = {"shape": shape, "strides": strides}
+        form: dict[str, Any] = {"shape": shape, "strides": strides, "rounds": recipe.rounds}
         if recipe.windows:
             columns = zip(*recipe.windows, strict=True)
             box, form["im2col"] = (

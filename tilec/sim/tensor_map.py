@@ -59,6 +59,7 @@ class TensorMap:
         swizzle: The width in bytes of the shared-memory swizzle: 0, 32, 64 or 128.
         padded_fp4: Each byte holds two elements, which the box and the coordinates count, and every
             8 bytes land in a slot of 16.
+        rounds: The map has the type TFLOAT32: a load rounds float32 elements to nearest even.
         im2col: The corners `lower` and `upper` and the strides `steps`, each with a number for
             every axis between the first and the last. The box is then (pixels, channels).
         shape: With `strides`, in place of the array's own, for a map that no NumPy view describes.
@@ -71,13 +72,14 @@ class TensorMap:
         swizzle: int = 0,
         *,
         padded_fp4: bool = False,
+        rounds: bool = False,
         im2col: Mapping[str, Sequence[int]] | None = None,
         shape: Sequence[int] | None = None,
         strides: Sequence[int] | None = None,
     ):
         self.shape, self.strides = tuple(shape or array.shape), tuple(strides or array.strides)
         self.array, self.box, self.swizzle = array, tuple(map(int, box)), swizzle
-        self.padded_fp4, self.im2col = padded_fp4, im2col
+        self.padded_fp4, self.rounds, self.im2col = padded_fp4, rounds, im2col
         if problem := self._rank_problem() or self._problem():
             raise SimError(
                 f"no tensor map for shape {self.shape}, byte strides {self.strides}, "
@@ -109,6 +111,7 @@ class TensorMap:
         rules = {
             "the swizzle must be 0, 32, 64 or 128": self.swizzle in (0, 32, 64, 128),
             "elements must have 1, 2, 4 or 8 bytes": array.itemsize in (1, 2, 4, 8),
+            "only float32 can be rounded": array.dtype == np.float32 or not self.rounds,
             "extents must be from 1 to 2^31": all(1 <= n <= 2**31 for n in self.shape),
             f"the array must start at a multiple of {align} bytes": array.ctypes.data % align == 0,
             "the last axis must be contiguous": self.shape[-1] == 1
@@ -147,7 +150,9 @@ class TensorMap:
         rows = (self.shape, strides, box)
         axes = [n for row in rows for n in (*row[::-1], *[0] * MAX_RANK)[:MAX_RANK]]
         corners = [n for window in windows[::-1] for n in window] + [0] * (9 - 3 * len(windows))
-        name = _TYPES.get(array.dtype, f"u{8 * array.itemsize}").encode()
+        name = (
+            "tf32" if self.rounds else _TYPES.get(array.dtype, f"u{8 * array.itemsize}")
+        ).encode()
         counts = len(self.shape), len(windows), self.swizzle, self.padded_fp4
         return _LAYOUT.pack(_MAGIC, array.ctypes.data, name, *counts, *axes, *corners)
 

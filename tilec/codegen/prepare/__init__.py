@@ -14,6 +14,7 @@ from tilec.codegen.prepare.overlap import overlap_products
 from tilec.codegen.prepare.pages import gather_pages
 from tilec.codegen.prepare.persistence import has_equal_blocks, loop_over_grid
 from tilec.codegen.prepare.prefetch import prefetch_indices, prefetch_streams, unguard_streams
+from tilec.codegen.prepare.rounding import round_in_copies
 from tilec.codegen.prepare.scaled import for_scaled_instructions
 from tilec.codegen.prepare.weights import weights_first
 from tilec.codegen.program import GridSize, Options
@@ -43,7 +44,15 @@ def prepared_forms(kernel: Kernel, options: Options) -> Iterator[list[KernelInfo
     """Forms of a kernel that compete, and then others for when none of their schedules fits."""
     if scaled := for_scaled_instructions(kernel, Target(options.sm, options.opt_level)):
         yield from _forms_of(scaled, options, may_shrink=False)
-    yield from _forms_of(apply_scales(kernel), options, may_shrink=True)
+    for forms in _forms_of(apply_scales(kernel), options, may_shrink=True):
+        yield [*filter(None, map(_with_rounding_copies, forms)), *forms]
+
+
+def _with_rounding_copies(info: KernelInfo) -> KernelInfo | None:
+    if not (kernel := round_in_copies(info)):
+        return None
+    info = KernelInfo(kernel, info.options, info.split)
+    return KernelInfo(turned, info.options, info.split) if (turned := weights_first(info)) else info
 
 
 def _forms_of(kernel: Kernel, options: Options, *, may_shrink: bool) -> Iterator[list[KernelInfo]]:

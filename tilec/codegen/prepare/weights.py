@@ -1,23 +1,28 @@
-"""Turns a product round, so that its quantised weights become the A of `wgmma`.
+"""Turns a product round, so that a B which the threads must handle becomes the A.
 
-Only A can come from registers. As B, the converted weights would be written to shared memory and
-read again, with a barrier between. The transposes are views: `a @ w` is `(w.T @ a.T).T`.
+That is so for quantised weights, and for tfloat32 that is not contiguous along K. Only A can come
+from registers or tensor memory. As B, it would be written to shared memory and read again, with a
+barrier between. The transposes are views: `a @ w` is `(w.T @ a.T).T`.
 """
 
 from collections.abc import Sequence
 
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.products import atoms_for_dtype
-from tilec.codegen.analysis.values import through_views
-from tilec.codegen.layout.atoms import WARPGROUP_ROWS
-from tilec.ir import ops
-from tilec.ir.core import Kernel, Op, Value
+from tilec.codegen.analysis.sums import sums_of
+from tilec.codegen.analysis.values import size_of, through_views, viewed
+from tilec.codegen.layout.atoms import WARPGROUP_ROWS, Product
+from tilec.codegen.layout.linear import Layout
+from tilec.ir import dtypes, ops
+from tilec.ir.bits import bits_of
+from tilec.ir.core import Block, Builder, Kernel, Op, Value
 from tilec.ir.rewrite import Rewriter
+from tilec.ir.types import TileType
 
 
 def weights_first(info: KernelInfo) -> Kernel | None:
     turned = {op for op in info.products if _gains(info, op)}
-    return _Turner(turned).run(info.kernel) if turned else None
+    return _Turner(info, turned).run(info.kernel) if turned else None
 
 
 def _gains(info: KernelInfo, op: Op) -> bool:
@@ -27,18 +32,51 @@ def _gains(info: KernelInfo, op: Op) -> bool:
     if not any(x.family.async_proxy and x.depth <= depth for x in atoms_for_dtype(info.target, op)):
         return False
     fits = len(shape) == 2 and shape[0] >= 8 and shape[1] >= WARPGROUP_ROWS
+    if not fits or shape in info.needs_whole_rows:
+        return False
+    if op["a"].dtype is dtypes.tfloat32:
+        return _is_loaded_along(info, op, "a", "k") and _is_loaded_along(info, op, "b", "n")
     is_loaded = through_views(op["a"])[0].producer in info.accesses and op["a"].dtype.itemsize == 2
-    is_free = shape not in info.needs_whole_rows
-    return fits and is_loaded and is_free and info.is_dequantised(op["b"])
+    return is_loaded and info.is_dequantised(op["b"])
+
+
+def _is_loaded_along(info: KernelInfo, op: Op, name: str, axis: str) -> bool:
+    root, views = through_views(op[name])
+    if not root.producer or not (access := info.accesses.get(root.producer)):
+        return False
+    numbering = viewed(Layout(tuple(bits_of(size_of(root) - 1))), views)
+    return tuple(map(numbering, Product(op).along(name, axis)[:1])) == access.order[:1]
+
+
+def _transposed(x: Value) -> Value:
+    return ops.permute(x, axes=(1, 0))
 
 
 class _Turner(Rewriter):
-    def __init__(self, turned: set[Op]) -> None:
+    """A sum stays turned from its first product to its last, also as a loop's variable."""
+
+    def __init__(self, info: KernelInfo, turned: set[Op]) -> None:
         super().__init__()
-        self.turned = turned
+        self.turned, self.sums = turned, sums_of(info, turned)
+        self.variables = {x for one in self.sums for x in one.values}
+
+    def block(self, old: Block) -> Block:
+        types = (
+            TileType(x.dtype, x.shape[::-1]) if x in self.variables else x.type for x in old.args
+        )
+        new = Block(list(map(Value, types)))
+        with Builder(new):
+            new.results = self.inline(old, new.args)
+        return new
 
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op not in self.turned:
-            return self.clone(op, operands).results
-        a, b, acc = (ops.permute(x, axes=(1, 0)) for x in operands)
-        return [ops.permute(ops.mma(b, a, acc, **op.attrs), axes=(1, 0))]
+        for one in (one for one in self.sums if one.first is op):
+            operands[one.operand] = _transposed(operands[one.operand])
+        if op in self.turned:
+            a, b, acc = operands
+            results = [ops.mma(_transposed(b), _transposed(a), acc, **op.attrs)]
+        else:
+            results = (self.copy if op.blocks else self.clone)(op, operands).results
+        totals = [one.total for one in self.sums]
+        pairs = zip(op.results, results, strict=True)
+        return [_transposed(new) if old in totals else new for old, new in pairs]

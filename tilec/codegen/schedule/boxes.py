@@ -121,6 +121,8 @@ def boxes_for(info: KernelInfo, op: Op) -> Boxes | str:
     param = info.kernel.body.args.index(_argument_behind(whole))
     swizzle = layout.width if layout.width > VECTOR_BYTES else 0
     recipe = TensorMapRecipe(param, axes, box, swizzle, ragged_axis=min(cut, default=None))
+    if op.attrs.get("rounds"):
+        recipe = replace(recipe, rounds=True)
     if patches:
         recipe = replace(recipe, windows=patches.windows)
     return Boxes(layout, recipe, inside, moves, Layout(()), patches.offsets if patches else ())

@@ -193,6 +193,9 @@ def _series(
 
 
 def _can_feed(info: KernelInfo, feed: _Feed, families: dict[Op, Family]) -> bool:
+    rounded = (feed.staged.get(op) for op in info.accesses if op.attrs.get("rounds"))
+    if not all(tile and tile.boxes for tile in rounded):
+        return False
     issued = [op for op, family in families.items() if family is TCGEN05]
     if not issued:
         return not any(tile.swizzled.absent for tile in feed.staged.values())

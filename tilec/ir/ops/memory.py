@@ -100,7 +100,9 @@ def _check_window(op: Op, shape: tuple[int, ...]) -> None:
 
 def _infer_load(op: Op) -> TileType:
     _check_window(op, op.attrs["shape"])
-    return TileType(array(op).dtype, op.attrs["shape"])
+    # Only the code generator makes a load that `rounds`.
+    dtype = dtypes.tfloat32 if op.attrs.get("rounds") else array(op).dtype
+    return TileType(dtype, op.attrs["shape"])
 
 
 def _infer_store(op: Op) -> list[TileType]:

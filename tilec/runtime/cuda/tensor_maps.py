@@ -12,6 +12,7 @@ from tilec.runtime.cuda import driver
 
 _Room = ctypes.c_char * (2 * MAP_BYTES)
 _ELEMENT_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # The unsigned type of each size: copies move only bits.
+_TFLOAT32 = 11
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 
@@ -35,7 +36,8 @@ def encode(recipe: TensorMapRecipe, array: View) -> bytes:
     aligned = ctypes.addressof(room) + -ctypes.addressof(room) % MAP_BYTES
     types = [pointer, number, number, *[pointer] * 3, *types, *[number] * 4]
     function = driver.entry_point(name, 12000, *types)
-    if status := function(aligned, _ELEMENT_TYPES[itemsize], rank, array.address, *sizes, *modes):
+    element = _TFLOAT32 if recipe.rounds else _ELEMENT_TYPES[itemsize]
+    if status := function(aligned, element, rank, array.address, *sizes, *modes):
         hint = "set TILEC_MAX_OPT_LEVEL=2, which uses no TMA"
         raise driver.failure(f"{name} for argument '{array.name}'", status, hint=hint)
     return ctypes.string_at(aligned, MAP_BYTES)

@@ -24,6 +24,7 @@ from tilec.sim.lanes import Array, Lanes
 from tilec.sim.machine.batch import Batch, Step
 from tilec.sim.machine.host_memory import Region, check_alignment
 from tilec.sim.machine.spaces import UNWRITTEN, as_allocated
+from tilec.sim.ptx.floats import FORMATS
 from tilec.sim.ptx.syntax import split
 from tilec.sim.tensor_map import MAP_BYTES, UNIT, Tensor, decode_map, swizzled
 
@@ -171,7 +172,9 @@ class _Boxes:
             found = region.read(self.address - region.base, piece)
             if self.used.min() < piece:
                 found *= np.arange(piece) < self.used[:, None]
-            data[self.inside, :piece] = found
+            if self.tensor.type == "tf32":
+                found = FORMATS["tf32"].encode(found.view(np.float32)).view(np.uint8)
+            data[self.inside, :piece] = found.reshape(-1, piece)
         return data.reshape(-1, self.units, UNIT)
 
     def locate(self, writing: bool) -> Region:
