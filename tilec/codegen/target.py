@@ -163,7 +163,7 @@ FEATURES = {
     "cp.async": Feature(80, 75, opt_level=2),
     "operands in pieces": Feature(50, opt_level=2),
     "persistent blocks": Feature(90, opt_level=3),
-    "neighbours": Feature(90, opt_level=3, last=90),
+    "neighbours": Feature(90, opt_level=3, last=103),
     "split blocks": Feature(50, opt_level=3),
     "tma": Feature(90, 80, opt_level=3),
     "rounding copies": Feature(90, 80, opt_level=3),  # From float32 to tfloat32, by TMA.

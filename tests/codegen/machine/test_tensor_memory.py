@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import tilec as ct
-from tests.codegen.helpers import matmul, run, run_matmul, whole_numbers
+from tests.codegen.helpers import grids_as, matmul, run, run_matmul, whole_numbers
 from tests.workloads import WORKLOADS
+from tilec.codegen.program import GridSize
 
 long = pytest.mark.long
 
@@ -71,7 +72,19 @@ def test_the_weights_of_attention_stay_in_tensor_memory():
     compiled, _ = run(workload.kernel, *workload.args, sm=100, grid=workload.grid, seed=1)
     workload.check()
     assert uses_tensor_memory(compiled) and not compiled.assembly.spill_bytes
-    assert re.search(r"tcgen05.mma\S* \[%r\d+\], \[%r\d+\]", compiled.ptx)
+    # So do the queries, after the eight instructions of the first product.
+    assert set(re.findall(r"tcgen05.mma\S* \[%r\d+\], (.)", compiled.ptx)[8:]) == {"["}
+    assert "take turns at the special functions" in compiled.report()
+
+
+@long
+@pytest.mark.parametrize("rows", [384, 512])
+def test_neighbours_share_a_tile_and_release_it_in_both(rows):
+    a, b = whole_numbers(rows, 592), whole_numbers(592, 384)
+    with grids_as(GridSize.LARGE):
+        compiled, _ = run_matmul(a, b, (128, 128, 64), sm=100, may_split=True, seed=1)
+    assert uses_tensor_memory(compiled) and compiled.program.are_neighbours
+    assert re.search(r"commit.cta_group::1\S*multicast", compiled.ptx)
 
 
 def test_a_lower_opt_level_keeps_to_the_older_instructions():

@@ -175,13 +175,13 @@ def persistent_case(name, rng):
     )
 
 
-def pair_case(name, rng, rows, pairs):
+def pair_case(name, rng, rows, pairs, paired=True):
     """With two pairs, each has its own rows, and B is multicast to both."""
     (M, N, K), more = (rows + 40, 168, 200), [[2, 0]] * (pairs - 1)
     a, b, c = random(rng, (M, K), F16), random(rng, (K, N), F16), blank((M, N), F16)
     by_rows, by_columns = (
         swizzled(16, cga_layout=[[1, 0], *more]),
-        swizzled(16, cga_layout=[[0, 1], *[[0, 0]] * len(more)]),
+        swizzled(16, cga_layout=[[0, int(paired)], *[[0, 0]] * len(more)]),
     )
     values = [
         Descriptor(a, (rows, 64), by_rows),
@@ -195,7 +195,7 @@ def pair_case(name, rng, rows, pairs):
         100,
         (2, 2),
         values,
-        {},
+        {"PAIRED": paired},
         {2: wide(a) @ wide(b)},
         1e-3,
         ctas=2 * pairs,
@@ -372,6 +372,10 @@ CASES = {
     "tc_pair_m256": (
         partial(pair_case, rows=512, pairs=2),
         [r"tensor.2d.cta_group::2\S*multicast", word(0x10210010)],
+    ),
+    "tc_multicast": (
+        partial(pair_case, rows=256, pairs=1, paired=False),
+        [r"commit.cta_group::1\S*multicast", r"tensor.2d\S*multicast"],
     ),
     "tc_pair_ring": (
         pair_ring_case,

@@ -202,10 +202,11 @@ def persistent_kernel(a, b, c, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: 
 
 
 @gluon.jit
-def pair_kernel(a, b, c, steps):
+def pair_kernel(a, b, c, steps, PAIRED: gl.constexpr):
     """Two blocks make one product.
 
-    Each holds half the rows of A and of the result, and half the columns of B.
+    Each holds half the rows of A and of the result, and half the columns of B. If they are not
+    PAIRED, each has all of B and multiplies by itself, but releases the stage in both.
     """
     BM: gl.constexpr = a.block_shape[0]
     BK: gl.constexpr = a.block_shape[1]
@@ -213,12 +214,12 @@ def pair_kernel(a, b, c, steps):
     m, n = gl.program_id(0) * BM, gl.program_id(1) * BN
     x, y = shared_tile(a), shared_tile(b)
     layout: gl.constexpr = TensorMemoryLayout(
-        (128 if BM >= 256 else 64, BN), 1, c.layout.cga_layout, two_ctas=True
+        (128 if BM >= 256 else 64, BN), 1, c.layout.cga_layout, two_ctas=PAIRED
     )
     acc = blackwell.allocate_tensor_memory(gl.float32, [BM, BN], layout)
-    full, empty = mbarrier.allocate_mbarrier(two_ctas=True), mbarrier.allocate_mbarrier()
+    full, empty = mbarrier.allocate_mbarrier(two_ctas=PAIRED), mbarrier.allocate_mbarrier()
     mbarrier.init(full, 1)
-    mbarrier.init(empty, blackwell.tcgen05_mma_barrier_count([x, y], True, True))
+    mbarrier.init(empty, blackwell.tcgen05_mma_barrier_count([x, y], True, PAIRED))
     # ahead of the loop, where Triton puts its cluster barrier
     mbarrier.expect(full, a.nbytes_per_cta + b.nbytes_per_cta)
     for step in range(steps):

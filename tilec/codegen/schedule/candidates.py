@@ -90,13 +90,18 @@ def _cheapest_first(
 def _is_outdone(
     info: KernelInfo, feed: _Feed, feeds: list[_Feed], families: dict[Op, Family]
 ) -> bool:
-    """In a loop of products, a pipeline beats none, and TMA beats the warps' own copies."""
+    """In a loop of products, a pipeline beats none, and TMA beats the warps' own copies.
+
+    A pair asks L2 for as little as multicast does, and holds less.
+    """
 
     def rank(x: _Feed) -> int:
         looped = [tile for op, tile in x.staged.items() if info.flow.loops_around(op)]
         return bool(looped) + (bool(looped) and all(tile.boxes for tile in looped))
 
-    others = (x for x in feeds if _can_feed(info, x, families))
+    others = [x for x in feeds if _can_feed(info, x, families)]
+    if any(tile.multicast for tile in feed.staged.values()):
+        return any(tile.swizzled.absent for x in others for tile in x.staged.values())
     return bool(families) and not feed.has_producer and rank(feed) < max(map(rank, others))
 
 
@@ -203,13 +208,15 @@ def _can_feed(info: KernelInfo, feed: _Feed, families: dict[Op, Family]) -> bool
     deciding = info.flow.sources(x for op in issued for x in info.deciders(op))
     if any(map(info.producer_obstacle, issued)) or any(op.result in deciding for op in feed.staged):
         return False
-    return feed.has_producer and not any(tile.multicast for tile in feed.staged.values())
+    # It releases a stage in its own block or in both of two.
+    is_shared = any(tile.multicast for tile in feed.staged.values())
+    return feed.has_producer and not (is_shared and info.split.blocks > 2)
 
 
 def _waits_in_a_loop(info: KernelInfo, families: dict[Op, Family]) -> bool:
-    """Whether some iteration needs the result of a `wgmma` for more than to add to it."""
+    """Whether some iteration needs an asynchronous product for more than to add to it."""
     return any(
-        family is WGMMA and info.flow.loops_around(op) and not is_only_accumulated(info, op)
+        family.async_proxy and info.flow.loops_around(op) and not is_only_accumulated(info, op)
         for op, family in families.items()
     )
 

@@ -72,7 +72,8 @@ def explain(info: KernelInfo, schedule: Schedule) -> Iterator[Remark]:
     if schedule.tensor and schedule.tensor.in_pairs:
         yield remark("the two blocks do each product together, and hold half of its B each")
     if schedule.takes_turns:
-        yield remark("two warpgroups take turns at the tensor cores")
+        unit = "special functions" if schedule.tensor else "tensor cores"
+        yield remark(f"two warpgroups take turns at the {unit}")
     if schedule.pipelines and info.products:
         resident = counted(schedule.blocks_per_sm, "block")
         yield remark(f"the pipelines leave room for {resident} on an SM")

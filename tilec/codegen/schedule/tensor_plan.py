@@ -10,6 +10,7 @@ Attention has three such pipelines, beside those of its loads:
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.products import usable_atoms
@@ -37,6 +38,7 @@ from tilec.ir.core import Op, Value
 
 ALIGNMENT = 1024  # Enough for any swizzle.
 Products = dict[Op, MmaChoice]
+Which = Literal["none", "computed", "reread too"]  # The A operands that go to tensor memory.
 
 
 @dataclass(eq=False)
@@ -56,9 +58,20 @@ def tensor_plan(info: KernelInfo, schedule: Schedule) -> TensorPlan | None:
     own = {op: choice for op, choice in schedule.products.items() if choice.family is TCGEN05}
     staged = {op: tile for op, (_, tile) in schedule.staged.items() if op}
     room = TENSOR_COLUMNS >> (schedule.blocks_per_sm - 1).bit_length()
-    return next(
-        filter(None, (_Planner(info, own, staged, x).plan(room) for x in (True, False))), None
-    )
+    plans = (_Planner(info, own, staged, x).plan(room) for x in ("computed", "none"))
+    plan = next(filter(None, plans), None)
+    # Shared memory is the busier, so an A that a loop reads again and again leaves it, if the sums
+    # lose no stage by that.
+    if plan and any(_is_reread(info, op) for op in own):
+        other = _Planner(info, own, staged, "reread too").plan(room)
+        if other and [x.stages for _, x in other.totals] == [x.stages for _, x in plan.totals]:
+            return other
+    return plan
+
+
+def _is_reread(info: KernelInfo, op: Op) -> bool:
+    maker, loops = through_views(op["a"])[0].producer, info.flow.loops_around(op)
+    return bool(maker and loops and loops[0] not in info.flow.around(maker))
 
 
 def _is_read_in_place(op: Op, name: str, atom: Atom | None, layout: Layout, pair: bool) -> bool:
@@ -70,9 +83,9 @@ def _is_read_in_place(op: Op, name: str, atom: Atom | None, layout: Layout, pair
 
 class _Planner:
     def __init__(
-        self, info: KernelInfo, products: Products, staged: dict[Op, StageTile], a_too: bool
+        self, info: KernelInfo, products: Products, staged: dict[Op, StageTile], which: Which
     ) -> None:
-        self.info, self.products, self.staged, self.a_too = info, products, staged, a_too
+        self.info, self.products, self.staged, self.which = info, products, staged, which
         self.pair = any(tile.swizzled.absent for tile in staged.values())
         self.rings: list[_Ring] = []
 
@@ -170,9 +183,12 @@ class _Planner:
                 op, name, choice.atom, viewed(swizzled.layout, views), self.pair
             )
 
+        fits = name == "a" and not op.rest and choice.atom and choice.atom.rows == 128
+        if fits and self.which == "reread too" and not self.pair and _is_reread(self.info, op):
+            return operand, choice
         if root.producer in self.staged and is_readable(self.staged[root.producer].swizzled):
             return None
-        if name == "a" and self.a_too and not op.rest and choice.atom and choice.atom.rows == 128:
+        if fits and self.which != "none":
             return operand, choice
         # It is written fastest in the order in which it was loaded.
         loads = (x.producer for x in self.info.feeding(root) if x.shape == root.shape)
@@ -204,7 +220,7 @@ def for_a_pair(info: KernelInfo, staged: dict[Op, StageTile]) -> dict[Op, StageT
 
     Each then holds only half of B's columns, and neither may need the operands for anything else.
     """
-    if info.split.blocks != 2 or not info.target.has("tcgen05 pairs"):
+    if info.split.blocks != 2 or info.split.are_neighbours or not info.target.has("tcgen05 pairs"):
         return None
     found = {}
     for op in info.products:

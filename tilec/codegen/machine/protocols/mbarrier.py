@@ -133,7 +133,8 @@ class Mbarriers(Stages):
         self.touch(self.owner, writes=False, finishes=True)
 
     def after_products(self, mbarrier: Value) -> None:
-        attrs: dict[str, Any] = {"in_pairs": self.in_pairs, "to_both": self.in_pairs}
+        to_both = self.in_pairs or bool(self.pipeline.multicast)
+        attrs: dict[str, Any] = {"in_pairs": self.in_pairs, "to_both": to_both}
         in_one_thread(partial(machine.tcgen05_commit.emit, mbarrier, **attrs))
 
     def wait_again(self, op: Op) -> None:
