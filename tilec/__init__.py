@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from tilec.autodiff import TileGradientError as TileGradientError
+from tilec.cutile import replace_cutile as replace_cutile
 from tilec.frontend.advice import instead_of as _instead_of
 from tilec.frontend.kernel import ByTarget as ByTarget
 from tilec.frontend.kernel import function as function
@@ -43,6 +44,7 @@ from tilec.frontend.language.arithmetic import wrapping_mul as wrapping_mul
 from tilec.frontend.language.arithmetic import wrapping_sub as wrapping_sub
 from tilec.frontend.language.arrays import Array as Array
 from tilec.frontend.language.arrays import TiledView as TiledView
+from tilec.frontend.language.arrays import foreign_pointer_dtype as foreign_pointer_dtype
 from tilec.frontend.language.conversion import astype as astype
 from tilec.frontend.language.conversion import bitcast as bitcast
 from tilec.frontend.language.conversion import pack_to_bytes as pack_to_bytes

@@ -94,7 +94,7 @@ def test_float32_on_the_simulator_agrees_with_float64(name):
 def test_every_op_has_a_rule_or_needs_none():
     """A new op fails this test until its gradient has been thought about."""
     walked = "fma if_ for_ while_ load store gather scatter atomic"
-    views = "slice_ flatten list_item"
+    views = "slice_ flatten strided list_item"
     refused = "bitcast inline_ptx atomic_cas scratch"
     no_float_operand = """and_ or_ xor not_ shl shr floordiv cdiv popcount assume constant
         undefined iota bid num_blocks extent stride list_length"""

@@ -30,7 +30,7 @@ LATE = (CRASH, "TileUnsupportedFeatureError")
 
 
 def is_omitted(name):
-    return "multicast" in name.lower() or "foreign" in name
+    return "multicast" in name.lower()
 
 
 def parameters(function):
@@ -149,6 +149,22 @@ def disagreements(bodies):
 
 def test_written_snippets():
     assert disagreements(snippets.written()) == []
+
+
+def test_foreign_pointers():
+    views = """(4, 4), (4, 1); (n, 4), (4, n); (ct.int64(n), 4), (4, 1); (2**32, 4), (4, 1); (), ()
+    (ct.int8(n),), (1,); (ct.uint32(n),), (1,); 4, 1; (4,), (1, 1); (-4,), (1,); (4,), (-1,)
+    (0,), (0,); (4.0,), (1,); (True,), (1,)"""
+    uses = """p.dtype; p.shape; p.ndim; p.dtype == ct.foreign_pointer_dtype(np.float32); p + 1
+    p.astype(i64); ct.bitcast(p, i64); ct.bitcast(ct.int64(n), p.dtype); ct.zeros((), p.dtype)
+    bool(p); p == p; ct.store(of_i64, 0, p); ct.foreign_pointer_dtype(3)
+    ct.where(n > 0, p, m.foreign_pointer).dtype; (p if n else arrays[n].foreign_pointer).dtype
+    (p if n else of_i32.foreign_pointer).dtype; ct.Array.from_foreign(a, (4,), (1,))
+    ct.Array.from_foreign(pointer=p, shape=(4,), strides=(1,)).dtype"""
+    made = [f"ct.Array.from_foreign(p, {x.strip()})" for x in re.split("[;\n]", views)]
+    results = [f"{x}.ndim, {x}.dtype" for x in made] + [f"{x}.shape" for x in made[1:3]]
+    results += [x.strip() for x in re.split("[;\n]", uses)]
+    assert disagreements([f"p = a.foreign_pointer\nr = {x}" for x in results]) == []
 
 
 def test_a_slice_of_every_builtin_with_every_dtype():

@@ -27,6 +27,11 @@ class Memory:
     ) -> None:
         self.footprints, self.in_order, arrays = Footprints(kernel), in_order, Arrays(kernel)
         accesses, writes = arrays.by_root(arrays.accesses), set(arrays.writes)
+        for op in arrays.accesses:  # All that follows takes other indices for other elements.
+            array = op["array"]
+            if arrays.facts_of(array).self_overlap and (in_order or arrays.is_written(array)):
+                reason = "this array's strides may put two of its elements in one place"
+                raise refuse(op, reason, "give from_foreign constant strides")
         viewed = {root for x, roots in arrays.roots.items() for root in roots - {x}}
         # Arrays of which each element is touched by one block at most.
         self._owned = {

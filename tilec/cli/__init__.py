@@ -8,11 +8,18 @@ import io
 import sys
 from collections.abc import Sequence
 
-from tilec.cli import cache, compile, conv, info, sample
+from tilec.cli import cache, compile, conv, info, run, sample
 from tilec.ir.errors import TileError
 from tilec.version import __version__
 
-_COMMANDS = {"info": info, "sample": sample, "compile": compile, "conv": conv, "cache": cache}
+_COMMANDS = {
+    "info": info,
+    "run": run,
+    "sample": sample,
+    "compile": compile,
+    "conv": conv,
+    "cache": cache,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from tilec.frontend import files
-from tilec.frontend.evaluator import calls, values
+from tilec.frontend.evaluator import breakpoints, calls, values
 from tilec.frontend.evaluator.branches import run_statements
 from tilec.frontend.evaluator.frame import Frame, Job, Path
 from tilec.frontend.evaluator.tasks import Task, run
@@ -56,7 +56,9 @@ def build_ir(kernel: KernelFunction, specs: Sequence[Spec]) -> Kernel:
         raise
     if job.reach.may_read_files and files.start_listening():
         return build_ir(kernel, specs)
-    return Kernel(function.__name__, [param for param, _ in parts], body)
+    ir = Kernel(function.__name__, [param for param, _ in parts], body)
+    with stack_room():
+        return breakpoints.set_apart(ir) if job.has_breakpoints else ir
 
 
 def inline(function: Any, *args: Any) -> Any:

@@ -226,6 +226,7 @@ class Kernel:
     name: str
     params: list[Param]
     body: Block
+    debugged: Block | None = field(default=None, repr=False)  # The body with its breakpoints.
     hints: Any = field(default=None, init=False, repr=False)  # The front end's `Hints`.
     derived: Derived = field(default_factory=Derived, init=False, repr=False)
 

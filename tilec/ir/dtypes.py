@@ -24,7 +24,7 @@ class DType:
     name: str
     short: str
     bitwidth: int
-    kind: Literal["bool", "int", "uint", "float"]
+    kind: Literal["bool", "int", "uint", "float", "pointer"]
     # A restricted float is only moved, cast and fed to matrix products.
     restricted: bool = False
 

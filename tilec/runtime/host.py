@@ -1,6 +1,7 @@
 """Runs a launch on the CPU, in place: the IR on the interpreter, or the PTX on the simulator."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilec.codegen.program import TensorMapRecipe
@@ -23,7 +24,8 @@ def run(where: device, variant: Variant, grid: Grid, leaves: Sequence[Leaf]) -> 
         from tilec.ir import interpreter
 
         # The IR as the front end made it, so that this device is an oracle for the passes too.
-        interpreter.run(variant.ir, grid, map_views(leaves, View.numpy))
+        ir = replace(variant.ir, body=variant.ir.debugged or variant.ir.body)
+        interpreter.run(ir, grid, map_views(leaves, View.numpy))
 
 
 def _simulate(where: device, variant: Variant, grid: Grid, leaves: Sequence[Leaf]) -> None:

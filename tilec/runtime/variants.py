@@ -24,6 +24,7 @@ from tilec.codegen.program import (
     TensorMapRecipe,
 )
 from tilec.codegen.target import CARDS
+from tilec.frontend.evaluator import breakpoints
 from tilec.frontend.kernel import Hints
 from tilec.frontend.signature import ArraySpec, Leaf, ListSpec, ScalarSpec, Spec, leaves
 from tilec.frontend.stack import stack_room
@@ -85,9 +86,14 @@ class Variant:
         if options not in self._programs:
             with lock:
                 if options not in self._programs:
-                    program = self._find_or_generate(options)
+                    program = self._with_remarks(self._find_or_generate(options))
                     self._programs[options] = with_inline_ptx_checked(self.ir, program)
         return self._programs[options]
+
+    def _with_remarks(self, program: Program) -> Program:
+        text = "breakpoint() is ignored: only the device 'interpreter' stops there"
+        ignored = [Remark(text, x.filename, x.line, True) for x in breakpoints.places(self.ir)]
+        return dataclasses.replace(program, remarks=(*program.remarks, *ignored))
 
     @stack_room()
     def digest(self, options: Options) -> str:
@@ -157,7 +163,7 @@ def _build(kernel: AnyKernel, specs: Sequence[Spec]) -> Kernel:
         Param(param.name, spec.facts if isinstance(spec, ArraySpec) else None)
         for param, spec in zip(kernel.params, elements, strict=True)
     ]
-    return Kernel(kernel.name, params, kernel.body)
+    return Kernel(kernel.name, params, kernel.body, kernel.debugged)
 
 
 def _type(spec: Leaf) -> Type:

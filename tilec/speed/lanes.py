@@ -177,6 +177,10 @@ class Lanes:
         if op.kind is ops.flatten:
             span = ((arrays.shape - 1) * arrays.strides).sum(axis=1, keepdims=True) + 1
             return replace(arrays, shape=span, strides=np.ones_like(span))
+        if op.kind is ops.strided:
+            sizes = np.array(rest, np.int64).reshape(len(rest), self.count).T
+            shape, strides = np.split(sizes, 2, axis=1)
+            return replace(arrays, shape=shape, strides=strides)
         if op.kind is ops.gather:
             mask, padding, *index = rest
             found = self.launch.read(arrays, index, padding)
@@ -187,7 +191,7 @@ class Lanes:
         return self.launch.read(arrays, [i.astype(np.int64) * n + j for i, n, j in starts], padding)
 
 
-_ON_ARRAYS = (ops.extent, ops.stride, ops.slice_, ops.flatten, ops.load, ops.gather)
+_ON_ARRAYS = (ops.extent, ops.stride, ops.slice_, ops.flatten, ops.strided, ops.load, ops.gather)
 
 
 def _is_tile(x: Value) -> bool:

@@ -76,6 +76,12 @@ def _flatten(cx: Context, op: Op) -> ArrayRef | ListRef:
     return from_fields(cx.module, op.result, [array.base, length, f.const("i64", 1)])
 
 
+@lowers(ops.strided)
+def _strided(cx: Context, op: Op) -> ArrayRef | ListRef:
+    sizes = [cx.f.extreme("smax", cx.scalar(x), 0) for x in op.rest]
+    return from_fields(cx.module, op.result, [cx.array(op["array"]).base, *sizes])
+
+
 @lowers(ops.list_length)
 def _list_length(cx: Context, op: Op) -> Reg:
     return cx.held(op["list"], ListRef).length

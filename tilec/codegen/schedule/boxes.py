@@ -158,7 +158,11 @@ def _array_obstacle(info: KernelInfo, op: Op) -> str | None:
     if not info.options.tensor_maps:
         return "the launcher passes no tensor maps"
     if _argument_behind(whole) not in info.kernel.body.args:
-        causes = {"flatten": "flattened", "scratch": "a workspace"}
+        causes = {
+            "flatten": "flattened",
+            "strided": "made from a pointer",
+            "scratch": "a workspace",
+        }
         maker = whole.producer.kind.name if whole.producer else ""
         return f"the array is {causes.get(maker, 'chosen by a branch or a loop')}"
     if not facts.nonempty:

@@ -6,6 +6,7 @@ fills the tables of rules.
 """
 
 from tilec.frontend.evaluator import (  # noqa: F401
+    breakpoints,
     expressions,
     loops,
     managers,

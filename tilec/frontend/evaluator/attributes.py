@@ -13,7 +13,7 @@ from tilec.frontend.evaluator.frame import Frame
 from tilec.frontend.evaluator.python_functions import NUMBER_METHODS
 from tilec.frontend.evaluator.values import Method, Super, admit
 from tilec.frontend.language import checks
-from tilec.frontend.language.arrays import Array, RawArrayMemory, TiledView
+from tilec.frontend.language.arrays import Array, ForeignPointer, RawArrayMemory, TiledView
 from tilec.frontend.language.memory import Slice
 from tilec.frontend.language.tile import Tile, describe, number_of
 from tilec.frontend.uses import Attribute
@@ -24,7 +24,8 @@ from tilec.ir.errors import TileTypeError
 # What kernels see of the language's own classes, besides their public methods.
 _PROPERTIES: dict[type, tuple[str, ...]] = {
     Tile: ("dtype", "shape", "ndim"),
-    Array: ("dtype", "shape", "strides", "ndim"),
+    Array: ("dtype", "shape", "strides", "ndim", "foreign_pointer"),
+    ForeignPointer: ("dtype", "shape", "ndim"),
     TiledView: ("dtype", "tile_shape", "traversal_steps"),
     RawArrayMemory: ("dtype",),
     Slice: ("start", "length"),

@@ -187,6 +187,7 @@ def enter(caller: Frame, function: Any, args: Arguments, kwargs: Keywords) -> tu
     variables = {name: Binding(x, node.lineno) for name, x in (captured | given).items()}
     name, names = getattr(node, "name", "<lambda>"), outline.locals.union(captured)
     frame = Frame(name, host, parent, names, Path(variables), caller.job, site, caller.depth + 1)
+    frame.caller = caller
     return frame, node
 
 

@@ -87,6 +87,7 @@ class Job:
     warned: dict[Any, Any] = field(default_factory=dict)  # So that unrolling repeats no warning.
     readings: Readings = field(default_factory=dict)  # Of the names that the kernel's code reads.
     reach: Reach = field(default_factory=Reach)  # Of compile-time Python.
+    has_breakpoints: bool = False
 
     def watch(self, module: str | None, key: Hashable, read: Callable[[], Any]) -> Any:
         """Read a name that belongs to `module`, and note that the IR depends on its value."""
@@ -118,6 +119,7 @@ class Frame:
     job: Job
     call_site: Loc | None = None
     depth: int = 0
+    caller: Frame | None = None
     loop: Any = None  # The innermost loop around the current statement.
     resume: Callable[[Any], Any] | None = None  # In a context manager, runs the body of its `with`.
     ended_managers: list[Frame] = field(default_factory=list)  # Those that yielded closures to it.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilec.frontend.language import checks
+from tilec.frontend.language.arrays import ForeignPointer
 from tilec.frontend.language.constants import wrap
 from tilec.frontend.language.enums import Mode
 from tilec.frontend.language.promotion import (
@@ -318,6 +319,8 @@ def greater_equal(x: Operand, y: Operand, /) -> Result:
 def where(cond: Operand, x: Operand, y: Operand, /) -> Tile:
     """`x` where `cond` is not zero, and `y` elsewhere. Both are evaluated."""
     mask = cast(checks.operand(cond, "cond"), dtypes.bool_)
+    if isinstance(x, ForeignPointer):
+        return x._choose(mask, y)
     a, b = checks.operand(x, "x"), checks.operand(y, "y")
     dtype = common_dtype(a, b)
     mask, a, b = broadcast_together(mask, promote(a, dtype), promote(b, dtype))

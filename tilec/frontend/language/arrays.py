@@ -12,7 +12,7 @@ from tilec.frontend.language.promotion import apply, broadcast, cast, cast_impli
 from tilec.frontend.language.shapes import reshape, tile_index
 from tilec.frontend.language.tile import Compound, Operand, Shape, Tile
 from tilec.ir import build, dtypes, ops
-from tilec.ir.core import OpDef, Value
+from tilec.ir.core import Block, OpDef, Value
 from tilec.ir.dtypes import DType
 from tilec.ir.errors import TileTypeError
 from tilec.ir.types import ArrayType, ListType, TileType
@@ -100,6 +100,31 @@ class Array(Handle):
         """The array's memory, addressed by offsets from its first element."""
         return RawArrayMemory(Array(ops.flatten(self.ir), (None,), (1,)))
 
+    @property
+    def foreign_pointer(self) -> ForeignPointer:
+        """The address of the first element, for `Array.from_foreign`. It has no arithmetic."""
+        return ForeignPointer(ops.flatten(self.ir), (), ())
+
+    @staticmethod
+    def from_foreign(pointer: ForeignPointer, shape: Any, strides: Any) -> Array:
+        """An array at `pointer`, whose `shape` and `strides` are tuples of signed scalars.
+
+        Strides count elements, and none may be negative. The array must lie within the argument
+        from which the pointer came. Its indices are int64 if any of these scalars is.
+        """
+        if not isinstance(pointer, ForeignPointer):
+            checks.refuse("pointer", "the foreign_pointer of an array", pointer)
+        rank = len(checks.instance(shape, tuple, "shape"))
+        if len(checks.instance(strides, tuple, "strides")) != rank:
+            checks.refuse("strides", f"a tuple of {rank}, as shape is", strides)
+        sizes = [checks.signed_scalar(x, "each extent and stride") for x in (*shape, *strides)]
+        if any((x.number or 0) < 0 for x in sizes):
+            checks.refuse("the shape and the strides", "from zero up", (shape, strides))
+        dtype = dtypes.int64 if any(x.dtype is dtypes.int64 for x in sizes) else dtypes.int32
+        view = ops.strided(pointer.ir, *(cast(x, dtype).ir for x in sizes), dtype=dtype)
+        fixed = tuple(x.number for x in sizes)
+        return Array(view, fixed[:rank], fixed[rank:])
+
     def __repr__(self) -> str:
         fixed = {"shape": self.fixed_shape, "strides": self.fixed_strides}
         notes = (
@@ -108,6 +133,36 @@ class Array(Handle):
             if any(n is not None for n in known)
         )
         return f"<{self.ndim}-D {self.dtype} array{''.join(notes)}>"
+
+
+class ForeignPointer(Handle):
+    """The base of an array. In the IR it is still that array, so its accesses stay ordered."""
+
+    shape, ndim = (), 0
+
+    @property
+    def dtype(self) -> DType:
+        return foreign_pointer_dtype(self.ir.dtype)
+
+    def _choose(self, condition: Tile, other: Any) -> ForeignPointer:
+        """For `where`: this pointer if a scalar is true, and else the other."""
+        if not isinstance(other, ForeignPointer) or other.dtype is not self.dtype:
+            checks.refuse("y", f"a {self.dtype}, as x is", other)
+        if condition.shape:
+            checks.refuse("a condition between pointers", "a scalar", condition)
+        sides = [Block(results=[x.ir]) for x in (self, other)]
+        return replace(self, ir=ops.if_.emit(condition.ir, blocks=sides).result)
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype}>"
+
+
+_POINTER_DTYPES = {x: DType(f"foreign_pointer[{x}]", "ptr", 64, "pointer") for x in dtypes.ALL}
+
+
+def foreign_pointer_dtype(pointee_dtype: DType) -> DType:
+    """The `dtype` of the `foreign_pointer` of an array of `pointee_dtype`. No tile can have it."""
+    return _POINTER_DTYPES[checks.dtype(pointee_dtype)]
 
 
 def _sliced_extent(array: Value, axis: int) -> int | None:

@@ -156,7 +156,10 @@ def find_dtype(value: Any) -> DType | None:
 
 
 def dtype(value: Any) -> DType:
-    return find_dtype(value) or refuse("dtype", "a dtype, such as tilec.float32", value)
+    found = find_dtype(value)
+    if found is None or found.kind == "pointer":
+        refuse("dtype", "a dtype, such as tilec.float32", value)
+    return found
 
 
 def float_options(

@@ -83,6 +83,8 @@ def _view(op: Op, facts: ArrayFacts) -> ArrayFacts:
         return replace(
             facts, extents=(None,), extent_divisors=(1,), strides=(1,), stride_divisors=(1,)
         )
+    if op.kind.name == "strided":
+        return _strided(op, facts)
     if op.kind.name != "slice":
         return facts
     axis, (array, start, stop) = op.attrs["axis"], op.operands
@@ -98,6 +100,34 @@ def _view(op: Op, facts: ArrayFacts) -> ArrayFacts:
         alignment=math.gcd(facts.alignment, first * stride * array.dtype.itemsize),
         nonempty=False,
     )
+
+
+def _strided(op: Op, facts: ArrayFacts) -> ArrayFacts:
+    extents, strides = op.rest[: len(op.rest) // 2], op.rest[len(op.rest) // 2 :]
+    return ArrayFacts(
+        tuple(x.constant for x in extents),
+        tuple(math.gcd(multiple_of(x), 16) for x in extents),
+        tuple(x.constant for x in strides),
+        tuple(math.gcd(multiple_of(x), 16) for x in strides),
+        facts.alignment,
+        self_overlap=not _nests(list(zip(extents, strides, strict=True))),
+    )
+
+
+def _nests(axes: list[tuple[Value, Value]]) -> bool:
+    """Whether each stride is seen to step over all that the smaller ones reach.
+
+    Beyond constants, it sees that a stride which is the extent of a dense axis does.
+    """
+    known = sorted((x for x in axes if x[1].constant is not None), key=lambda x: x[1].constant)
+    reach: int | Value | None = 1
+    for extent, stride in known + [x for x in axes if x[1].constant is None]:
+        step = stride.constant
+        if stride is not reach and not (isinstance(reach, int) and (step or 0) >= reach):
+            return False
+        reach = extent.constant and step and extent.constant * step
+        reach = reach or (extent if step == 1 else None)
+    return True
 
 
 def multiple_of(bound: Value, depth: int = 6) -> int:

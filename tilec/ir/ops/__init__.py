@@ -79,6 +79,7 @@ from tilec.ir.ops.memory import (
     slice_,
     store,
     stride,
+    strided,
 )
 from tilec.ir.ops.tiles import (
     broadcast,

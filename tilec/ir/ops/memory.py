@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
 from tilec.ir import dtypes
@@ -57,6 +58,29 @@ def _flatten(op: Op, x: Array) -> Array:
     return as_strided(bits(x), (last + 1 if x.size else 0,), (x.itemsize,)).view(x.dtype)
 
 
+def _infer_strided(op: Op) -> ArrayType:
+    bound = TileType(op.attrs["dtype"])
+    fits = len(op.rest) % 2 == 0 and all(x.type == bound for x in op.rest)
+    require(fits, op, f"an extent and a stride of {bound} for each axis")
+    return replace(array(op), ndim=len(op.rest) // 2, index_dtype=bound.dtype)
+
+
+def _strided(op: Op, x: Array, *sizes: Array) -> Array:
+    numbers, rank = list(map(int, sizes)), len(sizes) // 2
+    shape, strides = tuple(numbers[:rank]), tuple(numbers[rank:])
+    whole = owner = x
+    while (owner := getattr(owner, "base", None)) is not None:  # type: ignore[assignment]
+        whole = owner if isinstance(owner, np.ndarray) else whole
+    room = (byte_bounds(whole)[1] - x.ctypes.data) // x.itemsize
+    last = sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+    if min(numbers, default=0) < 0 or (0 not in shape and last >= room):
+        raise TileRuntimeError(
+            f"an array of shape {shape} and strides {strides} does not lie within the "
+            f"{room} elements that follow its pointer"
+        )
+    return as_strided(bits(x), shape, [step * x.itemsize for step in strides]).view(x.dtype)
+
+
 def _garbage(shape: tuple[int, ...], dtype: dtypes.DType) -> Array:
     """An array whose values stand out if they are read: NaN, for most floats."""
     x = np.empty(shape, dtype.numpy)
@@ -78,6 +102,9 @@ slice_ = OpDef("slice(array, start, stop; axis)", _infer_slice, _slice, pinned=T
 flatten = OpDef(
     "flatten(array)", lambda op: replace(array(op), ndim=1, index_dtype=dtypes.int64), _flatten
 )
+# Other extents, followed by other strides, from the same base. They are never negative, and keep
+# within the argument that `array` is a view of. `dtype` is theirs.
+strided = OpDef("strided(array, *sizes; dtype)", _infer_strided, _strided, pinned=True)
 list_length = OpDef(
     "list_length(list)", lambda op: TileType(dtypes.int32), lambda op, x: np.int32(len(x))
 )
