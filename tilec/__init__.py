@@ -206,6 +206,7 @@ from tilec.runtime import current_device as current_device
 from tilec.runtime import device as device
 from tilec.runtime import launch as launch
 from tilec.runtime import profile as profile
+from tilec.tune import autotune as autotune
 from tilec.version import __version__ as __version__
 
 # These load on first use, as some of them import large libraries.

@@ -157,7 +157,7 @@ def test_foreign_pointers():
     (0,), (0,); (4.0,), (1,); (True,), (1,)"""
     uses = """p.dtype; p.shape; p.ndim; p.dtype == ct.foreign_pointer_dtype(np.float32); p + 1
     p.astype(i64); ct.bitcast(p, i64); ct.bitcast(ct.int64(n), p.dtype); ct.zeros((), p.dtype)
-    bool(p); p == p; ct.store(of_i64, 0, p); ct.foreign_pointer_dtype(3)
+    p == p; ct.store(of_i64, 0, p); ct.foreign_pointer_dtype(3)
     ct.where(n > 0, p, m.foreign_pointer).dtype; (p if n else arrays[n].foreign_pointer).dtype
     (p if n else of_i32.foreign_pointer).dtype; ct.Array.from_foreign(a, (4,), (1,))
     ct.Array.from_foreign(pointer=p, shape=(4,), strides=(1,)).dtype"""

@@ -21,6 +21,7 @@ from tilec.ir import dtypes
 from tilec.runtime import CompiledKernel, TileArgumentError
 from tilec.runtime.libraries import ArrayLibrary
 from tilec.runtime.refs import Ref
+from tilec.tune import TunedKernel
 
 STAGES = {
     "ir": lambda compiled: compiled.ir,
@@ -87,7 +88,8 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _find_kernel(names: dict[str, Any], file: str, name: str) -> Kernel:
-    kernels = {key: value for key, value in names.items() if isinstance(value, Kernel)}
+    plain = {key: x.kernel if isinstance(x, TunedKernel) else x for key, x in names.items()}
+    kernels = {key: value for key, value in plain.items() if isinstance(value, Kernel)}
     if name in kernels or (not name and len(kernels) == 1):
         return kernels[name or next(iter(kernels))]
     if not kernels:

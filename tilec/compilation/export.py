@@ -17,7 +17,7 @@ from tilec.compilation.specs import to_constraint, to_spec
 from tilec.frontend.kernel import kernel as SourceKernel
 from tilec.ir.core import Kernel
 from tilec.runtime import ptxas
-from tilec.runtime.arguments import default_spec
+from tilec.runtime.arguments import default_spec, refuse_tuned
 from tilec.runtime.devices import read_arch
 from tilec.runtime.variants import Variant
 
@@ -56,6 +56,7 @@ def export_kernel(
     A signature has None for an array that is left out, and may stop short of the last parameters
     if they have defaults.
     """
+    refuse_tuned(kernel)
     if not isinstance(kernel, SourceKernel):
         raise TypeError(f"{kernel!r} is not a function decorated with tilec.kernel")
     _check_choice("output_format", output_format, ("cubin", "ptx", "tileir_bytecode"))

@@ -13,9 +13,11 @@ from tilec.interop import trees
 from tilec.interop.tasks import Task
 from tilec.ir.dtypes import DType
 from tilec.runtime import TileArgumentError
+from tilec.runtime.arguments import refuse_tuned
 from tilec.runtime.libraries import read_dtype
 from tilec.runtime.parameters import read_grid
 from tilec.runtime.refs import Ref
+from tilec.tune import TunedKernel
 
 Shape = tuple[int, ...]
 
@@ -25,6 +27,7 @@ def as_grid(given: Any) -> Shape:
 
 
 def check_kernel(kernel: Any) -> None:
+    refuse_tuned(kernel)
     if not isinstance(kernel, SourceKernel):
         hint = "decorate the function with @tilec.kernel"
         raise TileArgumentError(f"{kernel!r} is not a kernel", hint=hint)
@@ -55,11 +58,6 @@ def as_shape(given: Any, option: str) -> Shape:
     return shape
 
 
-def check_arguments(args: Any) -> None:
-    if not isinstance(args, tuple | list):
-        raise TileArgumentError(f"the arguments must be a tuple, not a {type(args).__name__}")
-
-
 def _names(kernel: SourceKernel, given: str | Sequence[str] | None, option: str) -> list[str]:
     names = [] if given is None else as_names(given)
     for name in names:
@@ -70,9 +68,13 @@ def _names(kernel: SourceKernel, given: str | Sequence[str] | None, option: str)
 
 
 def _new_outputs(
-    kernel: SourceKernel, count: int | None, named: list[str] | None, in_outs: list[str]
+    kernel: SourceKernel,
+    count: int | None,
+    named: list[str] | None,
+    in_outs: list[str],
+    tuned: Sequence[str],
 ) -> list[str]:
-    arrays = [p for p in kernel.parameters if not (p.is_number or p.name in in_outs)]
+    arrays = [p for p in kernel.parameters if not (p.is_number or p.name in (*in_outs, *tuned))]
     free = [p.name for p in arrays if named or not p.is_optional]
     if named is not None:
         new = [name for name in free if name in named]
@@ -117,11 +119,12 @@ class WrapperOptions:
     enable_backward: bool
     backward: SourceKernel | None
     backward_grid: Shape | Callable[..., Any] | None
+    tuned: TunedKernel | None  # Then see `tuning`, which makes the options of each call.
 
     @classmethod
     def read(
         cls,
-        kernel: SourceKernel,
+        kernel: SourceKernel | TunedKernel,
         num_outputs: int | None = None,
         *,
         launch_dims: Any,
@@ -134,6 +137,9 @@ class WrapperOptions:
         backward: SourceKernel | None = None,
         backward_launch_dims: Any = None,
     ) -> Self:
+        tuned = None
+        if isinstance(kernel, TunedKernel):
+            tuned, kernel = kernel, kernel.kernel
         check_kernel(kernel)
         if backward is not None:
             check_kernel(backward)
@@ -141,7 +147,8 @@ class WrapperOptions:
             raise TileArgumentError("backward_launch_dims is only for a backward= kernel")
         in_outs = sorted(set(_names(kernel, in_out_argnames, "in_out_argnames")))
         named = _names(kernel, output_argnames, "output_argnames") or None
-        outputs = tuple(_new_outputs(kernel, num_outputs, named, in_outs))
+        chosen = tuned.tuned_names if tuned else ()
+        outputs = tuple(_new_outputs(kernel, num_outputs, named, in_outs, chosen))
         several = isinstance(output_dtypes, tuple | list)
         types = _by_output(output_dtypes, outputs, "output_dtypes", several)
 
@@ -159,6 +166,7 @@ class WrapperOptions:
             bool(enable_backward),
             backward,
             None if backward_launch_dims is None else grid(backward_launch_dims),
+            tuned,
         )
 
     def reduce(self, wrap: Callable[..., Any]) -> tuple[Any, ...]:
@@ -179,15 +187,16 @@ class WrapperOptions:
             "backward_launch_dims": self.backward_grid,
         }
         # As an argument, the call is copied deeply, so a module's method follows the module.
-        return operator.call, (functools.partial(wrap, self.kernel, **options),)
+        return operator.call, (functools.partial(wrap, self.tuned or self.kernel, **options),)
 
     @property
     def signature(self) -> inspect.Signature:
-        """The kernel's, without the new outputs."""
+        """The kernel's, without the new outputs and the tuned parameters."""
         parameters = inspect.signature(self.kernel._pyfunc).parameters.values()
-        return inspect.Signature([p for p in parameters if p.name not in self.outputs])
+        left_out = *self.outputs, *(self.tuned.tuned_names if self.tuned else ())
+        return inspect.Signature([p for p in parameters if p.name not in left_out])
 
-    def _marked(self, args: Sequence[Any], is_array: Callable[[Any], bool]) -> list[Any]:
+    def marked(self, args: Sequence[Any], is_array: Callable[[Any], bool]) -> list[Any]:
         """All the kernel's arguments, with the outputs marked as for `task_for`."""
         arrays = trees.leaves_of(args, is_array)
         shapes = _shapes(self.shapes(*args), self.outputs) if callable(self.shapes) else self.shapes
@@ -234,12 +243,12 @@ class WrapperOptions:
 
     def results(self, args: Sequence[Any], is_array: Callable[[Any], bool]) -> list[Any]:
         """For each result, something with its shape and dtype. Extents may be symbolic."""
-        marked = filter(_is_output, self._marked(args, is_array))
+        marked = filter(_is_output, self.marked(args, is_array))
         return [x.array if isinstance(x, InputOutput) else x for x in marked]
 
     def task(self, args: Sequence[Any], is_array: Callable[[Any], bool]) -> tuple[Task, list[Any]]:
         """The task for one argument for each parameter of `signature`, and its input arrays."""
-        marked, (forward, backward) = self._marked(args, is_array), self.grids(args)
+        marked, (forward, backward) = self.marked(args, is_array), self.grids(args)
         by_hand = (self.backward, backward) if self.backward else None
         settings = self.zero_outputs, self.enable_backward, by_hand
         return task_for(self.kernel, forward, marked, is_array, *settings)

@@ -7,9 +7,10 @@ from typing import Any
 from tilec.frontend.kernel import kernel as SourceKernel
 from tilec.interop import trees
 from tilec.interop.adjoints import adjoint_steps
-from tilec.interop.options import as_grid, as_names, check_arguments, check_kernel
+from tilec.interop.options import as_grid, as_names, check_kernel
 from tilec.interop.steps import step_for
 from tilec.runtime import CompiledKernel, TileArgumentError, compile
+from tilec.runtime.arguments import check_tuple
 from tilec.runtime.arrays import is_array, view_of
 from tilec.runtime.refs import Ref
 
@@ -27,7 +28,7 @@ def compile_adjoint(
     Only the arrays' shapes and dtypes matter. A member of a tuple is named like `pair[0]`.
     """
     check_kernel(kernel)
-    check_arguments(args)
+    check_tuple(args)
     numbers = itertools.count()
 
     def ref(array: Any) -> Ref:

@@ -55,14 +55,21 @@ class Task:
         """Whether `backward` reads the forward results."""
         return self.by_hand is not None or _forward_step(self).has_rival_stores
 
-    def forward(self, library: ArrayLibrary, inputs: Sequence[Any]) -> list[Any]:
-        step, new = _forward_step(self), library.zeros if self.zero_outputs else library.empty
-        arrays = [
+    @property
+    def step(self) -> Step:
+        return _forward_step(self)
+
+    def arrays(self, library: ArrayLibrary, inputs: Sequence[Any]) -> list[Any]:
+        """The buffers of `step`."""
+        new = library.zeros if self.zero_outputs else library.empty
+        given = [
             library.convert(x, ref.dtype, copy=ref.buffer in self.results)
             for x, ref in zip(inputs, self.refs, strict=False)
         ]
-        arrays += map(new, self.refs[self.inputs :])
-        return library.run(step.sequence, arrays, self.results)
+        return [*given, *map(new, self.refs[self.inputs :])]
+
+    def forward(self, library: ArrayLibrary, inputs: Sequence[Any]) -> list[Any]:
+        return library.run(self.step.sequence, self.arrays(library, inputs), self.results)
 
     def backward(
         self,

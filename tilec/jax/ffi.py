@@ -49,6 +49,9 @@ class Jax(ArrayLibrary):
     def is_traced(self) -> bool:
         return any(isinstance(x, jax.core.Tracer) for x in self.arrays)
 
+    def has_values(self) -> bool:
+        return not self.is_traced()
+
     def accept(self, array: Any) -> Any:
         return array
 

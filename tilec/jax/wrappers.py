@@ -14,17 +14,19 @@ from tilec.interop.options import (
     InputOutput,
     WrapperOptions,
     as_grid,
-    check_arguments,
     check_kernel,
     takes_number,
     task_for,
 )
-from tilec.jax import gradients
+from tilec.interop.tuning import Configurations
+from tilec.jax import ffi, gradients
 from tilec.runtime import TileArgumentError
+from tilec.runtime.arguments import check_tuple
+from tilec.tune import TunedKernel
 
 
 def jax_kernel(
-    kernel: SourceKernel, num_outputs: int | None = None, **options: Any
+    kernel: SourceKernel | TunedKernel, num_outputs: int | None = None, **options: Any
 ) -> Callable[..., tuple[Any, ...]]:
     """Wrap a kernel as a function that takes its inputs and returns a tuple of its outputs.
 
@@ -36,6 +38,9 @@ def jax_kernel(
     - `zero_outputs=False` skips clearing the outputs, for a kernel that writes all of them.
     - `enable_backward=False` refuses gradients.
     - `backward`, `backward_launch_dims`: a hand-written kernel in place of the derived adjoint.
+
+    A call of a kernel under `autotune` leaves out the tuned parameters. The functions among the
+    options still receive them, in their places.
     """
     return _wrapper(WrapperOptions.read(kernel, num_outputs, **options))
 
@@ -50,6 +55,7 @@ class _Wrapper:
         self._options, self.__signature__ = options, options.signature
         self.__name__ = self.__qualname__ = options.kernel.__name__
         self.__doc__ = options.kernel.__doc__
+        self._configurations = Configurations(options, _is_array, ffi.Jax)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._options.reduce(jax_kernel)
@@ -58,7 +64,8 @@ class _Wrapper:
         bound = self.__signature__.bind(*args, **kwargs)
         bound.apply_defaults()
         _check_numbers(self._options.kernel, bound.arguments)
-        task, inputs = self._options.task(_as_jax(tuple(bound.arguments.values())), _is_array)
+        options, given = self._configurations.chosen(_as_jax(tuple(bound.arguments.values())))
+        task, inputs = options.task(given, _is_array)
         return gradients.apply(task, inputs)
 
 
@@ -68,7 +75,7 @@ def cutile_call(grid: Sequence[int], kernel: SourceKernel, args: Sequence[Any]) 
     One array is returned bare, and several as a tuple. A new array starts with no values.
     """
     check_kernel(kernel)
-    check_arguments(args)
+    check_tuple(args)
     _check_numbers(kernel, {p.name: x for p, x in zip(kernel.parameters, args, strict=False)})
     task, inputs = task_for(kernel, as_grid(grid), _as_jax(args), _is_array, False)
     found = gradients.apply(task, inputs)

@@ -64,15 +64,38 @@ class Dispatcher(abc.ABC):
         """The kernel for `args`, and the arguments that it takes."""
 
 
-def resolve(kernel: AnyKernel | Dispatcher, args: Any) -> tuple[AnyKernel, Any]:
+class Tunable(abc.ABC):
+    """Stands for one of several launches of a kernel, whose grid may depend on the choice."""
+
+    @abc.abstractmethod
+    def configure(self, stream: Any, grid: Any, args: Any) -> tuple[Any, SourceKernel, Any]:
+        """The grid, the kernel and the arguments of the best launch. It may time several."""
+
+    @abc.abstractmethod
+    def configure_by_model(self, grid: Any, args: Any) -> tuple[Any, SourceKernel, Any]:
+        """The same, for arrays that need have no memory. Nothing runs."""
+
+
+def check_tuple(args: Any) -> None:
     if not isinstance(args, tuple | list):
         hint = "write (x,) for a single argument"
         raise TileArgumentError(f"the arguments must be a tuple, not {_kind(args)}", hint=hint)
+
+
+def refuse_tuned(kernel: Any) -> None:
+    if isinstance(kernel, Tunable):
+        hint = "pass its .kernel, with the values of one configuration"
+        raise TileArgumentError(f"{kernel!r} has several configurations", hint=hint)
+
+
+def resolve(kernel: AnyKernel | Dispatcher, args: Any) -> tuple[AnyKernel, Any]:
+    check_tuple(args)
     return kernel.select(args) if isinstance(kernel, Dispatcher) else (kernel, args)
 
 
 def read_arguments(kernel: AnyKernel, args: Any, stream: int = LEGACY_STREAM) -> Call:
     if not isinstance(kernel, AnyKernel):
+        refuse_tuned(kernel)
         hint = "decorate the function with @tilec.kernel" if callable(kernel) else None
         raise TileArgumentError(f"{brief(kernel)} is not a kernel", hint=hint)
     reader = _Reader(stream)

@@ -1,5 +1,6 @@
 """Compiling without launching, to look at each stage of a kernel. None of it needs a GPU."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +10,10 @@ from tilec.codegen.timing import Estimate
 from tilec.frontend.stack import stack_room
 from tilec.ir.text import to_text
 from tilec.runtime import devices, estimates, ptxas
-from tilec.runtime.arguments import AnyKernel, Dispatcher, read_arguments, resolve
+from tilec.runtime.arguments import AnyKernel, Dispatcher, Tunable, read_arguments, resolve
 from tilec.runtime.cuda import driver
+from tilec.runtime.errors import TileArgumentError
+from tilec.runtime.launching import GridOrFunction
 from tilec.runtime.parameters import Grid, read_grid
 from tilec.runtime.report import describe, time_lines
 from tilec.runtime.variants import Variant, variant_for
@@ -85,21 +88,34 @@ class CompiledKernel:
 
 
 def compile(
-    kernel: AnyKernel | Dispatcher,
+    kernel: AnyKernel | Dispatcher | Tunable,
     args: Sequence[Any],
     arch: str | None = None,
     *,
-    grid: Sequence[int] | None = None,
+    grid: GridOrFunction | None = None,
 ) -> CompiledKernel:
     """Compile `kernel` as a launch with `args` would, without reading or writing their elements.
 
     `arch` is a target such as "sm_90"; by default it is the current device's. Without a `grid`, the
     code is that for a large one. With one, an estimate reads the host arrays that steer the kernel.
     A meta tensor of torch will do for any array, so a large problem needs no memory.
+
+    A kernel under `autotune` needs a `grid`. It is compiled in the configuration that has been
+    timed as the best, if there is no `arch`, or else in the one with the lowest estimate.
     """
+    if isinstance(kernel, Tunable):
+        if grid is None:
+            raise TileArgumentError(f"{kernel!r} needs grid=, to choose a configuration")
+        with contextlib.nullcontext() if arch is None else _simulated(arch):
+            grid, kernel, args = kernel.configure_by_model(grid, args)
     extents = None if grid is None else read_grid(grid)
     sm, multiprocessors = _current_gpu() if arch is None else (devices.read_arch(arch), 0)
     return compile_for_gpu(kernel, args, extents, sm, multiprocessors)
+
+
+def _simulated(arch: str) -> devices.device:
+    name = f"sim:sm_{devices.read_arch(arch)}"
+    return devices.device(name, max_opt_level=devices.max_opt_level())
 
 
 def compile_for_gpu(

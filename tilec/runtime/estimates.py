@@ -16,8 +16,10 @@ from tilec.ir.numerics import Array
 from tilec.runtime import devices, ptxas
 from tilec.runtime.arguments import AnyKernel, Dispatcher, read_arguments, resolve
 from tilec.runtime.arrays import View
+from tilec.runtime.cuda import staging
 from tilec.runtime.errors import TileArgumentError
-from tilec.runtime.parameters import Grid, Leaf, launched_grid, map_views, read_grid
+from tilec.runtime.parameters import Grid, Leaf, launched_grid, map_views, read_grid, views_in
+from tilec.runtime.refs import Ref
 from tilec.runtime.variants import Variant, variant_for
 from tilec.speed import problem as problems
 from tilec.speed import sass, work
@@ -88,11 +90,17 @@ def read_cubin(cubin: bytes, threads: int | None = None, dynamic_shared: int = 0
     return sass.read(cubin, ptxas.disassemble(cubin), threads, dynamic_shared)
 
 
-def arguments(variant: Variant, leaves: Sequence[Leaf], readable: bool = True) -> list[Any]:
-    """The leaves as `speed` takes them. What the kernel writes may hold anything meanwhile."""
+def arguments(
+    variant: Variant, leaves: Sequence[Leaf], readable: bool = True, stream: int | None = None
+) -> list[Any]:
+    """The leaves as `speed` takes them. What the kernel writes may hold anything meanwhile.
+
+    With a `stream`, an array on a GPU is copied to the host if its values turn out to steer.
+    """
 
     def argument(view: View, readable: bool) -> Argument:
-        contents = functools.partial(_memory, view) if readable and not view.on_gpu else None
+        in_reach = not view.on_gpu or (stream is not None and not isinstance(view.owner, Ref))
+        contents = functools.partial(_memory, view, stream or 0) if readable and in_reach else None
         return Argument(view.address, view.shape, view.strides, contents)
 
     return [
@@ -103,7 +111,9 @@ def arguments(variant: Variant, leaves: Sequence[Leaf], readable: bool = True) -
     ]
 
 
-def _memory(view: View) -> Array:
+def _memory(given: View, stream: int) -> Array:
+    with staging.on_host(stream, [given], ()) as (moved,):
+        (view,) = views_in(moved)
     size = view.dtype.itemsize
     flat = np.lib.stride_tricks.as_strided(
         view.numpy().view(f"u{size}"), (view.span // size,), (size,)

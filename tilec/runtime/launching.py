@@ -8,14 +8,16 @@ from types import ModuleType
 from typing import Any
 
 from tilec.runtime import devices, host, overlaps
-from tilec.runtime.arguments import AnyKernel, Call, Dispatcher, read_arguments, resolve
-from tilec.runtime.arrays import View, exported_among, mark_written
+from tilec.runtime.arguments import AnyKernel, Call, Dispatcher, Tunable, read_arguments, resolve
+from tilec.runtime.arrays import LEGACY_STREAM, View, exported_among, mark_written
 from tilec.runtime.cuda import driver, staging, streams, warm
 from tilec.runtime.cuda.launcher import Launcher
 from tilec.runtime.errors import bad_argument
 from tilec.runtime.parameters import Grid, map_views, read_grid, views_in
 from tilec.runtime.refs import Ref
 from tilec.runtime.variants import Variant, variant_for
+
+GridOrFunction = Sequence[int] | Callable[[dict[str, Any]], Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,8 @@ def _in_torch() -> ModuleType:
 
 def launch(
     stream: Any,
-    grid: Sequence[int],
-    kernel: AnyKernel | Dispatcher,
+    grid: GridOrFunction,
+    kernel: AnyKernel | Dispatcher | Tunable,
     kernel_args: Sequence[Any],
     /,
     *,
@@ -68,7 +70,8 @@ def launch(
     the launch is queued; with host arrays it has finished on return.
 
     `kernel_args` is a tuple of arrays, numbers, constants and None, in the order of the kernel's
-    parameters. It may stop short of the last ones if they have defaults.
+    parameters. It may stop short of the last ones if they have defaults. Under `autotune`, it
+    leaves out the tuned parameters, and `grid` may be a function of the configuration.
 
     `programmatic_dependent_launch` lets the kernel start before the one
     ahead of it in the stream has ended, on sm_90 and later.
@@ -83,6 +86,7 @@ def launch(
         repeat = None
     if repeat and repeat(stream, grid, kernel_args, programmatic_dependent_launch):
         return
+    assert not isinstance(kernel, Tunable)  # Its `repeat` has launched it.
     kernel, kernel_args = resolve(kernel, kernel_args)
     request = prepare(stream, grid, kernel, kernel_args)
     if 0 in request.grid:
@@ -99,8 +103,8 @@ def launch(
 
 def bind(
     stream: Any,
-    grid: Sequence[int],
-    kernel: AnyKernel | Dispatcher,
+    grid: GridOrFunction,
+    kernel: AnyKernel | Dispatcher | Tunable,
     kernel_args: Sequence[Any],
     /,
     *,
@@ -154,7 +158,18 @@ def bind_to_buffers(
     return _launcher(replace(request, call=call), dependent_launch=False).on_buffers(places)
 
 
-def prepare(stream: Any, grid: Any, kernel: AnyKernel | Dispatcher, args: Any) -> Request:
+def describe(grid: Any, kernel: AnyKernel, args: Any, ordinal: int | None = None) -> Request:
+    """A launch that will not run, so its arrays need no memory. `ordinal` names its GPU."""
+    call = read_arguments(kernel, args)
+    for view in call.views if ordinal is not None else ():
+        view.ordinal = ordinal
+    variant = variant_for(kernel, call.specs)
+    return Request(devices.current_device(), LEGACY_STREAM, read_grid(grid), variant, call)
+
+
+def prepare(stream: Any, grid: Any, kernel: AnyKernel | Dispatcher | Tunable, args: Any) -> Request:
+    if isinstance(kernel, Tunable):
+        grid, kernel, args = kernel.configure(stream, grid, args)
     handle, extents = streams.handle_of(stream), read_grid(grid)
     kernel, args = resolve(kernel, args)
     call = read_arguments(kernel, args, handle)

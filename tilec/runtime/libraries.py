@@ -55,6 +55,10 @@ class ArrayLibrary:
         """Whether the library is making a program of the call. No tracer can see a launch."""
         return False
 
+    def has_values(self) -> bool:
+        """Whether `in_memory` would give the arrays."""
+        return True
+
     def accept(self, array: Any) -> Any:
         """The array in a form that kernels can read, which is a copy only if it must be."""
         if isinstance(array, np.ma.MaskedArray):

@@ -6,13 +6,13 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilec.runtime.arguments import AnyKernel
+from tilec.runtime.arguments import AnyKernel, Tunable
 from tilec.runtime.arrays import View
 from tilec.runtime.cuda import driver, memory, staging, streams
 from tilec.runtime.cuda.driver import Context, api, call
 from tilec.runtime.cuda.launcher import Launcher
 from tilec.runtime.errors import TileArgumentError
-from tilec.runtime.launching import Request, prepare
+from tilec.runtime.launching import GridOrFunction, Request, prepare
 from tilec.runtime.parameters import map_views, views_in
 
 MIN_RUNS, MAX_RUNS = 5, 200
@@ -20,7 +20,7 @@ BUDGET_SECONDS = 0.05  # Of kernel time, for all the runs together.
 
 
 def benchmark(
-    stream: Any, grid: Sequence[int], kernel: AnyKernel, kernel_args: Sequence[Any], /
+    stream: Any, grid: GridOrFunction, kernel: AnyKernel | Tunable, kernel_args: Sequence[Any], /
 ) -> float:
     """The median seconds that a launch takes on the GPU, starting with a cold L2 cache.
 

@@ -11,13 +11,17 @@ import torch
 from tilec.frontend.kernel import kernel as SourceKernel
 from tilec.interop.options import WrapperOptions, takes_number
 from tilec.interop.trees import leaves_of
+from tilec.interop.tuning import Configurations
 from tilec.runtime.arrays import is_torch
 from tilec.runtime.libraries import Torch, read_dtype, torch_dtype
 from tilec.torch import operators
 from tilec.torch.forms import NUMBER, TENSOR, Form
+from tilec.tune import TunedKernel
 
 
-def torch_kernel(kernel: SourceKernel, num_outputs: int | None = None, **options: Any) -> Any:
+def torch_kernel(
+    kernel: SourceKernel | TunedKernel, num_outputs: int | None = None, **options: Any
+) -> Any:
     """Wrap a kernel as a custom op that takes its inputs and returns a tuple of its outputs.
 
     The options are those of `tilec.jax.jax_kernel`. No argument is ever written: an in-out array
@@ -68,27 +72,30 @@ class _Callee(operators.Callee):
     def __init__(self, options: WrapperOptions) -> None:
         plain = re.sub("[^0-9A-Za-z]", "_", options.kernel.__name__)
         super().__init__(f"{plain}_{uuid.uuid4().hex[:8]}")
-        self.options = options
+        self.configurations = Configurations(options, is_torch, Torch)
 
     def forward(self, args: Any, fake: bool) -> list[Any]:
         if fake:
             device = Torch(leaves_of(args, is_torch)).device
+            options, args = self.configurations.first(args)
             return [
                 torch.empty(x.shape, dtype=torch_dtype(read_dtype(x.dtype)), device=device)
-                for x in self.options.results(args, is_torch)
+                for x in options.results(args, is_torch)
             ]
-        task, inputs = self.options.task(args, is_torch)
+        options, args = self.configurations.chosen(args)
+        task, inputs = options.task(args, is_torch)
         return task.forward(Torch(inputs), inputs)
 
     def keep(self, args: Any, results: list[Any]) -> tuple[list[Any], list[int]]:
         # torch 2.10 does not call it compiling while it traces the gradient.
         if torch.compiler.is_compiling() or torch._guards.TracingContext.try_get():
             return results, []
-        grids = [n for grid in self.options.grids(args) for n in grid]
-        notes = [self.options.kernel.watch.revision(), *grids]
-        if self.options.backward or type(results[0]) is not torch.Tensor:
+        options, args = self.configurations.latest(args)
+        grids = [n for grid in options.grids(args) for n in grid]
+        notes = [options.kernel.watch.revision(), *grids]
+        if options.backward or type(results[0]) is not torch.Tensor:
             return results, notes
-        task, _ = self.options.settled(results, grids).task(args, is_torch)
+        task, _ = options.settled(results, grids).task(args, is_torch)
         # Copies, as the caller is free to change the results in place.
         return [x.detach().clone() for x in results] if task.keeps_results else [], notes
 
@@ -96,7 +103,8 @@ class _Callee(operators.Callee):
         if fake:
             inputs = leaves_of(args, is_torch)
             return [inputs[i].new_empty(inputs[i].shape) for i in saved.wanted]
-        task, inputs = self.options.settled(saved.cotangents, saved.notes[1:]).task(args, is_torch)
+        options, args = self.configurations.chosen(args)
+        task, inputs = options.settled(saved.cotangents, saved.notes[1:]).task(args, is_torch)
         library, revision = Torch(inputs), saved.notes[0] if saved.notes else None
         task = replace(task, revision=revision, deterministic=library.is_deterministic())
         return task.backward(library, inputs, saved.results, saved.cotangents, saved.wanted)

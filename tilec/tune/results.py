@@ -7,10 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-
 T = TypeVar("T")
 
 
@@ -39,6 +35,10 @@ class TuningResult(Generic[T]):
 
     def summary(self, *, top_k: int = 10, bottom_k: int = 2) -> str:
         """A table of the fastest and the slowest configurations, and a line for each failure."""
+        from rich.console import Console  # Late, as `import tilec` loads this module.
+        from rich.table import Column, Table
+        from rich.text import Text
+
         estimated = self.best.estimated
         time = Column("estimate (us)" if estimated else "time (us)", justify="right")
         table = Table(Column("rank", justify="right"), time, "configuration", box=None)
@@ -63,3 +63,14 @@ class TuningResult(Generic[T]):
 
     def __str__(self) -> str:
         return self.summary()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrunedResult(TuningResult[T]):
+    """`pruned` has the estimates of the configurations that were not worth timing."""
+
+    pruned: Sequence[Measurement[T]]
+
+    def summary(self, *, top_k: int = 10, bottom_k: int = 2) -> str:
+        note = f"\n{len(self.pruned)} pruned by their estimates" if self.pruned else ""
+        return super().summary(top_k=top_k, bottom_k=bottom_k) + note

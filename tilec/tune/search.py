@@ -3,21 +3,20 @@
 import json
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
-from rich.console import Console
-from rich.progress import track
-
+from tilec.codegen.program import Options
 from tilec.frontend.kernel import kernel as SourceKernel
 from tilec.frontend.stack import stack_room
 from tilec.ir.text import to_text
 from tilec.runtime import cache, devices, estimates
 from tilec.runtime.arguments import AnyKernel, Dispatcher
-from tilec.runtime.cuda import driver, staging, streams
+from tilec.runtime.cuda import driver, streams
 from tilec.runtime.errors import TileArgumentError
 from tilec.runtime.launching import Request, prepare
 from tilec.runtime.parameters import views_in
+from tilec.runtime.refs import Ref
 from tilec.runtime.timing import time_runs
 from tilec.tune.results import Measurement, TuningResult
 
@@ -46,6 +45,9 @@ def exhaustive_search(
     and so is one whose run takes longer than `single_run_timeout_sec`, though that run is not cut
     short. With `flush_l2`, each run starts with a cold cache.
     """
+    from rich.console import Console  # Late, as `import tilec` loads this module.
+    from rich.progress import track
+
     configs = list(search_space)
     if not configs:
         raise TileArgumentError("the search space is empty")
@@ -60,7 +62,8 @@ def exhaustive_search(
             if hints_fn is not None:
                 chosen = chosen.replace_hints(**hints_fn(config))
             request = prepare(stream, grid_fn(config), chosen, args_fn(config))
-            successes.append(Measurement(config=config, **_measure(request, flush_l2, limit)))
+            found = measure(request, request.device.kind == "cuda", flush_l2, limit)
+            successes.append(Measurement(config=config, **found))
         except Exception as error:
             failures.append((config, type(error), str(error)))
     if not successes:
@@ -75,14 +78,17 @@ def exhaustive_search(
 
 
 @stack_room()
-def _measure(request: Request, flush_l2: bool, limit: float) -> dict[str, Any]:
+def measure(
+    request: Request, timed: bool, flush_l2: bool = True, limit: float = math.inf
+) -> dict[str, Any]:
+    """The figures of a `Measurement`: a stored one, or else a new timing or estimate."""
     if 0 in request.grid:
         raise TileArgumentError("the grid is empty")
     # An estimate holds for one build of the compiler, so it is as disposable as a program.
-    kind, key = "tuning" if request.device.kind == "cuda" else "estimate", _key(request, flush_l2)
+    kind, key = "tuning" if timed else "estimate", _key(request, timed, flush_l2)
     if stored := cache.read(kind, key):
         mean, samples, margin = json.loads(stored)
-    elif request.device.kind == "cuda":
+    elif timed:
         times = [seconds * 1e6 for seconds in time_runs(request, flush_l2, limit)]
         mean, samples = statistics.fmean(times), len(times)
         margin = 1.96 * statistics.stdev(times) / math.sqrt(samples)
@@ -95,30 +101,52 @@ def _measure(request: Request, flush_l2: bool, limit: float) -> dict[str, Any]:
     return {"mean_us": mean, "num_samples": samples, "error_margin_us": margin}
 
 
+def _gpu(request: Request) -> driver.Gpu | None:
+    if request.device.kind != "cuda":
+        return None
+    views = request.call.views
+    if not any(isinstance(view.owner, Ref) for view in views):
+        return driver.context_for(views, request.stream).gpu
+    return driver.default_gpu() if views[0].ordinal is None else driver.gpus()[views[0].ordinal]
+
+
+def _timed_on(gpu: driver.Gpu) -> tuple[object, ...]:
+    """A timing outlives the release that made it, so this says nothing of the compiler."""
+    return gpu.name, gpu.multiprocessors, driver.version()
+
+
+def machine_of(request: Request) -> Hashable:
+    """Equal where a kernel takes equal times."""
+    gpu = _gpu(request)
+    return _timed_on(gpu) if gpu else request.device.name, devices.max_opt_level()
+
+
+def options_for(request: Request) -> Options:
+    """For the GPU at hand, or else for the card that stands for the target."""
+    if gpu := _gpu(request):
+        return request.variant.options(devices.target_for(gpu), request.grid, gpu.multiprocessors)
+    return request.variant.options(request.device.sm, request.grid)
+
+
 def _estimate_us(request: Request) -> float:
-    variant = request.variant
-    options = variant.options(request.device.sm, request.grid)
-    with staging.on_host(request.stream, request.call.leaves, ()) as leaves:
-        args = estimates.arguments(variant, leaves)
-        return estimates.estimate_variant(variant, options, request.grid, args)[0].microseconds
+    variant, options = request.variant, options_for(request)
+    args = estimates.arguments(variant, request.call.leaves, stream=request.stream)
+    return estimates.estimate_variant(variant, options, request.grid, args)[0].microseconds
 
 
-def _key(request: Request, flush_l2: bool) -> str:
+def _key(request: Request, timed: bool, flush_l2: bool) -> str:
     """Estimates and timings have different keys, so one never stands in for the other."""
-    variant, sm = request.variant, request.device.sm
-    if request.device.kind == "cuda":
-        gpu = driver.context_for(request.call.views, request.stream).gpu
-        # A timing outlives the release that made it, so its key says nothing of the compiler.
-        machine: object = (gpu.name, gpu.multiprocessors, driver.version(), flush_l2)
-        sm = devices.target_for(gpu)
-    else:
-        machine = ("estimate", variant.digest(variant.options(sm)))
+    variant, options, gpu = request.variant, options_for(request), _gpu(request)
+    machine = (
+        (*_timed_on(gpu), flush_l2) if gpu and timed else ("estimate", variant.digest(options))
+    )
     sizes = [
         [(view.shape, view.strides) for view in views_in(leaf)] or repr(leaf)
         for leaf in request.call.leaves
     ]
-    options = variant.options(sm)
     hints: tuple[object, ...] = (options.opt_level, options.occupancy, options.num_worker_warps)
+    if options.num_ctas:
+        hints += (f"num_ctas={options.num_ctas}",)
     if options.schedule:  # Its number means something to this compiler alone.
         hints += (options.schedule, cache.compiler_digest())
     return cache.digest(FORMAT, to_text(variant.ir), hints, machine, request.grid, sizes)

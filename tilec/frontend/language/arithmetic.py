@@ -320,7 +320,7 @@ def where(cond: Operand, x: Operand, y: Operand, /) -> Tile:
     """`x` where `cond` is not zero, and `y` elsewhere. Both are evaluated."""
     mask = cast(checks.operand(cond, "cond"), dtypes.bool_)
     if isinstance(x, ForeignPointer):
-        return x._choose(mask, y)
+        return x._choose(mask, y)  # type: ignore[no-any-return]
     a, b = checks.operand(x, "x"), checks.operand(y, "y")
     dtype = common_dtype(a, b)
     mask, a, b = broadcast_together(mask, promote(a, dtype), promote(b, dtype))

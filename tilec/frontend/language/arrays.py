@@ -144,7 +144,7 @@ class ForeignPointer(Handle):
     def dtype(self) -> DType:
         return foreign_pointer_dtype(self.ir.dtype)
 
-    def _choose(self, condition: Tile, other: Any) -> ForeignPointer:
+    def _choose(self, condition: Tile, other: Any) -> Any:
         """For `where`: this pointer if a scalar is true, and else the other."""
         if not isinstance(other, ForeignPointer) or other.dtype is not self.dtype:
             checks.refuse("y", f"a {self.dtype}, as x is", other)
