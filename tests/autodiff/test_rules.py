@@ -155,6 +155,31 @@ def test_a_sort_is_recognised_in_every_dtype(dtype, descending):
     assert found == list(7 - ranks if descending else ranks)
 
 
+@pytest.mark.parametrize("name", ["take", "take table", "scatter_add"])
+def test_a_deterministic_adjoint_adds_no_floats_by_atomics(name):
+    x, y, out = np.random.default_rng(1).uniform(0.5, 2, (3, 4, 8))
+    problem = Problem(apply, (1,), (x, y, out, SMOOTH[name]))
+    for deterministic in False, True:
+        kinds = {op.kind for op in problem.adjoint(deterministic=deterministic).kernel.body.walk()}
+        assert (ops.scatter_add in kinds) != deterministic
+    problem.check(deterministic=True)
+
+
+def test_a_gradient_of_any_size_passes_through_a_lookup():
+    def function(x, y):
+        return ct.log(ct.take_along_axis(ct.exp(-x[0]), y.astype(ct.int32), None))
+
+    found, _ = gradients(function, 700, [0, 0, 5, -1], np.float64)
+    np.testing.assert_allclose(found, [-16, 0, 0, 0, 0, -8, 0, -8])
+
+
+def test_the_two_8_bit_floats_mix():
+    def function(x, y):
+        return ct.mma(x[:, :4].astype(ct.float8_e5m2), y.astype(ct.float8_e4m3fn), 0 * y)
+
+    assert gradients(function, 2, 3) == [[24] * 4 + [0] * 4, [8] * 8]
+
+
 def test_padding_with_an_infinite_derivative_stays_out_of_sums():
     @ct.kernel
     def kernel(x, scale, w, out):

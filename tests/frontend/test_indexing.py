@@ -6,6 +6,7 @@ import pytest
 
 import tilec as ct
 from tests.frontend.helpers import BOOL, FLOATS, INTEGERS, check, define, kernel_text, run, sample
+from tilec.runtime import ptxas
 
 I8, I16, I32, I64, U8, U16, U32, U64 = INTEGERS
 F16, BF16, F32, F64 = FLOATS
@@ -154,3 +155,24 @@ def test_refusals(expression, words):
     with pytest.raises(ct.TileError, match=words) as caught:
         run(define(text)["k"], np.zeros(8, I32), 3)
     assert caught.value.loc.line == 3
+
+
+def compiled_for_a_row(function, length):
+    def kernel(x):
+        ct.store(x, 0, function(ct.load(x, 0, length)))
+
+    return ct.compile(ct.kernel(kernel), (np.zeros(length, F32),), arch="sm_90")
+
+
+def test_topk_of_few_is_shorter_than_a_sort():
+    def length(function):
+        return ptxas.disassemble(compiled_for_a_row(function, 2048).assembly.cubin).count(";")
+
+    whole = length(lambda x: ct.sort(x))
+    assert length(lambda x: ct.topk(x, 2)[0]) < whole / 5
+    assert length(lambda x: ct.topk(x, 8)[0]) < whole / 2
+
+
+@pytest.mark.long
+def test_a_sort_of_16384_does_not_spill():
+    assert compiled_for_a_row(lambda x: ct.sort(x), 16384).assembly.spill_bytes == 0

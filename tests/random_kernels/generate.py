@@ -8,12 +8,13 @@ from tests.random_kernels.arithmetic import ELEMENTWISE, REDUCTIONS, SHAPES, rar
 from tests.random_kernels.effects import EFFECTS
 from tests.random_kernels.indices import INDICES
 from tests.random_kernels.memory import MEMORY
+from tests.random_kernels.selection import SELECTION
 from tests.random_kernels.structure import STRUCTURE
 from tests.random_kernels.views import VIEWS
 from tests.random_kernels.writer import Writer
 
 EVERYTHING = [*ELEMENTWISE, *SHAPES, *REDUCTIONS, *MEMORY, *VIEWS, *STRUCTURE]
-EVERYTHING += [*INDICES, *EFFECTS, products.product, rare_dtypes]
+EVERYTHING += [*INDICES, *EFFECTS, *SELECTION, products.product, rare_dtypes]
 
 
 def _statements(w, count, choices, nesting):
@@ -46,6 +47,7 @@ FAMILIES = {
     "elementwise": _family([*ELEMENTWISE * 2, rare_dtypes], 6),
     "shapes": _family(SHAPES * 4 + ELEMENTWISE, 6),
     "reductions": _family(REDUCTIONS * 4 + SHAPES + ELEMENTWISE, 5),
+    "selection": _family(SELECTION * 4 + SHAPES + ELEMENTWISE, 4),
     "memory": _family((MEMORY + VIEWS) * 3 + SHAPES, 5, nesting=0.1),
     "indices": _family(INDICES, 4, nesting=0.1),
     "control": _family(EVERYTHING + STRUCTURE * 2, 3, nesting=0.8),

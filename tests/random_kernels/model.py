@@ -15,6 +15,8 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 
+from tests.random_kernels.selection_model import *  # noqa: F403
+
 bool_, float16, float32, float64 = np.bool_, np.float16, np.float32, np.float64
 int8, int16, int32, int64 = np.int8, np.int16, np.int32, np.int64
 uint8, uint16, uint32, uint64 = np.uint8, np.uint16, np.uint32, np.uint64
