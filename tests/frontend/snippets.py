@@ -255,7 +255,6 @@ r = T(f32).astype(e8m0, rounding_mode=R.RP)
 r = T(f32).astype(f16, rounding_mode=R.RM)
 r = T(f32).astype(e4m3, rounding_mode=R.RZ)
 r = T(f32).astype(i32, rounding_mode=R.RZI)
-r = ct.zeros(3, f32)
 r = ct.zeros(0, f32)
 r = ct.zeros(n, f32)
 r = ct.zeros((i64(4), 2), f32)
@@ -265,8 +264,6 @@ r = ct.zeros(4, f32, extra=1)
 r = ct.full(4, T(f32, (1,)), f32)
 r = ct.full(4, 2**70, f32)
 r = ct.arange(4, dtype=f16, start=n, step=0.5), ct.arange(4, dtype=u32, start=3, step=-1)
-r = ct.arange(6, dtype=i32)
-r = ct.astile((1, 2, 3), dtype=i32)
 r = ct.astile(((1, 2), (3,)), dtype=i32)
 r = ct.astile((T(i32), 1), dtype=i32)
 r = ct.astile(1, dtype=f16)
@@ -284,8 +281,6 @@ r = ct.transpose(T(f32, (2, 4, 8)))
 r = ct.transpose(T(f32, (2, 4, 8)), 0, -1)
 r = ct.cat((T(f32),), 0), ct.cat((T(f32, (2, 4)), T(f32, (2, 4))), -1)
 r = ct.cat((T(f32), T(f16)), 0)
-r = ct.cat((T(f32), T(f32, (2,))), 0)
-r = ct.cat((T(f32), T(f32), T(f32), T(f32)), 0)
 r = ct.extract(T(f32), n, ()), ct.extract(T(f32, (4, 4)), (1, n), (2, 1))
 r = ct.extract(T(f32), 7, 2)
 r = ct.extract(T(f32), 0, 8)
@@ -357,7 +352,6 @@ r = ct.atomic_add(a, 0, 1, memory_order=Order.WEAK)
 r = ct.atomic_add(a, 0, 1, memory_scope=Scope.NONE)
 r = ct.load_advanced_indexing(m, (T(i32), ct.Slice(n, 8)))
 r = ct.load_advanced_indexing(m, (T(i32), T(i32)))
-r = ct.load_advanced_indexing(m, (T(i32), ct.Slice(0, 3)))
 r = ct.load_advanced_indexing(a, (T(i32),))
 ct.store_advanced_indexing(m, (ct.Slice(0, 2), T(i32)), T(f32, (2, 4)))
 ct.store_advanced_indexing(m, (ct.Slice(0, 2), T(i32)), T(f32, (1, 4)))
@@ -573,6 +567,16 @@ ONLY_IN_TILEC = {
     "`is` between": ["r = Colour.RED is Colour.RED", "r = f32 is f16"],
     "`== None`": ["r = f32 == None", "r = not None"],
     "`dtype.bitwidth`": ["r = f32.bitwidth", "r = f32.name", "r = ct.Slice(0, 4).length"],
+    "any positive extents": [
+        "r = ct.zeros(3, f32)",
+        "r = ct.arange(6, dtype=i32)",
+        "r = ct.astile((1, 2, 3), dtype=i32)",
+        "r = ct.load_advanced_indexing(m, (T(i32), ct.Slice(0, 3)))",
+    ],
+    "`cat` of any number": [
+        "r = ct.cat((T(f32), T(f32, (2,))), 0)",
+        "r = ct.cat((T(f32), T(f32), T(f32), T(f32)), 0)",
+    ],
     "Constant slices": ["r = T(f32)[:2]", "r = T(f32)[1]"],
     "float32 and float64 `atomic_min`": ["r = ct.atomic_min(a, 0, 1.0)"],
     "a loose update": ["r = ct.atomic_add(of_f16, T(i32), 1.0)"],

@@ -26,7 +26,6 @@ MISTAKES = [
     ("ct.store(x, 0, t.astype(ct.float64))", ".astype(tilec.float32)", "ct.store(x, 0, t)"),
     ("ct.load(x, n / 2, 8)", "divide with //", "ct.load(x, n // 2, 8)"),
     ("ct.load(x, 0, x.shape[0])", "extents are run-time values", "ct.load(x, 0, 8)"),
-    ("ct.load(x, 0, 100)", "use 128", "ct.load(x, 0, 128)"),
     (
         "ct.load(x, 0, 8, padding_mode='zero')",
         "tilec.PaddingMode.X, where X is one of UNDETERMINED, ZERO",

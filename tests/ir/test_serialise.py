@@ -46,10 +46,24 @@ def test_the_stored_file_of_version_1_runs():
     assert outputs(serialise.loads(FIXTURE.read_bytes()), ARGS)[1].tolist() == [0, 22, 38]
 
 
+def test_the_stored_file_of_version_2_runs():
+    """It holds the reversed sums of a 3x3 tile's rows."""
+    kernel = serialise.loads(FIXTURE.with_name("row_sums.v2.tileir").read_bytes())
+    assert outputs(kernel, ARGS)[1].tolist() == [27, 15, 3]
+
+
+def test_a_file_cannot_name_the_extents_that_padding_gives():
+    kernel = trace(lambda x, out, n: None, *ARGS)
+    with Builder(kernel.body):
+        ops.load(kernel.body.args[1], full(0), shape=(4,), steps=(3,), extents=(3,))
+    with pytest.raises(TileValueError, match="only code generation"):
+        serialise.loads(serialise.dumps(kernel))
+
+
 def test_a_newer_file_says_so():
     data = bytearray(FIXTURE.read_bytes())
-    data[8] += 1
-    with pytest.raises(TileValueError, match=r"format 2.*\n.*upgrade"):
+    data[8] = 3
+    with pytest.raises(TileValueError, match=r"format 3.*\n.*upgrade"):
         serialise.loads(bytes(data))
 
 

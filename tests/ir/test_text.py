@@ -60,9 +60,9 @@ def read_in_a_combiner(body):
         ops.load(body.args[0], body.args[1], shape=(1,), steps=(1,))
 
 
-def add_an_odd_tile(body):
+def add_an_empty_tile(body):
     with Builder(body):
-        ops.iota(size=3)
+        ops.iota(size=0)
 
 
 def invent_an_order(body):
@@ -79,7 +79,7 @@ def forget_a_producer(body):
         (use_outside_its_loop, "not defined"),
         (change_a_result, r"should be \(f32\[8\]\)"),
         (read_in_a_combiner, "pure"),
-        (add_an_odd_tile, "power of two"),
+        (add_an_empty_tile, "no legal type"),
         (invent_an_order, "order cannot be"),
         (forget_a_producer, "producer"),
     ],

@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 
-from tests.random_kernels.campaign import case
+from tests.random_kernels.campaign import case, is_uneven
 from tests.random_kernels.check import failures, shrink
 from tests.random_kernels.generate import FAMILIES, family_of, generate
 
@@ -23,6 +23,7 @@ def main():
     parser.add_argument("--opt-level", nargs="+", type=int, default=[None])
     parser.add_argument("--family", choices=FAMILIES, help="by default each in turn")
     parser.add_argument("--spread", action="store_true", help="each seed's case of the campaign")
+    parser.add_argument("--uneven", action="store_true", help="extents that are no powers of two")
     parser.add_argument("--assemble", action="store_true", help="also fail on a note from ptxas")
     parser.add_argument("--show", action="store_true", help="print kernels and tracebacks")
     parser.add_argument("--shrink", action="store_true", help="cut down and print what fails")
@@ -34,7 +35,7 @@ def main():
         if options.spread:
             usual, *targets = case(seed)
             family = options.family or usual
-        program = generate(family, seed)
+        program = generate(family, seed, options.uneven or is_uneven(seed))
         found = failures(program, targets, options.assemble)
         failed += bool(found)
         if found and options.shrink:

@@ -131,7 +131,7 @@ def indices(w):
 
 def reshape(w):
     x = w.pick()
-    shape = w.factors(x.size, w.rng.randint(x.size > 1, 4))
+    shape = w.same_size(x.size, w.rng.randint(x.size > 1, 4))
     w.let(f"ct.reshape({x}, {shape})", x.dtype, shape, x.bound)
 
 
@@ -153,7 +153,15 @@ def broadcast(w):
 
 def cat(w):
     x = w.pick(min_rank=1)
-    if x.size < LARGEST:
+    if w.uneven and x.size < LARGEST // 4:
+        axis, parts = w.rng.randrange(len(x.shape)), [x]
+        for _ in range(w.choose(1, 1, 2, 3)):
+            length = w.choose(x.shape[axis], w.rng.randint(1, x.shape[axis]))
+            parts.append(w.tile(x.dtype, (*x.shape[:axis], length, *x.shape[axis + 1 :])))
+        w.rng.shuffle(parts)
+        shape = [*x.shape[:axis], sum(y.shape[axis] for y in parts), *x.shape[axis + 1 :]]
+        w.let(f"ct.cat({group(parts)}, {axis})", x.dtype, shape, max(y.bound for y in parts))
+    elif x.size < LARGEST:
         y, axis = w.tile(x.dtype, x.shape), w.rng.randrange(len(x.shape))
         shape = [n << (a == axis) for a, n in enumerate(x.shape)]
         w.let(f"ct.cat(({x}, {y}), {axis})", x.dtype, shape, max(x.bound, y.bound))
@@ -162,7 +170,7 @@ def cat(w):
 def extract(w):
     x = w.pick(min_rank=1)
     shape = tuple(max(n >> w.choose(0, 0, 1, 2, 9), 1) for n in x.shape)
-    counts = [n // m for n, m in zip(x.shape, shape, strict=True)]
+    counts = [-(-n // m) for n, m in zip(x.shape, shape, strict=True)]
     index = [w.choose(w.rng.randrange(n), w.below(n)) for n in counts]
     if w.chance(0.7):
         w.let(f"ct.extract({x}, {group(index)}, {shape})", x.dtype, shape, x.bound)
@@ -177,11 +185,18 @@ def subscript(w):
         if w.chance(0.15):
             texts.append(str(w.rng.randrange(-n, n)))
             continue
+        if w.uneven and w.chance(0.5):
+            key = slice(
+                w.rng.randrange(n), w.choose(None, w.rng.randint(0, n)), w.choose(1, 1, 3, -1)
+            )
+            key = key if range(n)[key] else slice(key.start, None, key.step)
+            texts.append(f"{key.start}:{key.stop}:{key.step}")
+            shape.append(len(range(n)[key]))
+            continue
         length = max(n >> w.choose(0, 1, 1, 2), 1)
         step = min(w.choose(1, 1, 2, 4), n // length)
         reach = (length - 1) * step + 1
         start = w.choose(0, n - reach, w.rng.randint(0, n - reach))
-        start -= start // step % max(length // 64, 1) * step  # A slice has 64 pieces at most.
         texts.append(f"{start}:{start + reach}:{step}")
         shape.append(length)
     w.let(f"{x}[{', '.join(texts)}]", x.dtype, shape, x.bound)

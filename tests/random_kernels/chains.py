@@ -24,7 +24,7 @@ class _Chain:
     def __init__(self, w, row):
         self.w, self.row, self.dtype = w, row, w.choose(*INPUTS)
         self.total = ACCUMULATOR.get(self.dtype, "float32")
-        self.size = w.choose(16, 32, 64, 64, 64, 64, 128 if "16" in self.dtype else 32)
+        self.size = w.near(w.choose(16, 32, 64, 64, 64, 64, 128 if "16" in self.dtype else 32))
         self.shape = (self.size, self.size)
         self.sums = [
             self._variable(self._zeros(), self.total, REACH) for _ in range(w.choose(1, 2))

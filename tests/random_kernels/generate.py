@@ -64,7 +64,8 @@ def family_of(seed):
     return ROTATION[seed % len(ROTATION)]
 
 
-def generate(family, seed):
-    writer = Writer(random.Random(f"{family} {seed}"))
+def generate(family, seed, uneven=False):
+    """If `uneven`, most extents of its tiles are not powers of two."""
+    writer = Writer(random.Random(f"{family} {seed}"), uneven)
     FAMILIES[family](writer)
     return writer.finish()

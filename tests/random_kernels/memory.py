@@ -179,7 +179,7 @@ def workspace(w):
     names, dtype, whole = w.rng.choice(w.workspaces)
     for writes in w.choose([True, False], [False, True], [True, True, False], [False], [True]):
         array, axes = w.choose(*names), w.rng.sample(range(len(whole)), len(whole))
-        part = [max(n >> w.choose(0, 0, 0, 1, 2), 1) for n in whole]
+        part = [n // math.gcd(n, w.choose(1, 1, 1, 2, 4)) for n in whole]
         shape = tuple(part[a] for a in axes)
         index = [w.below(n // m) for n, m in zip(whole, part, strict=True)]
         index[0] = f"b * {whole[0] // part[0]} + {index[0]}"

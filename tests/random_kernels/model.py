@@ -282,13 +282,19 @@ def cdiv(x, y):
     )
 
 
-def extract(x, index, shape):
+def _part(x, index, shape):
     return x[tuple(slice(i * n, (i + 1) * n) for i, n in zip(index, shape, strict=True))]
+
+
+def extract(x, index, shape):
+    part = _part(x, index, shape)
+    return np.pad(part, [(0, n - m) for n, m in zip(shape, part.shape, strict=True)])
 
 
 def insert(x, index, part):
     result = x.copy()
-    extract(result, index, part.shape)[...] = part
+    target = _part(result, index, part.shape)
+    target[...] = part[tuple(map(slice, target.shape))]
     return result
 
 

@@ -29,7 +29,7 @@ def tile_sizes(w, dtype, count):
         m, n, *rest = sizes = [w.choose(*options) for _ in range(count)]
         fits = m * max(n, *rest) <= 2**15 and (m + n) * max(rest) * width <= 2**16
         if fits and m * n * max(rest) <= most:
-            return sizes
+            return list(map(w.near, sizes))
 
 
 def _tiled_read(w, dtype, shape, index, bound):
@@ -87,7 +87,7 @@ def _gathered_read(w, dtype, shape, index, bound):
 def _unpacked(w, dtype, shape, index):
     """Weights of two bits, packed along either axis, with a zero point and a scale."""
     axis, word = w.choose(0, 1), w.choose("uint8", "int8", "int32", "int32", "uint32")
-    parts = min(shape[axis], 8 if "32" in word else w.choose(2, 4))
+    parts = math.gcd(shape[axis], 8 if "32" in word else w.choose(2, 4))
     pitch = 8 * numpy_dtype(word).itemsize // max(parts, 2)
     packed = tuple(n // parts if a == axis else n for a, n in enumerate(shape))
     apart = (*packed[: axis + 1], 1, *packed[axis + 1 :])
@@ -286,6 +286,7 @@ def attention(w):
 def scaled_product(w):
     dtype, scale, block = w.choose(*SCALED)
     m, n, k = w.choose(1, 16, 64, 128, 128), w.choose(2, 8, 64, 128, 128), block * w.choose(1, 2, 4)
+    m, n, k = w.near(m), w.near(n), w.near(k // block) * block
 
     def scales(*shape):
         powers = 2.0 ** w.numbers.integers(0, 3, (shape[0] * step.count, shape[1]))

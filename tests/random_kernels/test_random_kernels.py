@@ -5,14 +5,14 @@ from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
 
 from tests.random_kernels import check
-from tests.random_kernels.campaign import case
+from tests.random_kernels.campaign import UNEVEN_SEEDS, case, is_uneven
 from tests.random_kernels.generate import FAMILIES, generate
 
 # Each target and each opt_level once.
 MAIN_TARGETS = [("sim:sm_50", 0), ("sim:sm_75", 1), ("sim:sm_80", 2), ("sim:sm_90", 3)]
 
 
-def check_family(family, targets, count):
+def check_family(family, targets, count, uneven=False):
     # A smaller seed is no simpler a kernel, so `--shrink` does the shrinking.
     @settings(
         max_examples=count, derandomize=True, database=None, deadline=None, phases=[Phase.generate]
@@ -20,8 +20,9 @@ def check_family(family, targets, count):
     @given(st.integers(0, 2**20))
     def run(drawn):
         seed = drawn + zlib.crc32(repr(targets).encode())  # Each target gets its own kernels.
-        note(f"python -m tests.random_kernels --family {family} --seeds {seed} --shrink")
-        check.check(generate(family, seed), targets)
+        options = f"--family {family} --seeds {seed}{' --uneven' if uneven else ''}"
+        note(f"python -m tests.random_kernels {options} --shrink")
+        check.check(generate(family, seed, uneven), targets)
 
     run()
 
@@ -30,6 +31,7 @@ def check_family(family, targets, count):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_interpreter(family, count):
     check_family(family, [("interpreter", None)], count)
+    check_family(family, [("interpreter", None)], count // 4, uneven=True)
 
 
 @pytest.mark.parametrize("target", MAIN_TARGETS, ids=str)
@@ -46,7 +48,9 @@ def test_more_products_on_the_simulator(target):
 
 
 QUICK = [range(first, first + 5) for first in range(1, 31, 5)]
-LONG = [pytest.param(range(n, n + 25), marks=pytest.mark.long) for n in range(10_000, 15_000, 25)]
+QUICK += [UNEVEN_SEEDS[:4], UNEVEN_SEEDS[4:8]]
+FIRSTS = *range(10_000, 15_000, 25), *UNEVEN_SEEDS[::25]
+LONG = [pytest.param(range(n, n + 25), marks=pytest.mark.long) for n in FIRSTS]
 
 
 @pytest.mark.parametrize("seeds", QUICK + LONG, ids=str)
@@ -56,7 +60,9 @@ def test_campaign(seeds):
     found = [
         f"seed {seed}, {failure}"
         for seed, (family, target) in cases.items()
-        for failure in check.failures(generate(family, seed), [target], assemble=True)
+        for failure in check.failures(
+            generate(family, seed, is_uneven(seed)), [target], assemble=True
+        )
     ]
     assert not found, "\n".join(found)
 

@@ -88,7 +88,8 @@ def group(items):
 
 
 class Writer:
-    def __init__(self, rng):
+    def __init__(self, rng, uneven=False):
+        self.uneven = uneven  # Whether extents may be other than powers of two.
         self.rng, self.numbers = rng, np.random.default_rng(rng.getrandbits(32))
         self.lines, self.depth, self.arguments, self.serial = [], 1, {}, itertools.count()
         self.tiles, self.workspaces, self.annotations = [], [], {}
@@ -286,9 +287,27 @@ class Writer:
         return self.factors(max(size, 1), rank)
 
     def factors(self, size, rank):
+        """A shape of about `size` elements, a power of two."""
         total = size.bit_length() - 1
         cuts = [0, *sorted(self.rng.randint(0, total) for _ in range(rank - 1)), total]
-        return tuple(1 << high - low for low, high in itertools.pairwise(cuts))[:rank]
+        return tuple(self.near(1 << high - low) for low, high in itertools.pairwise(cuts))[:rank]
+
+    def same_size(self, size, rank):
+        if not self.uneven:
+            return self.factors(size, rank)
+        shape = [1] * rank
+        for factor in range(2, size + 1):
+            while size % factor == 0:
+                shape[self.rng.randrange(rank)] *= factor
+                size //= factor
+        return tuple(shape)
+
+    def near(self, power):
+        """An extent that is padded to this power of two."""
+        if not self.uneven or power < 4 or self.rng.random() < 0.3:
+            return power
+        unit = 16 if self.plain else self.choose(1, 1, 4, 8, 16, 16, power // 4)
+        return self.rng.choice(range(power - unit, power // 2, -unit) or [power])
 
     def order(self, rank):
         """An axis order, and its source."""

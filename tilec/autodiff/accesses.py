@@ -28,7 +28,7 @@ def _start(array: Value, index: Value, step: int, extent: int) -> Value:
     if step == 1:
         return index
     # The upper limit wraps round, so both leave the whole window before the array.
-    return ops.minimum(ops.maximum(index, build.full(-1)), build.full(2**31 // step)) * step
+    return ops.minimum(ops.maximum(index, build.full(-1)), build.full(-(-(2**31) // step))) * step
 
 
 def reached(op: Op, operands: Sequence[Value]) -> Value:

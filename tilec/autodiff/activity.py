@@ -12,7 +12,7 @@ from tilec.autodiff.standins import reroute
 from tilec.ir import ops
 from tilec.ir.analysis.aliasing import Arrays
 from tilec.ir.analysis.flow import merges, reachable
-from tilec.ir.core import Effect, Kernel, Op, OpDef, Value
+from tilec.ir.core import Effect, Kernel, Op, Value
 from tilec.ir.types import TileType
 
 FLAT = {ops.floor, ops.ceil, ops.trunc, ops.rint, ops.order_key, ops.lt, ops.le, ops.eq, ops.ne}
@@ -21,14 +21,6 @@ FLAT = {ops.floor, ops.ceil, ops.trunc, ops.rint, ops.order_key, ops.lt, ops.le,
 def written_value(op: Op) -> Value:
     """The tile that a store, a scatter or an atomic puts into memory."""
     return op["desired" if op.kind is ops.atomic_cas else "tile"]
-
-
-def combiner_of(op: Op) -> OpDef | None:
-    """The op that a reduction or a scan of one tile applies to its two arguments, if it is one."""
-    (block,) = op.blocks
-    if len(op.operands) == 1 and len(block.ops) == 1 and block.results == block.ops[0].results:
-        return block.ops[0].kind if set(block.ops[0].operands) == set(block.args) else None
-    return None
 
 
 class Activity:

@@ -11,9 +11,10 @@ from tilec.autodiff.activity import Activity
 from tilec.autodiff.numbers import only
 from tilec.autodiff.rules import has_short_rule
 from tilec.ir import build, ops
-from tilec.ir.bits import log2
+from tilec.ir.bits import is_power_of_two, log2, padded
+from tilec.ir.build import part
 from tilec.ir.core import Kernel, Op, Value
-from tilec.ir.passes.pieces import combine_tiles, part
+from tilec.ir.passes.pieces import combine_tiles
 from tilec.ir.rewrite import Rewriter
 
 
@@ -55,6 +56,11 @@ class _Expander(Rewriter):
 
     def _reduce(self, op: Op, tiles: list[Value]) -> list[Value]:
         axis = op.attrs["axis"]
+        if not is_power_of_two(extent := tiles[0].shape[axis]):
+            sides = range(padded(extent) // 2), range(padded(extent) // 2, extent)
+            parts = ([build.sliced(x, axis, side) for x in tiles] for side in sides)
+            totals = [total for own in parts for total in self._reduce(op, own)]
+            return combine_tiles(self.block(op.blocks[0]), totals)
         while half := tiles[0].shape[axis] // 2:
             halves = [part(x, axis, side, half) for side in (0, 1) for x in tiles]
             tiles = combine_tiles(self.block(op.blocks[0]), halves)
@@ -63,6 +69,12 @@ class _Expander(Rewriter):
     def _scan(self, op: Op, tiles: list[Value]) -> list[Value]:
         """Join neighbouring scanned runs, by folding the end of one into all of the next."""
         axis, shape, first = op.attrs["axis"], tiles[0].shape, int(op.attrs["reverse"])
+        if missing := padded(shape[axis]) - shape[axis]:  # Zeros go where the scan ends.
+            zeros = (build.full(0, x.dtype, build.replaced(shape, axis, missing)) for x in tiles)
+            sides = zip(zeros, tiles, strict=True) if first else zip(tiles, zeros, strict=True)
+            longer = self._scan(op, [ops.cat(*pair, axis=axis) for pair in sides])
+            kept = range(first * missing, first * missing + shape[axis])
+            return [build.sliced(x, axis, kept) for x in longer]
         inner = math.prod(shape[axis + 1 :])
         for level in range(log2(shape[axis])):
             run = 1 << level

@@ -8,12 +8,11 @@ axis in pieces.
 import math
 from collections.abc import Callable, Sequence
 
-from tilec.autodiff.activity import combiner_of
 from tilec.autodiff.chains import Chains
 from tilec.autodiff.loops import trip_count
 from tilec.autodiff.standins import reroute
 from tilec.ir import build, ops
-from tilec.ir.analysis.flow import made_by, nested, reads
+from tilec.ir.analysis.flow import combiner_of, made_by, nested, reads
 from tilec.ir.bits import log2
 from tilec.ir.core import Effect, Kernel, Op, Value
 from tilec.ir.passes.cutting import Cutter
@@ -57,7 +56,9 @@ def _choose(loop: Op, dimensions: Dimensions, chains: Chains) -> tuple[Dimension
             continue
         size = sum(math.prod(x.shape) for x in tiles if depth in dimensions.of(x))
         wanted = 1 << (max(size - 1, 0) // MOST_ELEMENTS).bit_length()
-        count = min(wanted, op["a"].shape[-1] // LEAST_PIECE, dimensions.most_pieces[depth])
+        count = math.gcd(
+            wanted, max(op["a"].shape[-1] // LEAST_PIECE, 1), dimensions.most_pieces[depth]
+        )
         if count > 1 and _only_sums(loop, dimensions, depth):
             return depth, count
     return None

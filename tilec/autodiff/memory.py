@@ -14,9 +14,9 @@ from tilec.autodiff.numbers import only, widest
 from tilec.autodiff.shadows import element_dtype
 from tilec.ir import build, ops
 from tilec.ir.analysis.aliasing import Arrays
+from tilec.ir.build import part
 from tilec.ir.core import Kernel, Op, Value
 from tilec.ir.dtypes import DType
-from tilec.ir.passes.pieces import part
 
 
 class Memory:

@@ -19,6 +19,7 @@ from tilec.autodiff.numbers import (
     widest,
 )
 from tilec.ir import build, dtypes, ops
+from tilec.ir.bits import is_power_of_two
 from tilec.ir.core import Kernel, Op, OpDef, Value
 from tilec.ir.dtypes import DType
 from tilec.ir.rewrite import Rewriter
@@ -66,7 +67,11 @@ def _peak(g: Value, x: Value, axis: int) -> Value | int:
 
 
 def whole(x: Value, combine: OpDef) -> Value:
-    return build.reshape(build.reduce(build.reshape(x, [math.prod(x.shape)]), 0, combine), ())
+    if is_power_of_two(size := math.prod(x.shape)):  # Otherwise this would move elements.
+        x = build.reshape(x, [size])
+    for axis in reversed(range(len(x.shape))):
+        x = build.reduce(x, axis, combine)
+    return build.reshape(x, ())
 
 
 def _product(g: Value, x: Value, axis: int) -> Value:

@@ -9,7 +9,6 @@ product would spoil the sum over a broadcast operand, so a zero gradient always 
 import math
 from collections.abc import Callable, Sequence
 
-from tilec.autodiff.activity import combiner_of
 from tilec.autodiff.derivatives import ALGEBRAIC, BINARY, UNARY
 from tilec.autodiff.numbers import (
     Number,
@@ -25,9 +24,10 @@ from tilec.autodiff.numbers import (
 from tilec.autodiff.products import product_gradients
 from tilec.autodiff.twins import Twins
 from tilec.ir import build, dtypes, ops
-from tilec.ir.bits import log2
+from tilec.ir.analysis.flow import combiner_of
+from tilec.ir.bits import is_power_of_two, log2
+from tilec.ir.build import replaced
 from tilec.ir.core import Op, OpDef, Value, build_block
-from tilec.ir.passes.pieces import part, replaced
 from tilec.ir.types import TileType
 
 # (op, gradient, result, *operands), with the replayed values. None stands for zero.
@@ -87,11 +87,15 @@ def _permute(op: Op, g: Value, *values: Value) -> list[Value]:
 
 def _cat(op: Op, g: Value, out: Value, x: Value, y: Value) -> list[Value]:
     axis = op.attrs["axis"]
-    return [part(g, axis, side, x.shape[axis]) for side in (0, 1)]
+    both, middle = range(g.shape[axis]), x.shape[axis]
+    return [build.sliced(g, axis, side) for side in (both[:middle], both[middle:])]
 
 
 def _extract(op: Op, g: Value, out: Value, x: Value, *index: Value) -> list[Value | None]:
     """Double the gradient along each axis until it has the operand's shape, padding with zeros."""
+    if not all(map(is_power_of_two, x.shape + out.shape)):
+        wide = [build.cast(i, dtypes.int64) for i in index]
+        return [build.inserted(build.full(0, g.dtype, x.shape), wide, g), *(None for _ in index)]
     inside = build.full(True, dtypes.bool_)
     for axis, i in enumerate(index):
         i, count = build.cast(i, dtypes.int64), x.shape[axis] // out.shape[axis]

@@ -12,8 +12,8 @@ from typing import Any
 
 from tilec.ir import build, ops
 from tilec.ir.analysis.flow import made_by
+from tilec.ir.build import part
 from tilec.ir.core import Kernel, Op, Value
-from tilec.ir.passes.pieces import part
 from tilec.ir.rewrite import Rewriter
 
 # A pattern is (op, *patterns of its operands), or a name, which stands for one value throughout.

@@ -15,14 +15,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
 
-from tilec.autodiff.activity import Activity, combiner_of
+from tilec.autodiff.activity import Activity
 from tilec.autodiff.carrying import carry_more
 from tilec.autodiff.polynomials import Polynomial, as_term, unstretched
 from tilec.autodiff.replay import Replay
 from tilec.autodiff.shifts import UNKNOWN, Change, Shifts
 from tilec.autodiff.standins import frozen, reroute
 from tilec.ir import build, ops
-from tilec.ir.analysis.flow import Flow, nested, reachable
+from tilec.ir.analysis.flow import Flow, combiner_of, nested, reachable
 from tilec.ir.core import Kernel, Op, OpDef, Value, build_block
 from tilec.ir.rewrite import Rewriter
 

@@ -8,7 +8,6 @@ range. Dead-code elimination removes the twins that no rule reads.
 import math
 from typing import Any
 
-from tilec.autodiff.activity import combiner_of
 from tilec.autodiff.numbers import (
     Number,
     Scaled,
@@ -23,6 +22,7 @@ from tilec.autodiff.numbers import (
     widest,
 )
 from tilec.ir import dtypes, ops
+from tilec.ir.analysis.flow import combiner_of
 from tilec.ir.core import Op, OpDef, Value
 from tilec.ir.dtypes import DType
 

@@ -1,12 +1,14 @@
 """A tile's elements, numbered in row-major order, seen bit by bit.
 
-Extents are powers of two, so each axis owns some bits of the element number. In a 4x8 tile the
-columns own bits 1, 2 and 4, and the rows 8 and 16. A reshape changes nothing, a permutation
-reorders the bits, and a broadcast adds some. Bits are always written as masks.
+Once extents are padded to powers of two, each axis owns some bits of the element number. In a 4x8
+tile the columns own bits 1, 2 and 4, and the rows 8 and 16. A reshape changes nothing, a
+permutation reorders the bits, and a broadcast adds some. Bits are always written as masks.
 """
 
 import functools
 import math
+
+FREE_UNIT = 16  # Tensor cores and wide accesses do no work for the padding of its multiples.
 
 
 @functools.cache
@@ -27,6 +29,24 @@ def log2(power: int) -> int:
 
 def lowest_bit(n: int) -> int:
     return n & -n
+
+
+def is_power_of_two(n: int) -> bool:
+    return n > 0 and n.bit_count() == 1
+
+
+def padded(extent: int) -> int:
+    """The least power of two that holds an extent."""
+    return 1 << (extent - 1).bit_length()
+
+
+def padded_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(padded, shape))
+
+
+def rounded_up(extent: int, unit: int) -> int:
+    """To a multiple of `unit`, but never past the padding."""
+    return min(extent + -extent % unit, padded(extent))
 
 
 @functools.cache

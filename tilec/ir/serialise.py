@@ -2,7 +2,8 @@
 
 A file is JSON in an `Envelope`. It holds only data. Values are numbered in order of definition,
 and result types are not stored: loading builds each op through its type rule, and then verifies the
-whole.
+whole. Version 2 has more ops and attributes than version 1, and extents that are no powers of two.
+An attribute that a file lacks takes its default.
 """
 
 import dataclasses
@@ -19,7 +20,7 @@ from tilec.ir.verify import verify
 
 __all__ = ["dumps", "loads"]
 
-ENVELOPE = Envelope(b"tilec-ir", version=1, noun="tile IR file")
+ENVELOPE = Envelope(b"tilec-ir", version=2, noun="tile IR file")
 # Above what the front end makes. The first bounds the memory that reading the JSON takes.
 MAX_ITEMS = 1 << 23
 MAX_NESTING = 200

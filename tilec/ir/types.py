@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from tilec.ir.bits import padded_shape
 from tilec.ir.dtypes import DType, int32
 
 
 @dataclass(frozen=True)
 class TileType:
-    """Every extent is a power of two. A scalar is a tile of shape ()."""
+    """Every extent is positive. A scalar is a tile of shape ()."""
 
     dtype: DType
     shape: tuple[int, ...] = ()
@@ -18,6 +19,11 @@ class TileType:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def padded(self) -> TileType:
+        """With each extent raised to a power of two, as code generation holds it."""
+        return TileType(self.dtype, padded_shape(self.shape))
 
     def __str__(self) -> str:
         return self.dtype.short + (f"[{'x'.join(map(str, self.shape))}]" if self.shape else "")

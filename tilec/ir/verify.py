@@ -82,6 +82,8 @@ def verify(kernel: Kernel) -> None:
     Verifier().block(kernel.body, None)
     for op in (inner for outer in kernel.body.ops for x in outer.blocks for inner in x.walk()):
         check(op.kind is not ops.scratch, op, "it is not at the top level")
+    for op in kernel.body.walk():
+        check(op.attrs.get("extents") is None, op, "only code generation may trim it")
     for param, arg in zip(kernel.params, kernel.body.args, strict=True):
         check(isinstance(param, Param) and isinstance(param.name, str), None, "a bad parameter")
         found = arg.type.element if isinstance(arg.type, ListType) else arg.type
@@ -150,9 +152,7 @@ class Verifier:
         check(value.producer is producer, op, "a value names the wrong producer")
         check(_is_type(value.type), op, "a value has no legal type")
         if isinstance(value.type, TileType):
-            size = value.type.size
-            check(size.bit_count() == 1, op, "an extent is not a power of two")
-            check(size <= MAX_TILE_SIZE, op, "a tile is too large")
+            check(value.type.padded.size <= MAX_TILE_SIZE, op, "a tile is too large")
         self.defined.add(value)
         self.visible.add(value)
 

@@ -3,11 +3,14 @@
 from bisect import bisect, bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 
 from tilec.codegen.analysis.cluster import Split, all_gather, likeness, rank_bit, user_grid
+from tilec.codegen.analysis.demand import Demand, product_needs
 from tilec.codegen.analysis.order import acquires, holds_loads_back, releases, waits_for_grids
+from tilec.codegen.analysis.products import usable_atoms
 from tilec.codegen.analysis.slices import LoopSlice
 from tilec.codegen.analysis.values import (
     VIEWS,
@@ -16,7 +19,7 @@ from tilec.codegen.analysis.values import (
     size_of,
     through_views,
 )
-from tilec.codegen.layout.access import ACCESSES, describe_access
+from tilec.codegen.layout.access import ACCESSES, Access, describe_access
 from tilec.codegen.program import Options
 from tilec.codegen.target import Target
 from tilec.ir import dtypes, ops
@@ -40,18 +43,37 @@ class KernelInfo:
         self.is_persistent = any(op.kind is user_grid for op in everything)
         self.gathers = [op for op in everything if op.kind is all_gather]
         self.product_numbers = {op: i for i, op in enumerate(self.products)}
-        self.patterns = Patterns(kernel, self.arrays)
-        self.accesses = {
-            op: describe_access(op, self.arrays.facts_of(op["array"]), self.patterns)
-            for op in everything
-            if op.kind in ACCESSES
-        }
         repeatable = waits_for_grids(kernel)
         holds = (op for op in everything if holds_loads_back(op) and op not in repeatable)
         self._first_hold = next(holds, None)  # A producer cannot pass it.
         self._releases = [i for i, op in enumerate(everything) if releases(op)]
         # If so, others may write the arrays that this kernel only reads.
         self.has_order = bool(self._releases) or any(map(acquires, everything))
+
+    # These three are only for a kernel whose tiles have been padded.
+
+    @cached_property
+    def patterns(self) -> Patterns:
+        return Patterns(self.kernel, self.arrays)
+
+    @cached_property
+    def accesses(self) -> dict[Op, Access]:
+        found = {}
+        for op in (op for op in self.flow.ops if op.kind in ACCESSES):
+            access = describe_access(op, self.arrays.facts_of(op["array"]), self.patterns)
+            needed = self.demand[op.result] if op.results and access.extents else access.extents
+            found[op] = replace(access, needed=needed) if needed else access
+        return found
+
+    @cached_property
+    def demand(self) -> Demand:
+        def of_product(_: Demand, op: Op) -> dict[Value, Shape] | None:
+            """Whichever instruction is chosen, none covers more than the first."""
+            if op.kind is not ops.mma:
+                return None
+            return product_needs(op, next(iter(usable_atoms(self.target, op)), None))
+
+        return Demand(self.flow, of_product)
 
     def end_of(self, op: Op) -> int:
         """The position of the last op inside `op`, or its own."""

@@ -48,7 +48,7 @@ class Pressure:
         itemsize = value.dtype.itemsize
         if maker and maker.kind is ops.cast and len(users) == 1:
             itemsize = min(itemsize, maker["x"].dtype.itemsize)  # ptxas widens it late.
-        self.lives[value] = born, max([born, *ends]), size_of(value) * itemsize // 4
+        self.lives[value] = born, max([born, *ends]), info.demand.size(value) * itemsize // 4
 
     def _end_of_use(self, value: Value, born: int, loops: list[Op], user: Op) -> int:
         info = self.info

@@ -1,6 +1,5 @@
 """Which tensor-core instructions can compute a product."""
 
-from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.layout.atoms import (
     ATOMS,
     MMA_SYNC,
@@ -10,10 +9,14 @@ from tilec.codegen.layout.atoms import (
     SCALED_ATOMS,
     TCGEN05,
     WARPGROUP_ROWS,
+    WGMMA,
     Atom,
+    Product,
 )
 from tilec.codegen.target import Target
 from tilec.ir import dtypes, ops
+from tilec.ir.analysis.flow import Flow
+from tilec.ir.bits import FREE_UNIT, padded
 from tilec.ir.core import Op
 
 
@@ -34,7 +37,7 @@ def scaled_atoms(target: Target, op: Op) -> list[Atom]:
     form = SCALE_TYPES.get(op.rest[0].dtype), op.rest[0].shape[-1] * SCALE_BLOCK / depth
     # In tensor memory, the scales of 128 rows or columns lie together.
     fits = {
-        TCGEN05: m >= 128 and n in (128, 256) and batch in ([], [1]),
+        TCGEN05: m >= 128 and padded(n) in (128, 256) and batch in ([], [1]),
         MMA_SYNC: m >= 16 and n >= 8,
     }
     return [
@@ -54,6 +57,12 @@ def suits_a_warpgroup(op: Op) -> bool:
     return m >= WARPGROUP_ROWS and n >= 8 and is_known and batch in ([], [1])
 
 
+def _wastes_rows(op: Op, atom: Atom) -> bool:
+    """Whether `wgmma` would multiply padding that `mma.sync` leaves out."""
+    rows = Product(op).covered(None)["m"]
+    return atom.family is WGMMA and rows % FREE_UNIT == 0 and rows % atom.rows != 0
+
+
 def usable_atoms(target: Target, op: Op) -> list[Atom]:
     """Best first. With none, the product is left to FMA."""
     *_, m, n = op["acc"].shape
@@ -63,14 +72,15 @@ def usable_atoms(target: Target, op: Op) -> list[Atom]:
         if op["a"].shape[-1] >= atom.depth
         and (not atom.family.async_proxy or suits_a_warpgroup(op))
         and (atom.family is not TCGEN05 or (m >= atom.rows and n >= 16))
+        and not _wastes_rows(op, atom)
     ]
 
 
-def is_only_accumulated(info: KernelInfo, op: Op) -> bool:
+def is_only_accumulated(flow: Flow, op: Op) -> bool:
     """Whether a product's result goes only to the next product's sum, or to the next iteration."""
     return all(
         op.result not in (*user.operands[:2], *user.rest)
         if user.kind is ops.mma
-        else user in info.flow.around(op)
-        for user in info.flow.users[op.result]
+        else user in flow.around(op)
+        for user in flow.users[op.result]
     )

@@ -68,13 +68,13 @@ class Streams:
 
     def _in_step(self, load: Op, store: Op) -> bool:
         """Whether both take the same place along an axis, and no nearby iteration takes that."""
-        array, accesses = load["array"], self.info.accesses
+        array = load["array"]
         is_fixed = array not in self.flow.inputs and array is store["array"]
         if not is_fixed or self.info.arrays.facts_of(array).self_overlap:
             return False
         if (load.kind is ops.load) != (store.kind is ops.store):
             return False  # One counts tiles, and the other elements.
-        if load.kind is ops.load and accesses[load].shape != accesses[store].shape:
+        if load.kind is ops.load and load.attrs["steps"] != store.attrs["steps"]:
             return False
         return any(x is y and self._moves_on(x) for x, y in zip(load.rest, store.rest, strict=True))
 

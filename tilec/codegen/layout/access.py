@@ -14,11 +14,12 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from tilec.codegen.layout.linear import Layout, thread_layout
 from tilec.codegen.layout.shared import VECTOR_BYTES
+from tilec.codegen.layout.trim import Trim
 from tilec.ir import dtypes, ops
 from tilec.ir.analysis.aliasing import divisor_of
 from tilec.ir.analysis.contiguity import Patterns
@@ -42,6 +43,21 @@ class Access:
     ragged_axis: int | None = None
     uncut: int = 0  # Then, so many of the vector's bits make a piece that is never cut.
     is_window: bool = False  # Of an atomic: its indices count through one aligned tile.
+    extents: tuple[int, ...] | None = None  # Of a padded tile: the part that is accessed,
+    needed: tuple[int, ...] | None = None  # and the part that its users need.
+
+    @property
+    def trim(self) -> Trim:
+        return Trim.of(self.shape, self.extents)
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The true shape, by which a window's index counts."""
+        return self.extents or self.shape
+
+    @property
+    def bytes(self) -> int:
+        return self.itemsize * math.prod(self.steps)
 
     @property
     def size(self) -> int:
@@ -51,7 +67,7 @@ class Access:
         """With only the vectors that are wholly inside the array or wholly outside."""
         if self.ragged_axis is None:
             return self
-        return Access(self.shape, self.order, self.run, self.uncut, self.itemsize)
+        return replace(self, vector=self.uncut, ragged_axis=None, uncut=0)
 
     def vector_bits(self, layout: Layout) -> tuple[int, ...]:
         return tuple(takewhile(lambda bit: not bit & layout.mask, self.order[: self.vector]))
@@ -91,7 +107,8 @@ class Access:
         Such rows have the same swizzle, so one address in shared memory serves them all. A thread
         takes several cache lines of a row before a second row, as those differ by an immediate.
         """
-        line = max(min(self.run, log2(LINE_BYTES // self.itemsize)), vector)
+        whole = len(list(takewhile(lambda bit: not bit & self.trim.cut, self.order)))
+        line = max(min(self.run, whole, log2(LINE_BYTES // self.itemsize)), vector)
         rest = (*self.order[vector:line], *self.order[self.run :], *self.order[line : self.run])
         return thread_layout(rest, threads)
 
@@ -133,22 +150,23 @@ def describe_access(op: Op, facts: ArrayFacts, patterns: Patterns) -> Access:
         mask = patterns[op["mask"]]
         same = takewhile(lambda bit: mask.steps[log2(bit)] == 0, order[:run])
         width = min(width, 1 << len(list(same)))
+    found = Access(tile.shape, order, run, 0, itemsize, extents=op.attrs["extents"])
     if axis is None or op.attrs["order"] != "weak":
-        is_window = kind is ops.atomic and _counts_through_a_tile(op, patterns)
-        return Access(tile.shape, order, run, 0, itemsize, is_window=is_window)
+        return replace(found, is_window=kind is ops.atomic and _counts_through_a_tile(op, patterns))
+    width = min(width, 1 << len(list(takewhile(lambda bit: not bit & found.trim.cut, order))))
     others = (stride for i, stride in enumerate(aligned) if i != axis)
     width = math.gcd(width, VECTOR_BYTES // itemsize, facts.alignment // itemsize, *others)
     extent = divisor_of(facts.extents[axis], facts.extent_divisors[axis])
     whole = math.gcd(width, extent) if op.attrs["check_bounds"] else width
     if whole < width and kind in WINDOWS:
-        return Access(tile.shape, order, run, log2(width), itemsize, axis, log2(whole))
-    return Access(tile.shape, order, run, log2(whole), itemsize)
+        return replace(found, vector=log2(width), ragged_axis=axis, uncut=log2(whole))
+    return replace(found, vector=log2(whole))
 
 
 def _counts_through_a_tile(op: Op, patterns: Patterns) -> bool:
     shape, array = op.result.shape, op["array"].type
     assert isinstance(array, ArrayType)
-    if len(op.rest) != len(shape) or set(patterns[op["mask"]].steps) != {0}:
+    if op.attrs["extents"] or len(op.rest) != len(shape) or set(patterns[op["mask"]].steps) != {0}:
         return False
     for axis, index in enumerate(op.rest):
         steps = Layout(axis_bits(shape, axis)).inverse(math.prod(shape)).columns

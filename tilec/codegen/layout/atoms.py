@@ -19,8 +19,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilec.codegen.layout.linear import LANE_BITS, Layout, thread_layout
+from tilec.codegen.layout.trim import Trim
 from tilec.ir import dtypes
-from tilec.ir.bits import axis_bits, log2
+from tilec.ir.bits import FREE_UNIT, axis_bits, log2, rounded_up
 from tilec.ir.core import Op
 
 PTX_TYPES = {
@@ -161,6 +162,27 @@ class Product:
             }
         *_, self.m, self.n = op["acc"].shape
         self.k = op["a"].shape[-1]
+        self.shapes = {name: x.shape for name, x in zip("abc", op.operands, strict=False)}
+        batch = (1, *op["acc"].shape)[-3]
+        self._extents = op.attrs["extents"] or (batch, self.m, self.n, self.k)
+
+    def covered(self, atom: Atom | None) -> dict[str, int]:
+        """The extents that whole instructions cover, by their letters. The rest is padding."""
+        z, m, n, k = self._extents
+        if atom:
+            m, n = rounded_up(m, max(atom.rows, FREE_UNIT)), rounded_up(n, FREE_UNIT)
+        return {"z": z, "m": m, "n": n, "k": k}
+
+    def extents(self, atom: Atom | None, operand: str) -> tuple[int, ...]:
+        covered = self.covered(atom)
+        return tuple(covered[x] for x in self.AXES[operand])[-len(self.shapes[operand]) :]
+
+    def trim(self, atom: Atom | None, operand: str) -> Trim:
+        return Trim.of(self.shapes[operand], self.extents(atom, operand))
+
+    def steps(self, atom: Atom) -> int:
+        """The instructions along K."""
+        return self.covered(atom)["k"] // atom.depth
 
     def named(self, operand: str, names: str) -> tuple[int, ...]:
         return tuple(self.bits[operand].get(name, 0) for name in names.split())
@@ -194,11 +216,23 @@ class Product:
         whole_rows |= len(chosen) > LANE_BITS  # A warpgroup reads all of its B, whatever its rows.
         taken = {*chosen, *self.register_bits(atom, "c")}
         batch, rows, columns = ([b for b in self.along("c", x) if b not in taken] for x in "zmn")
-        while len(chosen) < log2(threads) and (batch or rows or columns):
+        cut = self.trim(atom, "c").cut
+        while len(chosen) < log2(threads):
             # Near-square warp tiles read the least from shared memory. A row bit is 16 rows, and
             # a column bit 8 columns.
             by_rows = whole_rows or (len(rows) + 1 >= len(columns) and not whole_columns)
-            chosen.append((batch or (rows if by_rows else columns) or rows or columns).pop())
+            axes = (batch, rows, columns) if by_rows else (batch, columns, rows)
+            options = [(axis, bit) for axis in axes for bit in reversed(axis) if not bit & cut]
+            # With a cut bit, some warps have less to do. Only `mma.sync` can be skipped so.
+            uneven = [(axis, bit) for axis in axes for bit in axis if bit & cut]
+            if atom.family is MMA_SYNC:
+                options += uneven
+                options.sort(key=lambda option: whole_rows and option[0] is columns)
+            if not options:
+                break
+            axis, bit = options[0]
+            axis.remove(bit)
+            chosen.append(bit)
         return thread_layout(chosen, threads)
 
     def _scalar_layout(self, threads: int) -> Layout:

@@ -65,9 +65,11 @@ def describe_operand(
     turnable = itemsize == 2 or (
         itemsize == 1 and atom.family is TCGEN05 and "u8" not in atom.inputs
     )
-    return _match(
-        shared, itemsize, across, product.along(operand, "k")[: log2(atom.depth)], turnable
-    )
+    depth = product.along(operand, "k")[: log2(atom.depth)]
+    found = _match(shared, itemsize, across, depth, turnable)
+    extent = product.covered(atom)["m" if operand == "a" else "n"]
+    ends_in_a_strip = found and found.transposed and extent * itemsize % found.width
+    return None if ends_in_a_strip else found
 
 
 def _match(

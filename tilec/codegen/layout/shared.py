@@ -16,13 +16,15 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from tilec.codegen.layout.linear import LANE_BITS, Layout, rank
-from tilec.ir.bits import axis_bits, bits_of, log2
+from tilec.codegen.layout.trim import Trim
+from tilec.ir.bits import axis_bits, bits_of, log2, lowest_bit, rounded_up
 
 VECTOR_BYTES = 16
+NARROWEST_STRIP = 32  # In bytes, of those that a matrix descriptor can describe.
 BANK_BYTES = 128  # What shared memory serves at once: 32 banks of 4 bytes.
 
 
@@ -52,21 +54,42 @@ class SwizzledLayout:
     """The arrangement that TMA writes and `wgmma` reads, which suits `ldmatrix` too.
 
     The last of `axes` is contiguous. It is cut into strips of at most 128 bytes, and each strip
-    holds all the rows, swizzled.
+    holds all the rows, swizzled. Of a padded tile it holds only the `extents`, in strips that are
+    narrow enough to end with them: a row of 96 halves takes three of 64 bytes.
     """
 
     shape: tuple[int, ...]
     axes: tuple[int, ...]
     itemsize: int
     absent: int = 0  # The top bit of an axis, if another block holds the half that has it.
+    extents: tuple[int, ...] | None = None
 
     @staticmethod
     def along(axis: int, shape: tuple[int, ...], itemsize: int) -> SwizzledLayout:
         return SwizzledLayout(shape, (*(i for i in range(len(shape)) if i != axis), axis), itemsize)
 
+    def holding(self, extents: tuple[int, ...]) -> SwizzledLayout:
+        inner, unit = self.axes[-1], NARROWEST_STRIP // self.itemsize
+        held = tuple(rounded_up(n, unit) if i == inner else n for i, n in enumerate(extents))
+        # One vector could span several narrower rows, and some of those might be left out.
+        is_whole = held == self.shape or self.shape[inner] < unit
+        row = max(held[inner], unit)
+        return replace(self, extents=None if is_whole else (*held[:inner], row, *held[inner + 1 :]))
+
+    @property
+    def trim(self) -> Trim:
+        return Trim.of(self.shape, self.extents)
+
+    @property
+    def offset_trim(self) -> Trim:
+        """For byte offsets. The swizzle changes none of the bits that it looks at."""
+        return self.trim.then(self.unswizzled)
+
     @property
     def width(self) -> int:
-        return min(self.itemsize << len(self._bits(self.axes[-1])), BANK_BYTES)
+        row = self.itemsize << len(self._bits(self.axes[-1]))
+        held = self.itemsize * lowest_bit(self.extents[self.axes[-1]]) if self.extents else row
+        return min(row, held, BANK_BYTES)
 
     def _bits(self, axis: int) -> list[int]:
         return [bit for bit in axis_bits(self.shape, axis) if bit != self.absent]
@@ -89,7 +112,10 @@ class SwizzledLayout:
 
     @property
     def bytes(self) -> int:
-        return self.itemsize << len(self.order)
+        """The last strips, or the last rows of the only one, take no room if they are padding."""
+        whole = self.itemsize << len(self.order)
+        ends = (limit for mask, limit in self.offset_trim.axes if mask & whole // 2)
+        return next(ends, whole)
 
     @property
     def alignment(self) -> int:

@@ -7,12 +7,12 @@ way, but is exact for an element that is inside.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilec.codegen.layout.linear import Layout
 from tilec.codegen.lower import promises
 from tilec.codegen.lower.context import Context
-from tilec.codegen.lower.shared import apply
+from tilec.codegen.lower.shared import apply, is_kept
 from tilec.codegen.lower.values import ArrayRef
 from tilec.codegen.thread.code import INTEGER_BITS, Reg
 from tilec.codegen.thread.integers import split_constant
@@ -34,6 +34,16 @@ def locate(
     cx: Context, op: Op, enabled: Reg, layout: Layout, keys: Sequence[int], vector: int
 ) -> list[Place]:
     """Where an access finds the vector at each key. `vector` is the mask of its bits."""
+    places, trim = _places(cx, op, enabled, layout, keys, vector), op.attrs["access"].trim
+    return [
+        replace(place, inside=place.inside & is_kept(trim, layout, cx.thread, key))
+        for key, place in zip(keys, places, strict=True)
+    ]
+
+
+def _places(
+    cx: Context, op: Op, enabled: Reg, layout: Layout, keys: Sequence[int], vector: int
+) -> list[Place]:
     array, indices, check_bounds = cx.array(op["array"]), op.rest, op.attrs["check_bounds"]
     if "mask" not in op.kind.operands:
         return _window(cx, op, enabled, layout, keys, vector)
@@ -52,22 +62,18 @@ def locate(
 
 
 def promise_inside(
-    cx: Context,
-    op: Op,
-    shape: Sequence[int],
-    enabled: Reg,
-    keys: Sequence[int] = (),
-    vector: int = 0,
+    cx: Context, op: Op, layout: Layout, enabled: Reg, keys: Sequence[int], vector: int
 ) -> None:
     """Let the simulator check an access that tests no bounds."""
-    array = cx.array(op["array"])
+    array, access = cx.array(op["array"]), op.attrs["access"]
     if op.attrs["check_bounds"]:
         return
     if "mask" not in op.kind.operands:
-        for index, size, extent in zip(op.rest, shape, array.extents, strict=True):
+        for index, size, extent in zip(op.rest, access.steps, array.extents, strict=True):
             promises.inside(origin(cx, index, size, extent) + (size - 1), extent, enabled)
         return
-    mask = cx.tile(op["mask"]).regs
+    masks = cx.tile(op["mask"]).regs
+    mask = {key: masks[key] & is_kept(access.trim, layout, cx.thread, key) for key in keys}
     for index, extent in zip(op.rest, array.extents, strict=True):
         regs = cx.tile(index).regs
         ends = ((regs[key | end], mask[key]) for key in keys for end in (0, vector))
@@ -84,7 +90,7 @@ def origin(cx: Context, index: Value, size: int, extent: Reg) -> Reg:
     if not fits and (size > 1 or x.type != extent.type):
         # Where the extent allows, coordinates stay positive, which makes their tests cheaper.
         far = 2**30 if 0 <= extent.low <= extent.high <= 2**30 else 2 ** (bits - 1)
-        x = f.extreme("umin", x, far // size)
+        x = f.extreme("umin", x, -(-far // size))
     return f.resize(x, extent.type, signed=False) * size
 
 
@@ -92,7 +98,8 @@ def _window(
     cx: Context, op: Op, enabled: Reg, layout: Layout, keys: Sequence[int], vector: int
 ) -> list[Place]:
     array, shape = cx.array(op["array"]), op.attrs["access"].shape
-    origins = [origin(cx, *axis) for axis in zip(op.rest, shape, array.extents, strict=True)]
+    axes = zip(op.rest, op.attrs["access"].steps, array.extents, strict=True)
+    origins = [origin(cx, *axis) for axis in axes]
     first = [
         start + cx.f.resize(apply(layout.then(to_axis), cx.thread), start.type, signed=False)
         for start, to_axis in zip(origins, _coordinates(shape), strict=True)
@@ -119,7 +126,8 @@ def _from_first(
     # One test serves all the coordinates within a multiple of what divides the extent.
     tests = []
     for axis in range(len(shape) if op.attrs["check_bounds"] else 0):
-        unit = math.gcd(shape[axis], divisor_of(facts.extents[axis], facts.extent_divisors[axis]))
+        divisor = divisor_of(facts.extents[axis], facts.extent_divisors[axis])
+        unit = math.gcd(shape[axis], op.attrs["access"].steps[axis], divisor)
         start = origins[axis] if unit == shape[axis] else first[axis]
         lasts = [along[axis](key | vector) & -unit for key in keys]  # A vector's last element.
         tests.append((start, array.extents[axis], lasts))

@@ -30,7 +30,7 @@ def _atomic(cx: Context, op: Op) -> Fragment:
     values = [
         cx.tile(op[name]) for name in (["expected", "desired"] if combine == "cas" else ["tile"])
     ]
-    operation, regs = _operation(cx, op, combine), {}
+    operation, regs = _operation(cx, op, combine), dict(values[0].regs)
     watched = cx.flow.users[op.result] or op.attrs["order"] in ACQUIRES
     with in_order(cx, op, layout):
         for (key,), place in pieces(cx, op, layout, op.attrs["access"], once=True):

@@ -7,7 +7,7 @@ each tile comes in the layout that its type names, and each buffer has its place
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from tilec.codegen.layout.linear import LANE_BITS, Layout, in_every_thread
@@ -80,7 +80,15 @@ class Context:
 
     def bind(self, values: Sequence[Value], lowered: Sequence[object]) -> None:
         for value, x in zip(values, lowered, strict=True):
-            self.values[value] = x.regs[0] if isinstance(x, Fragment) and x.size == 1 else x
+            self.values[value] = self._kept(x, value) if isinstance(x, Fragment) else x
+
+    def _kept(self, x: Fragment, value: Value) -> Fragment | Reg:
+        """Whatever computes a register of padding is then unused, and the builder drops it."""
+        if not (isinstance(value.type, RegisterType) and (trim := value.type.trim)):
+            return x.regs[0] if x.size == 1 else x
+        zero = self.f.const(x.type, 0)
+        regs = {key: reg if trim.keeps(key) else zero for key, reg in x.regs.items()}
+        return replace(x, regs=regs, trim=trim)
 
     def held(self, value: Value, kind: type[T]) -> T:
         found = self.values[value]

@@ -94,8 +94,9 @@ def through_shared(
     tile, regs = SharedTile(buffer, layout, x.type), dict[int, Reg]()
     moved = (cx.f.i32(layout(flipped)), layout(flipped)) if flipped else None
     for start in span(tuple(bits_of(rounds))):
-        write(cx, tile, x, rounds, start)
-        regs |= read(
-            cx, tile, target, bits_of(target.register_mask(x.size) & ~rounds), start, moved
-        )
+        if x.trim.keeps(start):
+            write(cx, tile, x, rounds, start)
+            bits = bits_of(target.register_mask(x.size) & ~rounds)
+            regs |= read(cx, tile, target, bits, start, moved)
+    regs |= {key: cx.f.const(x.type, 0) for key in target.registers(x.size) if key not in regs}
     return Fragment(target, x.size, regs)

@@ -17,7 +17,7 @@ from tilec.codegen.thread import packing
 from tilec.codegen.thread.code import ALL_GLOBAL_MEMORY, Reg
 from tilec.codegen.thread.integers import within
 from tilec.ir import ops
-from tilec.ir.bits import axis_bits, bits_of
+from tilec.ir.bits import axis_bits
 from tilec.ir.core import Effect, Op
 
 ORDERED = frozenset(["accesses with a memory order"])  # They keep their order among themselves.
@@ -28,9 +28,9 @@ def pieces(
 ) -> Iterator[tuple[list[int], Place]]:
     """The keys that each instruction covers, and where. With `once`, copies stay idle."""
     vector = access.vector_bits(layout)
-    keys = span(tuple(bits_of(layout.register_mask(access.size) & ~sum(vector))))
+    keys = access.trim.kept(layout.register_mask(access.size) & ~sum(vector))
     enabled = cx.is_first_copy(layout) if once else cx.f.true
-    promise_inside(cx, op, access.shape, cx.f.true, keys, sum(vector))
+    promise_inside(cx, op, layout, cx.f.true, keys, sum(vector))
     for key, place in zip(keys, locate(cx, op, enabled, layout, keys, sum(vector)), strict=True):
         yield [key | inner for inner in span(vector)], place
 
@@ -44,8 +44,8 @@ def _has_cut_vector(cx: Context, op: Op, layout: Layout) -> Reg:
     extent, index, size = cx.array(op["array"]).extents[axis], op.rest[axis], access.size
     to_axis = Layout(axis_bits(shape, axis)).inverse(size)
     first = f.resize(apply(layout.then(to_axis), cx.thread), extent.type, signed=False)
-    first += origin(cx, index, shape[axis], extent)
-    is_mine = f.compare("eq", extent & ~to_axis(layout.register_mask(size)), first)
+    left = extent - origin(cx, index, access.steps[axis], extent)
+    is_mine = f.compare("eq", left & ~to_axis(layout.register_mask(size)), first)
     return is_mine & f.compare("ne", extent & (width - 1), 0)
 
 
@@ -90,7 +90,7 @@ def _owner(cx: Context, op: Op, layout: Layout) -> Hashable:
         return None
     # Whole tiles of one shape are the same or disjoint, whatever their indices.
     is_shared_out = op.kind is machine.store or not layout.copies
-    return (array, op.attrs["access"].shape, layout) if is_shared_out else None
+    return (array, op.attrs["access"].steps, layout) if is_shared_out else None
 
 
 def _qualifiers(cx: Context, op: Op) -> str:
@@ -111,7 +111,7 @@ def _load(cx: Context, op: Op) -> Fragment:
         padding = dict.fromkeys(keys, constant(cx.f, dtype, op.attrs["padding"]))
 
     def read(access: Access) -> list[Reg]:
-        regs: dict[int, Reg] = {}
+        regs = dict(padding)
         for covered, place in pieces(cx, op, layout, access, once=once):
             words = packing.pack([padding[key] for key in covered])
             is_short = words[0].type == "i16"  # In half a register, it would have to be merged.

@@ -25,6 +25,7 @@ from tilec.ir import ops
 from tilec.ir.bits import axis_bits, bits_of
 from tilec.ir.core import Op
 from tilec.ir.errors import TileUnsupportedFeatureError
+from tilec.ir.passes.padding import identity_of
 
 COMMUTATIVE = (ops.add, ops.mul, ops.minimum, ops.maximum, ops.and_, ops.or_, ops.xor)
 Row = Sequence[Reg]  # One element of each operand.
@@ -42,11 +43,17 @@ class Combiner:
         whole = set(first.operands) == set(self.block.args) and first.results == self.block.results
         self.commutes = not others and first.kind in COMMUTATIVE and whole
         plain_sum = self.commutes and first.kind is ops.add and is_native("add", first.attrs)
-        maker = through_views(op.rest[0])[0].producer
-        may_fuse = plain_sum and maker is not None and maker.kind is summed_mul
-        self.sums_products = may_fuse and all(map(_is_product, tiles[0].regs.values()))
+        identity = identity_of(op) if self.commutes else None
+        self.identity = None if identity is None else constant(cx.f, op.rest[0].dtype, identity)
+        terms = through_views(op.rest[0])[0]
+        if terms.producer and terms.producer.kind is ops.where:  # As masks its padding.
+            terms = terms.producer["x"]
+        is_marked = terms.producer is not None and terms.producer.kind is summed_mul
+        self.sums_products = plain_sum and is_marked and _is_product(tiles[0].regs[0])
 
     def __call__(self, left: Row, right: Row) -> Row:
+        if right[0] is self.identity:  # Such as a register of padding.
+            return left
         cx, known = self.cx, dict(zip(self.block.args, (*left, *right), strict=True))
         for op in self.block.ops:
             xs = [known.get(x) or cx.scalar(x) for x in op.operands]
@@ -96,13 +103,17 @@ def _is_product(x: Reg) -> bool:
     return x.op == "mul" and x.type in ("float", "double")
 
 
-def _sum_of_products(rows: Rows, axis: int) -> Rows:
+def _sum_of_products(combine: Combiner, axis: int) -> Rows:
     """A chain of FMAs, for products that nothing else uses."""
-    sums: dict[int, Reg] = {}
-    for key, (x,) in rows.items():
-        line = key & ~axis
-        sums[line] = native_op("fma", *x.args, sums[line]) if line in sums else x
-    return {key: [x] for key, x in sums.items()}
+    sums: Rows = {}
+    for key, (x,) in combine.rows.items():
+        if (line := key & ~axis) not in sums:
+            sums[line] = [x]
+        elif _is_product(x):
+            sums[line] = [native_op("fma", *x.args, *sums[line])]
+        else:
+            sums[line] = combine(sums[line], [x])
+    return sums
 
 
 @lowers(machine.reduce)
@@ -110,7 +121,7 @@ def _reduce(cx: Context, op: Op) -> list[Fragment]:
     combine = Combiner(cx, op)
     axis, layout = sum(combine.bits), combine.layout
     if combine.sums_products:
-        rows = _sum_of_products(combine.rows, axis)
+        rows = _sum_of_products(combine, axis)
     else:
         rows = combine.fold(combine.rows, axis & ~layout.mask)
     for i, bit in enumerate(layout.lanes):

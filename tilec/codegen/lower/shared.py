@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tilec.codegen.layout.linear import Layout, span
 from tilec.codegen.layout.shared import Transfer, plan_transfer
+from tilec.codegen.layout.trim import Trim
 from tilec.codegen.lower.context import Context, lowers
 from tilec.codegen.lower.pairs import paired_first
 from tilec.codegen.lower.values import Fragment, SharedTile
@@ -30,6 +31,21 @@ def apply(layout: Layout, number: Reg) -> Reg:
     return result
 
 
+def is_kept(trim: Trim, layout: Layout, thread: Reg, key: int) -> Reg:
+    """Whether this thread's element at `key` lies within a trim."""
+    f = thread.scope.emitter
+    tests = (
+        f.compare("slt", apply(layout.without(~mask), thread), limit - (key & mask))
+        for mask, limit in trim.axes
+        if (layout.mask | key) & mask >= limit
+    )
+    return f.all_of(tests)
+
+
+def is_stored(cx: Context, tile: SharedTile, layout: Layout, key: int) -> Reg:
+    return is_kept(tile.trim, layout.then(tile.layout), cx.thread, tile.layout(key))
+
+
 def addresses(
     cx: Context,
     tile: SharedTile,
@@ -39,7 +55,8 @@ def addresses(
 ) -> list[tuple[Reg, int]]:
     """A register and an immediate for each key. `moved` is a further offset and its mask.
 
-    A key's offset is combined by XOR only in the bits that the thread's may have too.
+    A key's offset is combined by XOR only in the bits that the thread's may have too. A thread
+    whose element is padding, and is not stored, gets the address of one that is.
     """
     own = layout.then(tile.layout)
     start, mask = apply(own, cx.thread), own.mask
@@ -48,16 +65,24 @@ def addresses(
     fixed = [cx.f.address_of(tile.buffer)]
     if tile.stage is not None:
         fixed.append(tile.stage * tile.unit)
-    offsets = map(tile.layout, keys)
-    return [(cx.f.total([*fixed, start ^ (x & mask)]), tile.offset + (x & ~mask)) for x in offsets]
+    found = []
+    for x in map(tile.layout, keys):
+        first = start
+        if tile.trim.cut & own.mask:
+            is_there = is_kept(tile.trim, own, cx.thread, x)
+            first = cx.f.select(is_there, start, start & ~(tile.trim.cut & own.mask))
+        found.append((cx.f.total([*fixed, first ^ (x & mask)]), tile.offset + (x & ~mask)))
+    return found
 
 
 def _transfer(
     cx: Context, tile: SharedTile, layout: Layout, bits: Sequence[int], matrix: str
 ) -> Transfer:
     # Rows of a stored matrix must be distinct, and a matrix store takes no predicate.
-    allowed = cx.features.has(matrix) and (matrix == "ldmatrix" or not layout.copies)
-    move = plan_transfer(layout, tile.layout, packing.size_of(tile.type), bits, allowed)
+    is_even = not layout.copies and not layout.then(tile.layout).mask & tile.trim.cut
+    allowed = cx.features.has(matrix) and (matrix == "ldmatrix" or is_even)
+    whole = [bit for bit in bits if not tile.layout(bit) & tile.trim.cut]
+    move = plan_transfer(layout, tile.layout, packing.size_of(tile.type), whole, allowed)
     if move.form != "vector":
         cx.features.use(matrix)
     return move
@@ -88,8 +113,11 @@ def read(
         keys, addresses(cx, tile, move.addresses, keys, moved), strict=True
     ):
         code = f"{name} {operands}, [${len(types)}+{offset}];"
-        words = cx.f.asm(code, address, gives=types, kind="read")
-        elements = packing.unpack(words, tile.type, len(inner))
+        if tile.trim.keeps(tile.layout(key)):
+            words = cx.f.asm(code, address, gives=types, kind="read")
+            elements = packing.unpack(words, tile.type, len(inner))
+        else:
+            elements = [cx.f.const(tile.type, 0)] * len(inner)
         found.update(zip((key | x for x in inner), elements, strict=True))
     return found
 
@@ -99,6 +127,7 @@ def write(cx: Context, tile: SharedTile, x: Fragment, fixed: int = 0, start: int
     bits = bits_of(x.layout.register_mask(x.size) & ~fixed)
     move = _transfer(cx, tile, x.layout, bits, "stmatrix")
     keys = [start | key for key in span(tuple(bit for bit in bits if bit not in move.bits))]
+    keys = [key for key in keys if tile.trim.keeps(tile.layout(key))]
     count = len(_word_types(move, tile.type))
     name = _instruction(move, "st", tile.type, count)
     operands = packing.operand_list(1, count, move.form != "vector")
@@ -108,7 +137,8 @@ def write(cx: Context, tile: SharedTile, x: Fragment, fixed: int = 0, start: int
         if move.form != "vector":
             words = list(map(packing.as_integer, words))
         code = f"{name} [$0+{offset}], {operands};"
-        cx.f.asm(code, address, *words, when=cx.is_first_copy(x.layout))
+        when = cx.is_first_copy(x.layout) & is_stored(cx, tile, x.layout, key)
+        cx.f.asm(code, address, *words, when=when)
 
 
 def _word_types(move: Transfer, type: str) -> list[str]:
@@ -132,9 +162,8 @@ def _from_shared(cx: Context, op: Op) -> Fragment:
 @lowers(machine.to_shared)
 def _to_shared(cx: Context, op: Op) -> SharedTile:
     x = cx.tile(op["x"])
-    tile = SharedTile(
-        op.attrs["buffer"], op.attrs["swizzled"].layout, x.type, owner=op.attrs["owner"]
-    )
+    swizzled, buffer, owner = (op.attrs[name] for name in ("swizzled", "buffer", "owner"))
+    tile = SharedTile(buffer, swizzled.layout, x.type, owner=owner, trim=swizzled.offset_trim)
     write(cx, tile, x)
     if op.attrs["fence"]:
         cx.f.asm("fence.proxy.async.shared::cta;")

@@ -1,10 +1,11 @@
 """What one thread holds for a value of machine IR."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tilec.codegen.layout.linear import Layout
 from tilec.codegen.layout.shared import Buffer
+from tilec.codegen.layout.trim import UNTRIMMED, Trim
 from tilec.codegen.thread.code import Reg
 from tilec.ir import dtypes
 from tilec.ir.dtypes import DType
@@ -33,6 +34,7 @@ class Fragment:
     layout: Layout
     size: int
     regs: dict[int, Reg]
+    trim: Trim = field(default=UNTRIMMED, kw_only=True)  # The keys beyond it hold zeros.
 
     @property
     def type(self) -> str:
@@ -50,6 +52,7 @@ class SharedTile:
     stage: Reg | None = None
     unit: int = 1
     owner: Hashable = None
+    trim: Trim = field(default=UNTRIMMED, kw_only=True)  # Of byte offsets.
 
     @property
     def size(self) -> int:

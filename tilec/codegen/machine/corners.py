@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterator
 
 from tilec.codegen.analysis.patches import Sum
 from tilec.codegen.layout.access import WINDOWS, Access
-from tilec.codegen.layout.linear import Layout, span
+from tilec.codegen.layout.linear import Layout
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.program import RAGGED_EXTENT
 from tilec.codegen.schedule.boxes import Boxes, before_slicing
 from tilec.ir import build, dtypes, ops
-from tilec.ir.bits import bits_of
 from tilec.ir.core import Block, Builder, Op, Value
 from tilec.ir.passes.pieces import pieces, recomputed, unravel
 from tilec.ir.rewrite import Rewriter
@@ -31,7 +30,7 @@ def corners(
     """
     array = new[access["array"]]
     swizzled, moves = boxes.swizzled, boxes.moves
-    beyond = bits_of((1 << len(moves)) - 1 & ~boxes.inside & ~boxes.shares.mask)
+    beyond = ((1 << len(moves)) - 1) & ~boxes.inside & ~boxes.shares.mask
     irregular = sum(1 << i for i, move in enumerate(moves) if move is None)
     along = [
         Layout(tuple(move[1] if move and move[0] == axis else 0 for move in moves))
@@ -44,15 +43,19 @@ def corners(
         return start + machine.map_bits(sharer(), layout=own) if own.mask else start
 
     base = in_share(build.full(offset), dense)
-    for first in span(tuple(bit for bit in beyond if bit & irregular)):
+    # A box that runs on into the padding may leave the array, whatever the kernel has promised.
+    runs_on = (swizzled.extents or swizzled.shape) != (access.attrs["extents"] or swizzled.shape)
+    for first in swizzled.trim.kept(beyond & irregular):
         starts, wanted = _anchor(access, first, new)
         starts = list(map(in_share, starts, along))
         offsets = [_evaluated(x, new) for x in boxes.offsets]
         for axis, added in enumerate(offsets, 1):
             starts[axis] -= added
-        for key in span(tuple(bit for bit in beyond if not bit & irregular)):
+        for key in swizzled.trim.kept(beyond & ~irregular):
+            if not swizzled.trim.keeps(first | key):
+                continue
             corner = [_plus(x, layout(key)) for x, layout in zip(starts, along, strict=True)]
-            if not access.attrs["check_bounds"]:
+            if not access.attrs["check_bounds"] and not runs_on:
                 _promise_inside(boxes, array, corner, wanted)
             if not wanted.constant:
                 inner = boxes.map.axes[-1]
@@ -85,6 +88,8 @@ def _element(tile: Value, number: int, new: Rewriter) -> Value:
             access = Access(op.result.shape, (), 0, 0, op.result.dtype.itemsize)
             op.kind = machine.GLOBAL[op.kind]
             op.attrs |= {"access": access, "read_only": False}
+            if op.attrs["extents"]:  # The element may be one of its padding.
+                op.attrs |= {"extents": None, "check_bounds": True}
     Builder.current().block.ops += block.ops
     return element
 

@@ -25,7 +25,7 @@ def _int32(op: Op) -> TileType:
 
 
 def _swizzled(op: Op) -> SharedType:
-    return SharedType(op["x"].dtype, op["x"].shape, layout=op.attrs["swizzled"].layout)
+    return SharedType.of(op["x"].dtype, op.attrs["swizzled"])
 
 
 # Global memory. `access` says how the tile lies there. Nothing writes an array that is `read_only`.
@@ -43,8 +43,11 @@ from_shared = OpDef("from_shared(x)", _plain)
 view = OpDef("view(x; bits, type)", _given, base=ops.reshape)
 
 
+_UNPADDED = {"extents": None}
+
+
 def _product(declaration: str) -> OpDef:
-    return OpDef(declaration, lambda op: op["acc"].type, pinned=True)
+    return OpDef(declaration, lambda op: op["acc"].type, pinned=True, defaults=_UNPADDED)
 
 
 # Products, each as its `MmaChoice` says. An `mma_sync` does the steps along K from `start` up to
@@ -166,9 +169,9 @@ prefetch_maps = _statement("prefetch_maps()")
 acquire_map = _statement("acquire_map(array; map)")
 
 # Tensor memory. A product adds to `acc` if that has `begun`, and otherwise overwrites it.
-tcgen05_mma = _statement("tcgen05_mma(a, b, acc, begun, *scales; choice, in_pairs)")
+tcgen05_mma = _statement("tcgen05_mma(a, b, acc, begun, *scales; choice, in_pairs)", extents=None)
 tcgen05_commit = _statement("tcgen05_commit(mbarrier; in_pairs, to_both)")
-from_tensor = OpDef("from_tensor(x; layout)", _plain, effect=Effect.OTHER)
+from_tensor = OpDef("from_tensor(x; layout)", _plain, effect=Effect.OTHER, defaults=_UNPADDED)
 to_tensor = _statement("to_tensor(target, x; layout)")
 # Every warp writes all the scales, as each quarter of the lanes needs them.
 scales_to_tensor = _statement("scales_to_tensor(target, x; layout)")

@@ -5,12 +5,15 @@ view, a rematerialised tile or a tile in shared memory is made or read anew, jus
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from tilec.codegen.analysis.demand import Demand, product_needs
 from tilec.codegen.analysis.values import VIEWS, bytes_of, rematerialised_tiles, size_of, to_operand
 from tilec.codegen.layout import exchange, indexing
 from tilec.codegen.layout.access import Access, in_row_major
 from tilec.codegen.layout.linear import LANE_BITS, Layout, in_every_thread
 from tilec.codegen.layout.shared import VECTOR_BYTES, Buffer
+from tilec.codegen.layout.trim import Trim
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.machine.layouts import advise_layouts, operand_layout, reduced
 from tilec.codegen.machine.types import RegisterType, is_unplaced, shared_type
@@ -28,10 +31,17 @@ def place_tiles(kernel: Kernel, threads: int) -> Kernel:
     return Kernel(kernel.name, kernel.params, _Placer(kernel.body, threads, {}).block(kernel.body))
 
 
-def _typed(type: Type, layout: Layout | None) -> Type:
-    if layout is None or not isinstance(type, TileType) or type.size == 1:
-        return type
-    return RegisterType(type.dtype, type.shape, layout=layout)
+def _needed_by(demand: Demand, op: Op) -> dict[Value, tuple[int, ...]] | None:
+    """Of padded tiles, for the ops that machine IR adds."""
+    if op.kind in machine.PRODUCTS:
+        return product_needs(op, op.attrs["choice"].atom)
+    if op.kind in (machine.to_shared, machine.write_stage):
+        return {op["x"]: op.attrs["swizzled"].extents or op["x"].shape}
+    if op.kind is machine.from_tensor:
+        return {op.result: op.attrs["extents"] or op.result.shape}
+    if op.kind is machine.wgmma_wait:
+        return {x: demand.so_far(result) for x, result in zip(op.rest, op.results, strict=False)}
+    return None
 
 
 class _Placer:
@@ -44,11 +54,18 @@ class _Placer:
         self.on_demand = rematerialised_tiles(self.flow.ops).union(filter(is_unplaced, read))
         is_divided = any(op.kind is machine.specialise for op in body.ops)
         self.advice = {} if is_divided else advise_layouts(self.flow, threads, self.on_demand)
+        self.demand = Demand(self.flow, _needed_by)
         self.made: dict[tuple[Value, Layout], Value] = {}  # In the blocks that are open.
+
+    def _typed(self, old: Value, layout: Layout | None) -> Type:
+        if layout is None or size_of(old) == 1:
+            return old.type
+        trim = Trim.of(old.shape, self.demand[old])
+        return RegisterType(old.dtype, old.shape, layout=layout, trim=trim)
 
     def block(self, old: Block, variables: Sequence[Value] = ()) -> Block:
         """Its results are left in the layouts of `variables`, if it has any."""
-        new = Block([Value(_typed(x.type, self.advice.get(x))) for x in old.args])
+        new = Block([Value(self._typed(x, self.advice.get(x))) for x in old.args])
         self.values.update(zip(old.args, new.args, strict=True))
         outside = len(self.made)
         with Builder(new) as builder:
@@ -188,15 +205,17 @@ class _Placer:
         op, held = x.producer, self.values.get(x)
         if held and not sources:
             if shared_type(x):
-                return self._step(machine.from_shared, held, layout)
+                read = machine.from_shared(held)
+                read.type = RegisterType(x.dtype, x.shape, layout=layout)
+                return read
             return self._converted(held, layout) if size_of(x) > 1 else held
         assert op is not None
         if op.kind is machine.from_shared:
             return sources[0]
         new = self._append(op, sources, [layout])
         if op.kind is machine.view:  # It now renumbers registers.
-            new.result.type = _typed(plain := TileType(x.dtype, x.shape), layout)
-            new.attrs["type"] = plain
+            new.result.type = RegisterType(x.dtype, x.shape, layout=layout)
+            new.attrs["type"] = TileType(x.dtype, x.shape)
         return new.result
 
     def _converted(self, x: Value, target: Layout) -> Value:
@@ -216,15 +235,15 @@ class _Placer:
 
     def _step(self, kind: OpDef, x: Value, layout: Layout, **attrs: object) -> Value:
         result = kind(x, **attrs)
-        result.type = _typed(result.type, layout)
+        result.type = replace(x.type, layout=layout) if isinstance(x.type, RegisterType) else x.type
         return result
 
     def _append(
         self, op: Op, operands: list[Value], gives: Layouts, blocks: list[Block] | None = None
     ) -> Op:
         new = twin(op, operands, blocks or [])
-        for result, layout in zip(new.results, gives, strict=False):
-            result.type = _typed(result.type, layout)
+        for result, old, layout in zip(new.results, op.results, gives, strict=False):
+            result.type = self._typed(old, layout)
         Builder.current().block.ops.append(new)
         return new
 

@@ -25,7 +25,7 @@ from tilec.codegen.layout.linear import LANE_BITS, Layout
 from tilec.codegen.layout.shared import SwizzledLayout
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.machine.corners import corners
-from tilec.codegen.machine.types import SharedType, shared_type, type_in
+from tilec.codegen.machine.types import SharedType, shared_type
 from tilec.codegen.schedule.boxes import before_slicing, layout_for
 from tilec.codegen.schedule.copies import store_boxes
 from tilec.codegen.schedule.schedule import Fill, MmaChoice, Pipeline, Schedule, StageTile
@@ -108,9 +108,10 @@ class Stager(Rewriter):
             machine.acquire.emit(pipeline=pipeline)
             for load in fill.loads:
                 self._copy(load)
-            size = sum(x.swizzled.bytes for x in fill.tiles.values() if x.boxes)
+            size = sum(x.boxes.bytes for x in fill.tiles.values() if x.boxes)
             machine.commit.emit(pipeline=pipeline, tma_bytes=size)
-        return machine.stage_tile(pipeline=pipeline, tile=tile, type=type_in(pipeline, tile))
+        type = SharedType.of(tile.dtype, tile.swizzled, pipeline)
+        return machine.stage_tile(pipeline=pipeline, tile=tile, type=type)
 
     def _copy(self, load: Op) -> None:
         pipeline, tile = self.schedule.staged[load]
@@ -150,9 +151,7 @@ class Stager(Rewriter):
                 )
             return []
 
-        block = build_block(
-            [SharedType(tile.dtype, tile.shape, layout=boxes.swizzled.layout)], issue
-        )
+        block = build_block([SharedType.of(tile.dtype, boxes.swizzled)], issue)
         return machine.store_later.emit(
             tile, blocks=[block], swizzled=boxes.swizzled, layout=layout
         )
@@ -173,20 +172,11 @@ class Stager(Rewriter):
         choice = self.schedule.products[op]
         a, b = (self._operand(op, name, choice) for name in "ab")
         acc = in_registers(self[op["acc"]])
+        attrs = {"choice": choice, "extents": op.attrs["extents"]}
         if choice.atom and choice.family is MMA_SYNC:
-            steps = Product(op).k // choice.atom.depth
-            return machine.mma_sync(
-                a,
-                b,
-                acc,
-                *(in_registers(self[x]) for x in op.rest),
-                choice=choice,
-                start=0,
-                stop=steps,
-            )
-        return (machine.mma_fma if choice.family is FMA else machine.wgmma)(
-            a, b, acc, choice=choice
-        )
+            scales, steps = (in_registers(self[x]) for x in op.rest), Product(op).steps(choice.atom)
+            return machine.mma_sync(a, b, acc, *scales, start=0, stop=steps, **attrs)
+        return (machine.mma_fma if choice.family is FMA else machine.wgmma)(a, b, acc, **attrs)
 
     def _operand(self, op: Op, name: str, choice: MmaChoice) -> Value:
         """A or B, in shared memory where it is there already, must be, or is better there."""
@@ -210,14 +200,17 @@ class Stager(Rewriter):
         root, views = through_views(new)
         # 16-bit operands may lie either way round, so they keep the order that they have.
         if not staged and size_of(root) > 1 and (itemsize == 2 or atom is None):
-            swizzled = self._natural_layout(through_views(old)[0])
+            source = through_views(old)[0]
+            swizzled = self._natural_layout(source).holding(self.info.demand[source])
             if is_readable(viewed(swizzled.layout, views)):
                 new = machine.to_shared(root, swizzled=swizzled, fence=fence)
                 for view in views:
                     new = shared_view(new, view)
                 return new
         depth_axis = len(new.shape) - (2 if name == "b" else 1)
-        swizzled = SwizzledLayout.along(depth_axis, new.shape, itemsize)
+        swizzled = SwizzledLayout.along(depth_axis, new.shape, itemsize).holding(
+            self.info.demand[old]
+        )
         return machine.to_shared(in_registers(new), swizzled=swizzled, fence=fence)
 
     def _is_better_shared(self, op: Op, name: str, choice: MmaChoice) -> bool:

@@ -91,7 +91,7 @@ class TensorStager(Stager):
         machine.acquire.emit(pipeline=pipeline)
         type: TileType
         if swizzled:
-            type = SharedType(tile.dtype, tile.shape, layout=swizzled.layout, pipeline=pipeline)
+            type = SharedType.of(tile.dtype, swizzled, pipeline)
             target = machine.stage_to_fill(pipeline=pipeline, type=type)
             machine.write_stage.emit(target, tile, swizzled=swizzled)
         elif (name := handoff.users[0][1]) != "a":
@@ -134,6 +134,7 @@ class TensorStager(Stager):
             *(self.handed[op, x] for x in ("of_a", "of_b")[: len(op.rest)]),
             choice=choice,
             in_pairs=self.plan.in_pairs,
+            extents=op.attrs["extents"],
         )
         return build.full(True, dtypes.bool_)
 
@@ -146,7 +147,9 @@ class TensorStager(Stager):
         stage = machine.stage_tile(
             pipeline=pipeline, type=_in_tensor_memory(one.total, choice.atom.rows)
         )
-        read = partial(machine.from_tensor, stage, layout=choice.accumulator)
+        extents = min(Product(op).extents(choice.atom, "c") for op in one.products)
+        trimmed = None if extents == stage.shape else extents
+        read = partial(machine.from_tensor, stage, layout=choice.accumulator, extents=trimmed)
         if (begun := self[one.total]).constant:
             found = read()
         else:

@@ -4,16 +4,20 @@ from dataclasses import dataclass
 
 from tilec.codegen.analysis.values import size_of
 from tilec.codegen.layout.linear import Layout
-from tilec.codegen.schedule.schedule import Pipeline, StageTile
+from tilec.codegen.layout.shared import SwizzledLayout
+from tilec.codegen.layout.trim import UNTRIMMED, Trim
+from tilec.codegen.schedule.schedule import Pipeline
 from tilec.ir.core import Value
+from tilec.ir.dtypes import DType
 from tilec.ir.types import TileType
 
 
 @dataclass(frozen=True, kw_only=True)
 class RegisterType(TileType):
-    """A tile in registers, in a thread layout."""
+    """A tile in registers, in a thread layout. Registers beyond its `trim` are never read."""
 
     layout: Layout
+    trim: Trim = UNTRIMMED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +26,14 @@ class SharedType(TileType):
 
     layout: Layout
     pipeline: Pipeline | None = None
+    trim: Trim = UNTRIMMED  # Of byte offsets. The rest are not there.
+
+    @staticmethod
+    def of(
+        dtype: DType, swizzled: SwizzledLayout, pipeline: Pipeline | None = None
+    ) -> "SharedType":
+        layout, trim = swizzled.layout, swizzled.offset_trim
+        return SharedType(dtype, swizzled.shape, layout=layout, pipeline=pipeline, trim=trim)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,11 +46,6 @@ class TensorType(TileType):
 @dataclass(frozen=True)
 class AddressesType(TileType):
     """Where a thread's part of a tile comes from and goes to, for `cp.async`."""
-
-
-def type_in(pipeline: Pipeline, tile: StageTile) -> SharedType:
-    shape, layout = tile.swizzled.shape, tile.swizzled.layout
-    return SharedType(tile.dtype, shape, layout=layout, pipeline=pipeline)
 
 
 def is_unplaced(value: Value) -> bool:

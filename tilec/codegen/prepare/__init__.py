@@ -1,5 +1,6 @@
 """Tile IR to tile IR: the rewrites that depend on the target, and come before any schedule."""
 
+import math
 from collections.abc import Iterator
 
 from tilec.codegen.analysis.cluster import Split, alike_if
@@ -20,9 +21,11 @@ from tilec.codegen.prepare.weights import weights_first
 from tilec.codegen.program import GridSize, Options
 from tilec.codegen.target import CLUSTER_BLOCKS, Target
 from tilec.ir import ops
+from tilec.ir.bits import padded_shape
 from tilec.ir.core import Kernel, Op
 from tilec.ir.passes.dce import eliminate_dead_code
 from tilec.ir.passes.large_tiles import split_large_tiles
+from tilec.ir.passes.padding import pad_tiles
 from tilec.ir.passes.pieces import has_axes
 from tilec.ir.passes.scales import apply_scales
 
@@ -94,7 +97,8 @@ class _Forms:
         return loop_over_grid(kernel) if _has_workspace(kernel) else kernel
 
     def finished(self, kernel: Kernel, split: Split) -> KernelInfo:
-        info = KernelInfo(eliminate_dead_code(legalise(kernel, self.target)), self.options, split)
+        kernel = eliminate_dead_code(legalise(pad_tiles(kernel), self.target))
+        info = KernelInfo(kernel, self.options, split)
         for reorder in REORDERINGS:
             if reordered := reorder(info):
                 info = KernelInfo(reordered, self.options, split)
@@ -132,7 +136,8 @@ class _Forms:
     def without_workspace(self) -> list[KernelInfo]:
         """Tiles that are too large for one block's registers may fit those of several."""
         tiles = (x for op in self.fused.body.walk() for x in op.results if has_axes(x))
-        blocks = min(max(map(bytes_of, tiles), default=0) // LARGEST_TILES[0], CLUSTER_BLOCKS)
+        sizes = (math.prod(padded_shape(x.shape)) * x.dtype.itemsize for x in tiles)
+        blocks = min(max(sizes, default=0) // LARGEST_TILES[0], CLUSTER_BLOCKS)
         shared, split = split_blocks(self.fused, blocks, may_exchange=self.target.has("clusters"))
         found = self.with_persistent(shared, Split(split.blocks)) if split.blocks > 1 else []
         return [info for info in found if not _has_workspace(info.kernel)]

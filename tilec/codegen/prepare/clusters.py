@@ -56,7 +56,7 @@ class _Chooser:
         while math.prod(counts.values()) < blocks:
             doubled = (counts | {x: 2 * counts.get(x, 1)} for x in sorted(free))
             options = [
-                x for x in doubled if all(n <= dimensions.most_pieces[d] for d, n in x.items())
+                x for x in doubled if all(dimensions.most_pieces[d] % n == 0 for d, n in x.items())
             ]
             options.sort(key=lambda x: self.work(done | x))
             options = [x for x in options if self.work(done | x) < 0.9 * self.work(done | counts)]

@@ -25,9 +25,9 @@ class _Legaliser(Rewriter):
             return [_cat(operands[0], operands[1], op.attrs["axis"])]
         if op.kind is ops.extract:
             return [_extract(operands[0], operands[1:], op.attrs["shape"])]
-        if op.kind is ops.load and op.attrs["steps"] != op.attrs["shape"]:
+        if op.kind is ops.load and op.attrs["steps"] != (op.attrs["extents"] or op.attrs["shape"]):
             return _by_elements(op, operands[0], None, operands[1:])
-        if op.kind is ops.store and op.attrs["steps"] != op["tile"].shape:
+        if op.kind is ops.store and op.attrs["steps"] != (op.attrs["extents"] or op["tile"].shape):
             return _by_elements(op, operands[0], operands[1], operands[2:])
         if op.kind is ops.mma and not op.rest:
             return [self._product(op, *operands)]
@@ -78,18 +78,7 @@ def _extract(x: Value, index: list[Value], shape: tuple[int, ...]) -> Value:
 def _by_elements(op: Op, array: Value, tile: Value | None, index: list[Value]) -> list[Value]:
     """A window that does not step by its own size may start before the array, as a gather can."""
     shape = op.attrs["shape"] if tile is None else tile.shape
-    indices = []
-    for axis, (i, step) in enumerate(zip(index, op.attrs["steps"], strict=True)):
-        # A sum that passes 2**31 turns negative, which is outside an int32 array as well.
-        narrow = step == 1 and i.dtype is dtypes.int32 is array.type.index_dtype  # type: ignore[union-attr]
-        dtype = dtypes.int32 if narrow else dtypes.int64
-        start = build.cast(i, dtype)
-        if i.dtype.bitwidth == 64:
-            far = 2**62 // step
-            start = build.cast(ops.minimum(i, build.full(far, i.dtype)), dtype)
-            start = ops.maximum(start, build.full(-far, dtype))
-        start = build.broadcast(start * step, shape)
-        indices.append(start + build.cast(build.positions(shape, axis), dtype))
+    indices = build.window_indices(array, index, op.attrs["steps"], shape)
     attrs = {key: op.attrs[key] for key in ops.gather.defaults}
     everywhere = build.full(True, dtypes.bool_, shape)
     if tile is not None:

@@ -26,10 +26,12 @@ def cut_operands(kernel: Kernel, options: Options, most_bytes: int) -> Kernel:
     while any(op.kind is ops.mma and _operand_bytes(op) > most_bytes for op in kernel.body.walk()):
         info, dimensions = KernelInfo(kernel, options), Dimensions(kernel)
         for op in info.products:
-            count = 1 << ((_brought_in(info, op) - 1) // most_bytes).bit_length()
             depth, k = dimensions.joined_by(op), op["a"].shape[-1] * op["a"].dtype.itemsize
-            most = 1 if depth is None else min(dimensions.most_pieces[depth], allowed)
-            if depth is not None and 1 < count <= min(most, k // LEAST_DEPTH_BYTES):
+            least = -(-_brought_in(info, op) // most_bytes)
+            most = 1 if depth is None or least == 1 else dimensions.most_pieces[depth]
+            counts = (n for n in range(max(least, 2), allowed + 1) if most % n == 0)
+            count = next((n for n in counts if k % (n * LEAST_DEPTH_BYTES) == 0), None)
+            if depth is not None and count:
                 kernel = _InTurn(info, dimensions, depth, count).run(kernel)
                 allowed //= count
                 break

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.order import acquires, releases
 from tilec.codegen.analysis.products import usable_atoms
-from tilec.codegen.analysis.values import VIEWS, bytes_of, size_of
+from tilec.codegen.analysis.values import VIEWS, size_of
 from tilec.codegen.layout.atoms import WGMMA
 from tilec.ir import build, ops
 from tilec.ir.analysis.flow import Flow, controls, reads
@@ -68,7 +68,7 @@ def _rotation(info: KernelInfo, loop: Op) -> _Rotation | None:
         return None
     (first, second), flow = products, Flow(body)
     held = (first.result, second.result, second["a"])
-    fits = sum(bytes_of(x) // 4 for x in held) <= MOST_WORDS
+    fits = sum(info.demand.bytes(x) // 4 for x in held) <= MOST_WORDS
     chained = first.result in flow.sources([second["a"]])
     if not (fits and chained and all(_runs_in_the_background(info, op) for op in products)):
         return None

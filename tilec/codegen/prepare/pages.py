@@ -39,8 +39,7 @@ def _pages(tile: Value, axis: int) -> list[Op]:
     op = tile.producer
     assert op is not None
     if op.kind is ops.cat and op.attrs["axis"] == axis and all(x.producer for x in op.operands):
-        halves = [_pages(x, axis) for x in op.operands]
-        return [*halves[0], *halves[1]] if len(halves[0]) == len(halves[1]) else [op]
+        return [page for x in op.operands for page in _pages(x, axis)]
     while op.kind is ops.reshape and keeps_axes(op) and op["x"].producer:
         op = op["x"].producer
     return [op]
@@ -79,7 +78,8 @@ class _Gatherer(Rewriter):
             starts = _of_each_page([self[page.rest[axis]] for page in pages], number)
             index = build.broadcast(build.cast(starts, dtypes.int64) * step, shape)
             if n > 1:
-                index += build.cast(build.positions(shape, next(spread)) % n, dtypes.int64)
+                within = build.positions(shape, along := next(spread))
+                index += build.cast(within % n if along == joined else within, dtypes.int64)
             indices.append(index)
         padding = build.full(first.attrs["padding"], op.result.dtype, shape)
         everywhere = build.full(True, dtypes.bool_, shape)

@@ -22,7 +22,7 @@ from tilec.codegen.layout.linear import Layout
 from tilec.codegen.target import Target
 from tilec.ir import build, dtypes, ops
 from tilec.ir.analysis.flow import made_by
-from tilec.ir.bits import axis_bits, bits_of
+from tilec.ir.bits import axis_bits, bits_of, is_power_of_two
 from tilec.ir.core import Kernel, Op, Value
 from tilec.ir.numerics import Array
 from tilec.ir.passes.dce import eliminate_dead_code
@@ -44,7 +44,7 @@ def _gains_by_scales(target: Target, op: Op) -> bool:
     *_, m, n = op["acc"].shape
     fits = (
         op["acc"].dtype is dtypes.float32
-        and op["a"].shape[-1] >= SCALE_BLOCK
+        and op["a"].shape[-1] % SCALE_BLOCK == 0
         and m >= 16
         and n >= 8
     )
@@ -68,7 +68,7 @@ class _Packer(Rewriter):
 
     def _packed(self, old: Value, axis: int) -> Value:
         shape = tuple(n // 2 if i == axis else n for i, n in enumerate(old.shape))
-        if found := self._unpacked_from(old):
+        if is_power_of_two(size_of(old)) and (found := self._unpacked_from(old)):
             source, places = found
             half, *others = (
                 places(bit) for bit in (axis_bits(old.shape, axis)[0], *_other_bits(old, axis))

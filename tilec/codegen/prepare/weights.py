@@ -3,6 +3,7 @@
 That is so for quantised weights, and for tfloat32 that is not contiguous along K. Only A can come
 from registers or tensor memory. As B, it would be written to shared memory and read again, with a
 barrier between. The transposes are views: `a @ w` is `(w.T @ a.T).T`.
+Turning also serves a product of 96x128: `wgmma` takes any multiple of 8 columns, but 64 rows.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.products import atoms_for_dtype
 from tilec.codegen.analysis.sums import sums_of
 from tilec.codegen.analysis.values import size_of, through_views, viewed
-from tilec.codegen.layout.atoms import WARPGROUP_ROWS, Product
+from tilec.codegen.layout.atoms import WARPGROUP_ROWS, WGMMA, Product
 from tilec.codegen.layout.linear import Layout
 from tilec.ir import dtypes, ops
 from tilec.ir.bits import bits_of
@@ -21,7 +22,7 @@ from tilec.ir.types import TileType
 
 
 def weights_first(info: KernelInfo) -> Kernel | None:
-    turned = {op for op in info.products if _gains(info, op)}
+    turned = {op for op in info.products if _gains(info, op) or _fills_warpgroups(info, op)}
     return _Turner(info, turned).run(info.kernel) if turned else None
 
 
@@ -32,7 +33,8 @@ def _gains(info: KernelInfo, op: Op) -> bool:
     if not any(x.family.async_proxy and x.depth <= depth for x in atoms_for_dtype(info.target, op)):
         return False
     fits = len(shape) == 2 and shape[0] >= 8 and shape[1] >= WARPGROUP_ROWS
-    if not fits or shape in info.needs_whole_rows:
+    wastes_rows = Product(op).covered(None)["n"] % WARPGROUP_ROWS
+    if not fits or wastes_rows or shape in info.needs_whole_rows:
         return False
     if op["a"].dtype is dtypes.tfloat32:
         return _is_loaded_along(info, op, "a", "k") and _is_loaded_along(info, op, "b", "n")
@@ -50,6 +52,15 @@ def _is_loaded_along(info: KernelInfo, op: Op, name: str, axis: str) -> bool:
 
 def _transposed(x: Value) -> Value:
     return ops.permute(x, axes=(1, 0))
+
+
+def _fills_warpgroups(info: KernelInfo, op: Op) -> bool:
+    """Whether it does so only when it is turned."""
+    _, m, n, k = op.attrs["extents"] or (1, 0, 0, 0)
+    has_wgmma = any(x.family is WGMMA and x.depth <= k for x in atoms_for_dtype(info.target, op))
+    is_free = len(op.result.shape) == 2 and op.result.shape not in info.needs_whole_rows
+    is_uneven = m > WARPGROUP_ROWS // 2 and m % WARPGROUP_ROWS != 0
+    return has_wgmma and is_free and is_uneven and n % WARPGROUP_ROWS == 0
 
 
 class _Turner(Rewriter):
@@ -74,7 +85,10 @@ class _Turner(Rewriter):
             operands[one.operand] = _transposed(operands[one.operand])
         if op in self.turned:
             a, b, acc = operands
-            results = [ops.mma(_transposed(b), _transposed(a), acc, **op.attrs)]
+            extents = op.attrs["extents"] and tuple(op.attrs["extents"][i] for i in (0, 2, 1, 3))
+            results = [
+                ops.mma(_transposed(b), _transposed(a), acc, **op.attrs | {"extents": extents})
+            ]
         else:
             results = (self.copy if op.blocks else self.clone)(op, operands).results
         totals = [one.total for one in self.sums]

@@ -13,6 +13,7 @@ and take 16 boxes. The gather's indices are then needed only at the first elemen
 In im2col mode, a box has one row for each patch of a convolution: see `analysis.patches`.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 
 from tilec.codegen.analysis.info import KernelInfo
@@ -20,18 +21,19 @@ from tilec.codegen.analysis.patches import Patches, Sum, find_patches
 from tilec.codegen.analysis.values import size_of
 from tilec.codegen.layout.access import WINDOWS, Access
 from tilec.codegen.layout.linear import Layout
-from tilec.codegen.layout.shared import BANK_BYTES, VECTOR_BYTES, SwizzledLayout
+from tilec.codegen.layout.shared import BANK_BYTES, NARROWEST_STRIP, VECTOR_BYTES, SwizzledLayout
 from tilec.codegen.program import TensorMapRecipe
 from tilec.codegen.target import TMA_AXES, TMA_BOX
 from tilec.ir import dtypes, ops
 from tilec.ir.analysis.aliasing import divisor_of, multiple_of
-from tilec.ir.bits import axis_bits, bits_of, log2
+from tilec.ir.bits import axis_bits, bits_of, log2, lowest_bit
 from tilec.ir.core import Op, Value
 from tilec.ir.passes.pieces import has_recipe
 from tilec.ir.types import ArrayType
 
 # One thread finds and issues every box, so it must have few of them, and each must be worth it.
 MOST_ANCHORS, MOST_INDEX_OPS, LEAST_BOX_BYTES = 16, 256, 1024
+MOST_PADDED_BOXES = 64
 Move = tuple[int, int]  # An axis of the array, and a distance along it.
 
 
@@ -46,6 +48,13 @@ class Boxes:
     shares: Layout
     offsets: tuple[Sum, ...] = ()  # Of im2col, for each of the map's windows.
 
+    @property
+    def bytes(self) -> int:
+        """That land in one block's stage. A box that holds only padding is left out."""
+        beyond = sum(self.swizzled.order) & ~self.inside
+        count = len(self.swizzled.trim.kept(beyond))
+        return count * math.prod(self.map.box) * self.swizzled.itemsize
+
     def shared_out(self, shares: Layout) -> "Boxes | None":
         """With boxes that are small enough to lie within a share, if they are still worth it."""
         order = self.swizzled.order
@@ -54,17 +63,24 @@ class Boxes:
             return None
         if self.swizzled.itemsize << inside.bit_count() < LEAST_BOX_BYTES:
             return None
-        box = _box(self.map.axes, self.moves, inside)
+        if shares.mask & self.swizzled.trim.cut:
+            return None
+        box = _box(self.swizzled, self.map.axes, self.moves, inside)
         return replace(self, map=replace(self.map, box=box), inside=inside, shares=shares)
 
     def halved(self, bit: int) -> "Boxes | None":
         """For a pair of blocks, of which the second holds the elements that have this `bit`."""
         swizzled = replace(self.swizzled, absent=bit)
         is_top = any(axis_bits(swizzled.shape, i)[-1:] == (bit,) for i in swizzled.axes)
-        if not is_top or self.moves[log2(bit)] is None or swizzled.width < 2 * VECTOR_BYTES:
+        if (
+            not is_top
+            or bit & swizzled.trim.cut
+            or self.moves[log2(bit)] is None
+            or swizzled.width < 2 * VECTOR_BYTES
+        ):
             return None
         inside = _inside_a_box(swizzled, self.map.axes, self.moves)
-        box = _box(self.map.axes, self.moves, inside)
+        box = _box(swizzled, self.map.axes, self.moves, inside)
         recipe = replace(self.map, box=box, swizzle=swizzled.width)
         return Boxes(swizzled, recipe, inside, self.moves, shares=Layout((bit,)))
 
@@ -73,7 +89,8 @@ def layout_for(access: Access) -> SwizzledLayout:
     """Shared memory that is contiguous along the same axis as the array."""
     shape, first = access.shape, next(iter(access.order), 0)
     axis = next((axis for axis in range(len(shape)) if first in axis_bits(shape, axis)), 0)
-    return SwizzledLayout.along(axis, shape, access.itemsize)
+    layout = SwizzledLayout.along(axis, shape, access.itemsize)
+    return layout.holding(access.needed) if access.needed else layout
 
 
 def before_slicing(array: Value) -> tuple[Value, list[Op]]:
@@ -96,7 +113,7 @@ def boxes_for(info: KernelInfo, op: Op) -> Boxes | str:
     inner, strides = first[0], list(map(divisor_of, facts.strides, facts.stride_divisors))
     axes = (*(axis for axis in range(len(strides)) if axis != inner), inner)
     inside = _inside_a_box(layout, axes, moves)
-    box, patches = _box(axes, moves, inside), _patches(info, op, layout, moves)
+    box, patches = _box(layout, axes, moves, inside), _patches(info, op, layout, moves)
     if patches:
         inside = sum(layout.order[: log2(box[-1])]) + sum(patches.rows)
         box = (*[1] * (len(axes) - 2), 1 << len(patches.rows), box[-1])
@@ -109,10 +126,13 @@ def boxes_for(info: KernelInfo, op: Op) -> Boxes | str:
         return "the row stride is not a multiple of 16 bytes"
     if facts.alignment % VECTOR_BYTES:
         return "the slice is not known to start at a multiple of 16 bytes"
-    size = layout.itemsize << inside.bit_count()
+    if op.kind in WINDOWS and (obstacle := _padding_obstacle(op, layout, inner, inside)):
+        return obstacle
+    size = layout.itemsize * math.prod(box)
     if size < min(layout.bytes, BANK_BYTES):
         return f"a box of the tile has only {size} bytes"
-    anchors = 1 if patches else 1 << moves.count(None)
+    irregular = sum(1 << i for i, move in enumerate(moves) if move is None)
+    anchors = 1 if patches else len(layout.trim.kept(irregular))
     if op.kind not in WINDOWS and (obstacle := _gather_obstacle(info, op, inner, anchors, size)):
         return obstacle
     cut = {x.attrs["axis"] for x in slices if _cuts_a_box(op, x, box[axes.index(x.attrs["axis"])])}
@@ -128,6 +148,19 @@ def boxes_for(info: KernelInfo, op: Op) -> Boxes | str:
     return Boxes(layout, recipe, inside, moves, Layout(()), patches.offsets if patches else ())
 
 
+def _padding_obstacle(window: Op, layout: SwizzledLayout, inner: int, inside: int) -> str | None:
+    """A load may run on into its padding, and a store may not."""
+    if (extents := window.attrs["extents"]) is None:
+        return None
+    if extents[inner] * layout.itemsize % VECTOR_BYTES:
+        return "the tile's rows are not a multiple of 16 bytes"
+    if not window.results and (layout.extents or layout.shape) != extents:
+        return f"the tile's rows are not a multiple of {NARROWEST_STRIP} bytes"
+    if len(layout.trim.kept(sum(layout.order) & ~inside)) > MOST_PADDED_BOXES:
+        return f"its extents would take more than {MOST_PADDED_BOXES} boxes"
+    return None
+
+
 def _patches(
     info: KernelInfo, op: Op, layout: SwizzledLayout, moves: tuple[Move | None, ...]
 ) -> Patches | None:
@@ -140,6 +173,7 @@ def _patches(
     columns = [moves[log2(bit)] for bit in layout.order if bit not in rows]
     others = [info.patterns[x].steps[log2(bit)] for x in (op["mask"], op.rest[-1]) for bit in rows]
     is_plain = columns == [(inner, 1 << i) for i in range(len(columns))] and set(others) == {0}
+    is_plain &= not sum(rows) & layout.trim.cut
     return patches if is_plain and rows == patches.rows and 1 << len(rows) <= TMA_BOX else None
 
 
@@ -202,12 +236,25 @@ def _inside_a_box(
         if not (goes_on or turns) or step >= most:
             break
         inside, last = inside | bit, move
+    # A box ends with its first padded axis: with all of it, or else before its first cut bit.
+    order = layout.order
+    for mask, _ in layout.trim.axes:
+        bits = bits_of(mask)
+        if inside & mask & layout.trim.cut:
+            own = [moves[log2(bit)] for bit in bits]
+            is_one_axis = own[0] and own == [(own[0][0], 1 << i) for i in range(len(bits))]
+            end = order.index(bits[-1]) + 1
+            if not is_one_axis or mask & ~inside:
+                end = order.index(lowest_bit(mask & layout.trim.cut))
+            inside &= sum(order[:end])
     return inside
 
 
-def _box(axes: tuple[int, ...], moves: tuple[Move | None, ...], inside: int) -> tuple[int, ...]:
-    moved = [move[0] for i, move in enumerate(moves) if move and inside >> i & 1]
-    return tuple(1 << moved.count(axis) for axis in axes)
+def _box(
+    layout: SwizzledLayout, axes: tuple[int, ...], moves: tuple[Move | None, ...], inside: int
+) -> tuple[int, ...]:
+    along = (sum(1 << i for i, x in enumerate(moves) if x and x[0] == axis) for axis in axes)
+    return tuple(len(layout.trim.kept(bits & inside)) for bits in along)
 
 
 def _gather_obstacle(
@@ -233,7 +280,9 @@ def _cuts_a_box(access: Op, piece: Op, extent: int) -> bool:
     if extent == 1 or not access.attrs["check_bounds"]:
         return False
     bounds = (multiple_of(piece[name]) for name in ("start", "stop"))
-    return access.kind not in WINDOWS or any(n % extent for n in bounds)
+    if access.kind not in WINDOWS:
+        return True
+    return any(n % extent for n in (*bounds, access.attrs["steps"][piece.attrs["axis"]]))
 
 
 def _ragged_obstacle(info: KernelInfo, op: Op, cut: set[int], inner: int) -> str | None:

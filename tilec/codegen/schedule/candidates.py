@@ -30,6 +30,7 @@ from tilec.codegen.schedule.schedule import MmaChoice, Pipeline, Schedule
 from tilec.codegen.schedule.tensor_plan import for_a_pair, tensor_plan
 from tilec.codegen.schedule.warps import divide_block, has_room, legal_warps, usual_warps
 from tilec.codegen.target import WARP, WARPGROUP
+from tilec.ir.bits import lowest_bit
 from tilec.ir.core import Op
 
 USUAL_BLOCKS, MOST_BLOCKS = 2, 4  # With pipelines. Two hide each other's prologue and epilogue.
@@ -158,7 +159,7 @@ def _warps(
     usual = usual_warps(info, families.values(), words, legal)
     more = (4, 8) if set(families.values()) - {FMA} else ()
     # A narrower `wgmma` reads all of A for little work, and cannot read B as TMA has laid it out.
-    sums = [math.prod(op.result.shape) for op, family in families.items() if family is WGMMA]
+    sums = [_divisible_size(op) for op, family in families.items() if family is WGMMA]
     most = max(sums) // WARPGROUP_ROWS**2 * (WARPGROUP // WARP) if sums else legal[-1]
     for warps in dict.fromkeys((usual, 2 * usual, usual // 2, *(n for n in more if n > usual))):
         if (
@@ -167,6 +168,12 @@ def _warps(
             and (warps >= usual or has_room(warps, words))
         ):
             yield warps, warps == usual
+
+
+def _divisible_size(op: Op) -> int:
+    """Of a product's result, as far as warpgroups can take equal shares of it."""
+    covered = Product(op).covered(None)
+    return math.prod(max(lowest_bit(covered[x]), min(covered[x], WARPGROUP_ROWS)) for x in "mn")
 
 
 def _series(
@@ -216,7 +223,7 @@ def _can_feed(info: KernelInfo, feed: _Feed, families: dict[Op, Family]) -> bool
 def _waits_in_a_loop(info: KernelInfo, families: dict[Op, Family]) -> bool:
     """Whether some iteration needs an asynchronous product for more than to add to it."""
     return any(
-        family.async_proxy and info.flow.loops_around(op) and not is_only_accumulated(info, op)
+        family.async_proxy and info.flow.loops_around(op) and not is_only_accumulated(info.flow, op)
         for op, family in families.items()
     )
 

@@ -90,7 +90,8 @@ def with_multicast(info: KernelInfo, op: Op, tile: StageTile) -> StageTile:
     """Blocks that load the same tile fetch a share each, by the top bits of its shared layout."""
     boxes, alike = tile.boxes, bits_of(info.alike_ranks(op))
     while boxes and alike:
-        top = dict(zip(reversed(alike), reversed(boxes.swizzled.order), strict=False))
+        whole = [bit for bit in boxes.swizzled.order if not bit & boxes.swizzled.trim.cut]
+        top = dict(zip(reversed(alike), reversed(whole), strict=False))
         shares = Layout(tuple(top.get(bit, 0) for bit in bits_of(info.split.blocks - 1)))
         if shared := boxes.shared_out(shares):
             return replace(tile, boxes=shared)

@@ -95,7 +95,8 @@ def _product(info: KernelInfo, schedule: Schedule, op: Op) -> Iterator[Remark]:
     listed, depth = atoms_for_dtype(target, op), op["a"].shape[-1]
     fastest = next((x.family for x in listed if x.family.async_proxy and x.depth <= depth), None)
     if fastest and not any(x.family is fastest for x in usable_atoms(target, op)):
-        needs = f"M >= 64, N >= {16 if fastest is TCGEN05 else 8}, one dtype and no batch"
+        sizes = "M >= 64, N >= 16" if fastest is TCGEN05 else "an M of 64, 128 and so on, N >= 8"
+        needs = f"{sizes}, one dtype and no batch"
         yield remark(f"no {fastest.name}: it needs {needs}", op, declined=True)
     elif fastest is TCGEN05 and not schedule.tensor:
         obstacle = info.producer_obstacle(op)

@@ -1,8 +1,8 @@
 """What a schedule needs at the least. This takes no machine IR, so it can sift many candidates."""
 
 from tilec.codegen.analysis.info import KernelInfo
-from tilec.codegen.analysis.values import bytes_of, through_views
-from tilec.codegen.layout.atoms import FMA, WARPGROUP_COLUMNS
+from tilec.codegen.analysis.values import through_views
+from tilec.codegen.layout.atoms import FMA, WARPGROUP_COLUMNS, Product
 from tilec.codegen.schedule.pipelines import pipeline_bytes
 from tilec.codegen.schedule.schedule import Schedule
 from tilec.codegen.target import WARP
@@ -23,7 +23,9 @@ def _has_registers(schedule: Schedule) -> bool:
     if schedule.live_words // compute.threads + spare > compute.registers:
         return False
     # ptxas refuses an instruction that does not fit the registers at entry, whatever comes later.
-    columns = max((op.result.shape[-1] for op in schedule.products), default=0)
+    columns = max(
+        (Product(op).covered(x.atom)["n"] for op, x in schedule.products.items()), default=0
+    )
     entry = schedule.entry_registers
     return entry is None or entry >= min(columns, WARPGROUP_COLUMNS) // 2 + 32
 
@@ -31,8 +33,15 @@ def _has_registers(schedule: Schedule) -> bool:
 def least_shared_bytes(info: KernelInfo, schedule: Schedule) -> int:
     """The pipelines or a product's operands, beside the stores that keep a buffer throughout."""
     operands = (
-        sum(map(bytes_of, {through_views(op[name])[0] for name in choice.family.from_shared}))
+        sum(
+            map(
+                info.demand.bytes,
+                {through_views(op[name])[0] for name in choice.family.from_shared},
+            )
+        )
         for op, choice in schedule.products.items()
     )
     kept = (op["tile"] for op in schedule.tma_stores if info.flow.loops_around(op))
-    return max([pipeline_bytes(info, schedule.pipelines), *operands]) + sum(map(bytes_of, kept))
+    return max([pipeline_bytes(info, schedule.pipelines), *operands]) + sum(
+        map(info.demand.bytes, kept)
+    )

@@ -3,6 +3,7 @@
 A `Pass` follows one warp through a run of ops, as `speed.warp` follows it through instructions.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -10,8 +11,8 @@ from tilec.codegen import timing
 from tilec.codegen.analysis.cluster import all_gather
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.products import is_only_accumulated
-from tilec.codegen.analysis.values import bytes_of, size_of, through_views
-from tilec.codegen.layout.atoms import TCGEN05, WGMMA
+from tilec.codegen.analysis.values import size_of, through_views
+from tilec.codegen.layout.atoms import TCGEN05, WGMMA, Product
 from tilec.codegen.layout.linear import LANE_BITS
 from tilec.codegen.schedule.schedule import Schedule
 from tilec.codegen.target import SCHEDULERS, SHARED_RATE, WARP
@@ -54,7 +55,7 @@ class Pass:
                 self._reduce(op)
             elif op.kind in (ops.flip, ops.take, ops.scatter_add):
                 self._exchange(op["x"])
-                self._move(bytes_of(op.result) / self.warps, op.result.dtype.itemsize)
+                self._move(self.info.demand.bytes(op.result) / self.warps, op.result.dtype.itemsize)
             elif op.kind is all_gather:
                 self.now += MAILBOX
                 self._barrier()
@@ -63,14 +64,14 @@ class Pass:
         # Only a sum may stay in flight until the next trip, and only beside a producer.
         is_fed = len(self.schedule.partitions) > 1
         for op in (x for x in code if x in self.schedule.products):
-            if not (is_fed and is_only_accumulated(self.info, op)):
+            if not (is_fed and is_only_accumulated(self.info.flow, op)):
                 self.now = max(self.now, self.ready.get(op.result, 0))
         products = self.busy[timing.TENSOR] + self.busy[timing.ISSUED]
         return max(self.now - start, products / max(self.warps / SCHEDULERS, 1))
 
     def _each(self, x: Value) -> float:
         """The elements of a tile that one thread holds."""
-        return max(size_of(x) / (WARP * self.warps), 1)
+        return max(self.info.demand.size(x) / (WARP * self.warps), 1)
 
     def _issue(self, unit: str | None, count: float, cycles: float = 1) -> None:
         """Each warp issues `count` instructions, and each holds `unit` for `cycles`."""
@@ -92,7 +93,7 @@ class Pass:
 
     def _exchange(self, x: Value) -> None:
         """A tile goes to shared memory, for other warps to read."""
-        self._move(bytes_of(x) / self.warps)
+        self._move(self.info.demand.bytes(x) / self.warps)
         self._barrier()
 
     def _elementwise(self, op: Op) -> None:
@@ -140,7 +141,7 @@ class Pass:
 
     def _access(self, op: Op) -> None:
         access, schedule = self.info.accesses[op], self.schedule
-        size, width = access.size * access.itemsize, access.itemsize << access.vector
+        size, width = access.bytes, access.itemsize << access.vector
         if op in schedule.tma_stores:
             self._move(size / self.warps)
             self.busy[timing.SHARED] += size / SHARED_RATE
@@ -178,10 +179,10 @@ class Pass:
         if choice.family is TCGEN05:
             self._in_tensor_memory(op)
             return
-        batch, m, n = (1, *op.result.shape)[-3:]
-        itemsize, k = op["a"].dtype.itemsize, op["a"].shape[-1]
-        depth = batch / parts["z"] * k
-        rows, columns = max(m / parts["m"], 16), max(n / parts["n"], 8)
+        batch, m, n, k = Product(op).covered(choice.atom).values()
+        itemsize, depth = op["a"].dtype.itemsize, math.ceil(batch / parts["z"]) * k
+        # Those of the warp that has the most.
+        rows, columns = 16 * math.ceil(m / 16 / parts["m"]), 8 * math.ceil(n / 8 / parts["n"])
         read = {"a": rows * depth * itemsize, "b": columns * depth * itemsize}
         for name in "ab":
             source = through_views(op[name])[0]
@@ -194,7 +195,7 @@ class Pass:
                 self.now = max(self.now, self.ready.get(op.result, 0))  # That read the same buffer.
                 self._exchange(source)
         if choice.atom is None:
-            fmas = size_of(op.result) * k / (WARP * self.warps)
+            fmas = batch * m * n * k / (WARP * self.warps)
             is_double = itemsize == 8
             each = self.card.float64_cycles if is_double else self.card.float32_cycles
             self._issue(timing.DOUBLE if is_double else timing.FLOAT, fmas, each)
@@ -219,7 +220,8 @@ class Pass:
 
     def _in_tensor_memory(self, op: Op) -> None:
         """Another warp issues it. These only hand operands over, and read results."""
-        (m, n), plan = op.result.shape[-2:], self.schedule.tensor
+        _, m, n, k = Product(op).covered(self.schedule.products[op].atom).values()
+        plan, bytes_of = self.schedule.tensor, self.info.demand.bytes
         assert plan is not None
         handed = {name: x for x, _ in plan.handoffs for user, name in x.users if user is op}
         read = 0.0
@@ -232,11 +234,11 @@ class Pass:
                 times = 1 if name == "a" else max(m / 128, 1) / (2 if plan.in_pairs else 1)
                 read += bytes_of(op[name]) * times / SHARED_RATE
         # An instruction of 64 rows takes as long as one of 128.
-        depth = op["a"].shape[-1] * op["a"].dtype.itemsize / 2
+        depth = k * op["a"].dtype.itemsize / 2
         cycles = max(m, 128) * n * depth / self.card.tensor_fmas
         self.busy[timing.SHARED] += read
         self.busy[timing.ISSUED] += cycles
         self.tensor_free = max(self.tensor_free, self.now) + max(cycles, read)
-        if not is_only_accumulated(self.info, op) or op["acc"].producer is not None:
+        if not is_only_accumulated(self.info.flow, op) or op["acc"].producer is not None:
             self._issue(None, self._each(op.result) / 8)
             self.now += WGMMA_WAIT

@@ -194,10 +194,12 @@ class _Planner:
         loads = (x.producer for x in self.info.feeding(root) if x.shape == root.shape)
         for load in (x for x in loads if x in self.info.accesses and size_of(root) > 1):
             natural = replace(layout_for(self.info.accesses[load]), itemsize=itemsize)
+            natural = natural.holding(self.info.demand[root])
             if is_readable(natural):
                 return root, natural
         depth_axis = len(operand.shape) - (2 if name == "b" else 1)
-        return operand, SwizzledLayout.along(depth_axis, operand.shape, itemsize)
+        along_k = SwizzledLayout.along(depth_axis, operand.shape, itemsize)
+        return operand, along_k.holding(self.info.demand[operand])
 
 
 def _pipeline(ring: _Ring, column: int) -> Pipeline:

@@ -66,7 +66,7 @@ class Sketch:
 
     def _piece(self, code: list[Op], trips: float, loop: Op | None) -> _Piece:
         found = ((op, self.info.accesses.get(op)) for op in code)
-        return _Piece(code, {op: x.size * x.itemsize for op, x in found if x}, trips, loop)
+        return _Piece(code, {op: x.bytes for op, x in found if x}, trips, loop)
 
     def _trips(self, loop: Op) -> float:
         if (known := trip_count(loop)) is not None:

@@ -101,16 +101,10 @@ def constant_slice(key: slice, what: str) -> slice:
     return slice(*(None if bound is None else integer(bound, what) for bound in bounds))
 
 
-def is_power_of_two(n: int) -> bool:
-    return n > 0 and n.bit_count() == 1
-
-
 def shape(value: Any, what: str = "shape") -> tuple[int, ...]:
     extents = integers(value, what)
-    for n in extents:
-        if not is_power_of_two(n):
-            hint = f"use {1 << n.bit_length()}; accesses past an array's end are safe"
-            refuse(what, "made of powers of two", extents, hint if n > 0 else None)
+    if any(n < 1 for n in extents):
+        refuse(what, "made of positive extents", extents)
     return Tile(TileType(dtypes.int32, extents), 0).shape  # A tile checks its own size.
 
 

@@ -27,7 +27,7 @@ def ones(shape: Shape, dtype: DTypeLike) -> Tile:
 
 
 def arange(size: int, /, *, dtype: DTypeLike, start: Operand = 0, step: Operand = 1) -> Tile:
-    """The vector `start + step * i` for `i` below `size`, a power of two."""
+    """The vector `start + step * i` for `i` below `size`."""
     (count,), target = checks.shape(checks.integer(size, "size"), "size"), checks.dtype(dtype)
     # A narrow float cannot count far, so the sum is taken in a wider one and rounded once.
     work = target if target.is_integer or target is dtypes.float64 else dtypes.float32
@@ -52,6 +52,4 @@ def astile(value: Any, /, *, dtype: DTypeLike) -> Tile:
         level = [item for row in level for item in row]
     target = checks.dtype(dtype)
     pieces = [expand_dims(cast(checks.scalar(x, "each element"), target), 0) for x in level]
-    while len(pieces) > 1:
-        pieces = [cat(pair, 0) for pair in zip(pieces[::2], pieces[1::2], strict=True)]
-    return pieces[0].reshape(tuple(shape))
+    return cat(tuple(pieces), 0).reshape(tuple(shape))

@@ -12,8 +12,8 @@ from tilec.frontend.language.promotion import (
 from tilec.frontend.language.shapes import reshape
 from tilec.frontend.language.tile import Operand, Shape, Tile
 from tilec.ir import build, dtypes, ops
+from tilec.ir.build import replaced
 from tilec.ir.core import Value
-from tilec.ir.passes.pieces import replaced
 
 
 def flip(x: Tile, /, axis: Shape | None = None) -> Tile:

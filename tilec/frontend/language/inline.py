@@ -6,9 +6,9 @@ from tilec.frontend.language import checks
 from tilec.frontend.language.promotion import broadcast_together
 from tilec.frontend.language.tile import DTypeLike, Operand, Tile
 from tilec.ir import build, ops
+from tilec.ir.build import part
 from tilec.ir.core import Value
 from tilec.ir.ops.inline import PACKS
-from tilec.ir.passes.pieces import part
 
 
 def inline_ptx(

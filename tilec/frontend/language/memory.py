@@ -141,7 +141,7 @@ def scatter(
 
 @dataclass(frozen=True, init=False)
 class Slice(Compound):
-    """For advanced indexing: `length` elements, a constant power of two, from element `start`."""
+    """For advanced indexing: `length` elements, a positive constant, from element `start`."""
 
     varying = ("start",)
 

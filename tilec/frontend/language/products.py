@@ -75,7 +75,7 @@ def _check_scale(x: Tile, scale: Tile, axis: int, name: str) -> None:
     if blocks is None:
         pairs = "; ".join(f"{a} with {b}" for a, b in _SCALE_BLOCKS)
         raise TileTypeError(f"mma_scaled takes {pairs}; but not {x.dtype} with {scale.dtype}")
-    if scale.shape not in [(*before, depth // n, *after) for n in blocks]:
+    if scale.shape not in [(*before, depth / n, *after) for n in blocks]:
         wanted = f"one scale for every {' or '.join(map(str, blocks))} along axis {axis}"
         checks.refuse(f"{name}_scale, for {describe(x)},", wanted, scale)
 

@@ -13,9 +13,9 @@ from tilec.frontend.language.promotion import arithmetic_operand
 from tilec.frontend.language.tile import Tile
 from tilec.ir import build, dtypes, ops
 from tilec.ir.bits import log2
+from tilec.ir.build import part, replaced
 from tilec.ir.core import Value, build_block
 from tilec.ir.errors import TileValueError
-from tilec.ir.passes.pieces import part, replaced
 from tilec.ir.types import TileType
 
 Keys = list[Value]  # The words of each key, the most significant first.

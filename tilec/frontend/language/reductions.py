@@ -200,7 +200,7 @@ def _custom(x: Any, func: Any, identity: Any) -> tuple[list[Tile], Block]:
             )
         return tuple(checks.scalar(item, what) for item in checks.items(value))
 
-    # Every extent is a power of two, so nothing is ever padded with the identity.
+    # Padding is skipped, not filled with the identity, so a wrong one does no harm.
     for item in like_x(identity, "identity"):
         if number_of(item) is None:
             checks.refuse("identity", "a constant", item)

@@ -1,5 +1,6 @@
 """Rearranging a tile's elements, and taking or replacing parts of it."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,11 +9,10 @@ from tilec.frontend.language import checks
 from tilec.frontend.language.promotion import broadcast, cast
 from tilec.frontend.language.tile import Operand, Shape, Tile, describe
 from tilec.ir import build, dtypes, ops
-from tilec.ir.bits import log2, lowest_bit
+from tilec.ir.bits import padded
+from tilec.ir.core import Value
 from tilec.ir.errors import TileTypeError
 from tilec.ir.types import TileType
-
-_MAX_PIECES = 64  # Of a slice that does not start at a multiple of its length.
 
 
 def broadcast_to(x: Operand, /, shape: Shape) -> Tile:
@@ -60,14 +60,24 @@ def transpose(x: Operand, /, axis0: int | None = None, axis1: int | None = None)
 
 
 def cat(tiles: tuple[Tile, ...], /, axis: int) -> Tile:
-    """Join two tiles of one shape and dtype along `axis`."""
-    if not isinstance(tiles, tuple) or len(tiles) not in (1, 2):
-        checks.refuse("tiles", "a pair of tiles", tiles)
-    first, last = checks.tile(tiles[0], "each tile"), checks.tile(tiles[-1], "each tile")
-    at = checks.axis(axis, first.ndim)
-    if first.type != last.type:
-        checks.refuse("tiles", "of one shape and dtype", tiles)
-    return Tile(ops.cat(first.ir, last.ir, axis=at)) if len(tiles) == 2 else first
+    """Join any number of tiles along `axis`. They have one dtype, and agree on every other axis."""
+    if not isinstance(tiles, tuple) or not tiles:
+        checks.refuse("tiles", "a tuple of one tile or more", tiles)
+    parts = [checks.tile(x, "each tile") for x in tiles]
+    at = checks.axis(axis, parts[0].ndim)
+    if len({(x.dtype, x.ndim, x.shape[:at], x.shape[at + 1 :]) for x in parts}) > 1:
+        checks.refuse("tiles", f"of one dtype, and of one shape but for axis {at}", tiles)
+    return Tile(_joined([x.ir for x in parts], at)) if len(parts) > 1 else parts[0]
+
+
+def _joined(parts: list[Value], axis: int) -> Value:
+    """A tree of pairs. One whose first half is a power of two long is the cheapest to join."""
+    if len(parts) == 1:
+        return parts[0]
+    ends = list(itertools.accumulate(x.shape[axis] for x in parts))
+    half = padded(ends[-1]) // 2
+    cut = ends.index(half) + 1 if half in ends else len(parts) // 2
+    return ops.cat(_joined(parts[:cut], axis), _joined(parts[cut:], axis), axis=axis)
 
 
 def tile_index(index: Any, rank: int) -> list[Tile]:
@@ -89,16 +99,19 @@ def _part(x: Tile, index: Any, shape: tuple[int, ...]) -> tuple[list[Tile], tupl
     for axis, (i, whole, n) in enumerate(zip(cell, x.shape, extents, strict=True)):
         if n > whole:
             raise TileTypeError(f"a part of shape {extents} is larger than {describe(x)}")
-        if i.number is not None and not 0 <= i.number < whole // n:
+        if i.number is not None and not 0 <= i.number * n < whole:
             raise TileTypeError(
-                f"index {i.number} is outside the {whole // n} parts along axis {axis}",
+                f"index {i.number} is outside the {-(-whole // n)} parts along axis {axis}",
                 hint="the index counts parts, not elements",
             )
     return cell, extents
 
 
 def extract(x: Tile, /, index: Any, shape: Shape) -> Tile:
-    """Cut `x` into parts of `shape`, and take the one at `index`, which counts parts."""
+    """Cut `x` into parts of `shape`, and take the one at `index`, which counts parts.
+
+    Where `shape` does not divide the shape of `x`, the last part is filled up with zeros.
+    """
     a, asked = checks.tile(x), checks.shape(shape)
     cell, extents = _part(a, index, asked)
     if extents == a.shape:
@@ -112,15 +125,7 @@ def insert(x: Tile, /, index: Any, value: Operand) -> Tile:
     if part.dtype is not a.dtype:
         checks.refuse("value", f"of the tile's dtype, {a.dtype}", value)
     cell, extents = _part(a, index, part.shape)
-    # Each axis splits in two, (which part, where in it), so that the value repeats by broadcast.
-    pairs = [(whole // n, n) for whole, n in zip(a.shape, extents, strict=True)]
-    alone = [m for _, n in pairs for m in (1, n)]
-    repeated = build.broadcast(build.reshape(part.ir, alone), [m for p in pairs for m in p])
-    inside = build.full(True, dtypes.bool_, a.shape)
-    for axis, (i, n) in enumerate(zip(cell, extents, strict=True)):
-        which = build.cast(build.positions(a.shape, axis) >> log2(n), i.dtype)
-        inside &= ops.eq(which, broadcast(i, a.shape).ir)
-    return Tile(ops.where(inside, build.reshape(repeated, a.shape), a.ir))
+    return Tile(build.inserted(a.ir, [i.ir for i in cell], build.reshape(part.ir, extents)))
 
 
 def subscript(x: Tile, key: Any) -> Tile:
@@ -132,7 +137,8 @@ def subscript(x: Tile, key: Any) -> Tile:
             shape.append(1)
             continue
         positions = _positions(entry, x.shape[axis])
-        x = _take(x, axis, positions)
+        if positions != range(x.shape[axis]):
+            x = Tile(build.sliced(x.ir, axis, positions))
         if isinstance(entry, slice):
             shape.append(len(positions))
         axis += 1
@@ -160,28 +166,8 @@ def _positions(entry: Any, extent: int) -> range:
             raise TileTypeError(f"index {i} is outside an axis of extent {extent}")
         return range(i % extent, i % extent + 1)
     key = checks.constant_slice(entry, "each bound of a tile's slice")
-    if key.step is not None and not checks.is_power_of_two(key.step):
-        checks.refuse("the step of a tile's slice", "a power of two", key.step)
-    found = range(extent)[key]
-    if not checks.is_power_of_two(len(found)):
-        checks.refuse("the length of a tile's slice", "a power of two", len(found))
+    if key.step == 0:
+        checks.refuse("the step of a tile's slice", "other than zero", 0)
+    if not (found := range(extent)[key]):
+        raise TileTypeError(f"the slice takes nothing from an axis of extent {extent}")
     return found
-
-
-def _take(x: Tile, axis: int, positions: range) -> Tile:
-    """The elements at `positions` along one axis."""
-    before, extent, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    start, step, count = positions.start, positions.step, len(positions)
-    if step > 1 and count > 1:
-        split = reshape(x, (*before, extent // step, step, *after))
-        phase = _take(split, axis + 1, range(start % step, start % step + 1))
-        rows = range(start // step, start // step + count)
-        return _take(reshape(phase, (*before, extent // step, *after)), axis, rows)
-    if start % count == 0:
-        index = tuple(start // count if i == axis else 0 for i in range(x.ndim))
-        return extract(x, index, (*before, count, *after))
-    if count // lowest_bit(start) > _MAX_PIECES:
-        wanted = f"a multiple of {count // _MAX_PIECES}"
-        checks.refuse(f"the start of a slice of length {count}", wanted, start)
-    halves = positions[: count // 2], positions[count // 2 :]
-    return cat(tuple(_take(x, axis, half) for half in halves), axis)

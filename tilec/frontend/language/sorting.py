@@ -7,8 +7,8 @@ from tilec.frontend.language.arithmetic import positive
 from tilec.frontend.language.promotion import arithmetic_operand, cast
 from tilec.frontend.language.tile import Tile
 from tilec.ir import build, dtypes, ops
+from tilec.ir.build import replaced
 from tilec.ir.core import Value
-from tilec.ir.passes.pieces import replaced
 
 
 def sort(x: Tile, /, axis: int = -1, *, descending: bool = False) -> Tile:

@@ -36,7 +36,7 @@ def _reflected(name: str, module: str = "arithmetic") -> Callable[[Tile, Any], T
 
 
 class Tile:
-    """An immutable block of elements with one dtype. Each extent is a constant power of two.
+    """An immutable block of elements with one dtype. Each extent is a positive constant.
 
     A scalar is a tile of shape (). Tiles exist only inside kernels.
     """
@@ -47,10 +47,10 @@ class Tile:
         """Wrap an IR value, or make the constant of a type that is filled with `number`."""
         found = value.type if isinstance(value, Value) else value
         assert isinstance(found, TileType)
-        if found.size > MAX_TILE_SIZE or len(found.shape) > MAX_RANK:
+        if found.shape and (found.padded.size > MAX_TILE_SIZE or len(found.shape) > MAX_RANK):
             raise TileTypeError(
-                f"a tile has at most {MAX_TILE_SIZE} elements and {MAX_RANK} axes, "
-                f"but this one has shape {found.shape}",
+                f"a tile has at most {MAX_RANK} axes, and {MAX_TILE_SIZE} elements with each "
+                f"extent raised to a power of two, but this one has shape {found.shape}",
                 hint="loop over smaller tiles",
             )
         self.type, self.number = found, number

@@ -25,6 +25,14 @@ def made_by(kind: OpDef, x: Value) -> Value | None:
     return x.producer.operands[0] if x.producer and x.producer.kind is kind else None
 
 
+def combiner_of(op: Op) -> OpDef | None:
+    """The op that a reduction or a scan of one tile applies to its two arguments, if it is one."""
+    (block,) = op.blocks
+    if len(op.operands) == 1 and len(block.ops) == 1 and block.results == block.ops[0].results:
+        return block.ops[0].kind if set(block.ops[0].operands) == set(block.args) else None
+    return None
+
+
 def merges(op: Op) -> Iterator[tuple[list[Value], list[Value]]]:
     """For each variable of a branch or a loop: the values that name it, and those put into it."""
     if op.kind is ops.if_:

@@ -3,6 +3,7 @@
 Every access tests its bounds: what lies outside the array reads as padding and is not written.
 `check_bounds=False` is a promise that nothing does. `order` is "weak", "relaxed", "acquire",
 "release" or "acq_rel", and `scope` is "none", "block", "cluster", "device" or "sys".
+Only `passes.padding` sets `extents`. The access then leaves out the tile's elements beyond them.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,10 +22,10 @@ from tilec.ir.ops import elementwise
 from tilec.ir.ops.rules import array, is_index, require, tile
 from tilec.ir.types import ArrayType, ListType, TileType
 
-ACCESS = {"check_bounds": True, "latency": None, "order": "weak", "scope": "none"}
+ACCESS = {"check_bounds": True, "latency": None, "order": "weak", "scope": "none", "extents": None}
 ACCESS |= {"eviction": None}  # A hint to the L2 cache: "evict_first" or "evict_last".
 TILED = ACCESS | {"allow_tma": True}
-ATOMIC = {"check_bounds": True, "order": "acq_rel", "scope": "device"}
+ATOMIC = {"check_bounds": True, "order": "acq_rel", "scope": "device", "extents": None}
 
 
 def _infer_slice(op: Op) -> ArrayType:

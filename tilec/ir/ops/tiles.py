@@ -44,9 +44,10 @@ def _infer_permute(op: Op) -> TileType:
 
 
 def _infer_cat(op: Op) -> TileType:
-    x, y = (tile(op, v) for v in op.operands)
-    require(x == y, op, "two tiles of one type")
-    return TileType(x.dtype, tuple(n << (i == op.attrs["axis"]) for i, n in enumerate(x.shape)))
+    (x, y), axis = (tile(op, v) for v in op.operands), op.attrs["axis"]
+    others = [(v.dtype, len(v.shape), v.shape[:axis], v.shape[axis + 1 :]) for v in (x, y)]
+    require(others[0] == others[1], op, f"two tiles that differ only along axis {axis}")
+    return TileType(x.dtype, (*x.shape[:axis], x.shape[axis] + y.shape[axis], *x.shape[axis + 1 :]))
 
 
 def _infer_extract(op: Op) -> TileType:
@@ -102,7 +103,7 @@ SCALE_BLOCKS = {
 def _check_scales(op: Op, a: TileType, b: TileType, acc: TileType) -> None:
     require(len(op.rest) == 2, op, "no scales, or those of both operands")
     (*batch, m, k), n, (of_a, of_b) = a.shape, b.shape[-1], (tile(op, x) for x in op.rest)
-    counts = [k // size for size in SCALE_BLOCKS.get((a.dtype, of_a.dtype), ())]
+    counts = [k / size for size in SCALE_BLOCKS.get((a.dtype, of_a.dtype), ())]
     require(of_a.shape in [(*batch, m, count) for count in counts], op, "scales that suit A")
     require(of_b.shape in [(*batch, count, n) for count in counts], op, "scales that suit B")
     alike = (a.dtype, of_a.dtype, acc.dtype) == (b.dtype, of_b.dtype, dtypes.float32)
@@ -140,9 +141,11 @@ def _undefined(op: Op) -> Any:
 def _extract(op: Op, x: Array, *index: Array) -> Array:
     shape = op.attrs["shape"]
     starts = [int(i) * n for i, n in zip(index, shape, strict=True)]
-    if not all(0 <= start < n for start, n in zip(starts, x.shape, strict=True)):
-        return np.zeros(shape, x.dtype)
-    return np.asarray(x[tuple(slice(at, at + n) for at, n in zip(starts, shape, strict=True))])
+    found = np.zeros(shape, x.dtype)
+    if all(0 <= start < n for start, n in zip(starts, x.shape, strict=True)):
+        part = x[tuple(slice(at, at + n) for at, n in zip(starts, shape, strict=True))]
+        found[tuple(map(slice, part.shape))] = part
+    return found
 
 
 Combiner = Callable[..., Sequence[Array]]
@@ -150,15 +153,16 @@ Combiner = Callable[..., Sequence[Array]]
 
 def _reduce(op: Op, *tiles: Array, combine: Combiner) -> list[Array]:
     rows = [np.moveaxis(x, op.attrs["axis"], 0) for x in tiles]
-    while len(rows[0]) > 1:
-        rows = list(combine(*(x[::2] for x in rows), *(x[1::2] for x in rows)))
+    while paired := len(rows[0]) // 2 * 2:
+        pairs = combine(*(x[:paired:2] for x in rows), *(x[1::2] for x in rows))
+        rows = [np.concatenate([pair, x[paired:]]) for pair, x in zip(pairs, rows, strict=True)]
     return [np.moveaxis(x, 0, op.attrs["axis"]) for x in rows]
 
 
 def _scan(op: Op, *tiles: Array, combine: Combiner) -> list[Array]:
     direction = -1 if op.attrs["reverse"] else 1
     rows = [np.moveaxis(x, op.attrs["axis"], 0)[::direction] for x in tiles]
-    for level in range(len(rows[0]).bit_length() - 1):
+    for level in range((len(rows[0]) - 1).bit_length()):
         gap = 1 << level
         tails = combine(*(x[:-gap] for x in rows), *(x[gap:] for x in rows))
         rows = [np.concatenate([x[:gap], tail]) for x, tail in zip(rows, tails, strict=True)]
@@ -201,7 +205,7 @@ broadcast = OpDef(
 reshape = OpDef("reshape(x; shape)", _infer_reshape, lambda op, x: np.reshape(x, op.attrs["shape"]))
 permute = OpDef("permute(x; axes)", _infer_permute, lambda op, x: np.transpose(x, op.attrs["axes"]))
 cat = OpDef("cat(x, y; axis)", _infer_cat, lambda op, *xs: np.concatenate(xs, op.attrs["axis"]))
-# The index counts sub-tiles; one out of range gives zeros.
+# The index counts sub-tiles. What lies outside `x` reads as zeros.
 extract = OpDef("extract(x, *index; shape)", _infer_extract, _extract)
 
 # Both take a block of pure scalar ops from (*left, *right) to their combination.
@@ -214,4 +218,11 @@ scan = OpDef("scan(*tiles; axis)", _infer_scan, _scan, defaults={"reverse": Fals
 # a @ b + acc. With `fast`, sums of 8-bit floats may keep fewer digits. Outside its loop, the result
 # would hold many registers throughout.
 # With `scales`, each run along K of A and of B is first multiplied by its own.
-mma = OpDef("mma(a, b, acc, *scales)", _infer_mma, _mma, pinned=True, defaults={"fast": False})
+# Only `passes.padding` sets `extents`: the batch, M, N and K that matter.
+mma = OpDef(
+    "mma(a, b, acc, *scales)",
+    _infer_mma,
+    _mma,
+    pinned=True,
+    defaults={"fast": False, "extents": None},
+)

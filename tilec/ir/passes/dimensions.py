@@ -17,6 +17,7 @@ from functools import cached_property
 
 from tilec.ir import ops
 from tilec.ir.analysis.flow import Flow, controls, merges, reachable
+from tilec.ir.bits import FREE_UNIT, is_power_of_two
 from tilec.ir.core import Kernel, Op, Value
 from tilec.ir.passes.pieces import has_axes, has_recipe
 
@@ -41,12 +42,12 @@ class Dimensions:
         for op in self.flow.ops:
             self._connect(op)
         self._dimension: dict[Hashable, Dimension] = {}
-        self.most_pieces: list[int] = []  # By dimension.
+        self.most_pieces: list[int] = []  # By dimension. It may be cut in any divisor of this.
         for node in self._extents:
             if node not in self._dimension:
                 members = reachable([node], self._links)
                 self._dimension.update(dict.fromkeys(members, len(self.most_pieces)))
-                self.most_pieces.append(min(map(self._extents.__getitem__, members)))
+                self.most_pieces.append(math.gcd(*map(self._extents.__getitem__, members)))
         for axes in (axes for op in self._labels for axes in self.signature(op)):
             for twice in (x for x in axes if x is not None and axes.count(x) > 1):
                 self.most_pieces[twice] = 1  # As in x @ x.T, which needs every pair of pieces.
@@ -89,13 +90,13 @@ class Dimensions:
     def _link(self, a: Hashable, b: Hashable, pieces: int) -> None:
         for node, other in ((a, b), (b, a)):
             self._links[node].append(other)
-            self._extents[node] = min(self._extents.get(node, pieces), pieces)
+            self._extents[node] = math.gcd(self._extents.get(node, pieces), pieces)
 
     def _connect(self, op: Op) -> None:
         for names, sources in merges(op):
             for x in (x for x in names + sources if _is_divisible(x) and x not in self.free):
                 for axis in (axis for axis, n in enumerate(x.shape) if n > 1):
-                    self._link((names[0], axis), (x, axis), x.shape[axis])
+                    self._link((names[0], axis), (x, axis), _most_pieces(x.shape[axis]))
         values = op.operands + op.results
         is_free = any(x in self.free for x in op.results)
         if controls(op) or is_free or not any(map(_is_divisible, values)):
@@ -107,7 +108,14 @@ class Dimensions:
             self._labels[op].append(own)
             for axis, label in ((i, label) for i, label in enumerate(own) if label is not None):
                 member = (op, label) if x in self.free else (x, axis)
-                self._link((op, label), member, 1 if label == WHOLE else extents[axis])
+                self._link(
+                    (op, label), member, 1 if label == WHOLE else _most_pieces(extents[axis])
+                )
+
+
+def _most_pieces(extent: int) -> int:
+    """The pieces of an extent that needs padding stay as cheap as the whole, if it was cheap."""
+    return extent if is_power_of_two(extent) or extent % FREE_UNIT else extent // FREE_UNIT
 
 
 def _is_divisible(x: Value) -> bool:

@@ -13,10 +13,11 @@ from typing import Any
 
 from tilec.ir import build, ops
 from tilec.ir.bits import log2
-from tilec.ir.build import full
+from tilec.ir.build import full, replaced
 from tilec.ir.core import Block, Builder, Effect, Kernel, Op, Value, build_block
 from tilec.ir.dtypes import bool_
 from tilec.ir.passes import optimise
+from tilec.ir.passes.padding import pad_tiles
 from tilec.ir.passes.pieces import (
     Index,
     Shape,
@@ -28,9 +29,9 @@ from tilec.ir.passes.pieces import (
     has_recipe,
     piece_shape,
     pieces,
+    print_by_elements,
     put,
     recipe,
-    replaced,
     stored,
     unravel,
     window,
@@ -53,7 +54,7 @@ def split_large_tiles(
     splitter = _Splitter(limit_bytes, operand_bytes or limit_bytes * 3 // 4)
     if not any(map(splitter.concerns, kernel.body.walk())):
         return kernel
-    kernel = apply_scales(kernel)
+    kernel = pad_tiles(apply_scales(kernel), trims=False)
     splitter.survey(kernel)
     new = splitter.run(kernel)
     new.body.ops[:0] = _reuse_scratch(splitter.allocations.ops, new.body)
@@ -108,7 +109,7 @@ class _Splitter(Rewriter):
         self.recomputed: dict[Value, int] = {}  # What can be made from nothing, and at what cost.
 
     def large(self, x: Value) -> bool:
-        return _bytes(x) > self.limit
+        return isinstance(x.type, TileType) and x.type.padded.size * x.dtype.itemsize > self.limit
 
     def concerns(self, op: Op) -> bool:
         if op.kind is ops.mma and _bytes(op["a"]) + _bytes(op["b"]) > self.operand_limit:
@@ -249,27 +250,7 @@ class _Splitter(Rewriter):
         self.each_piece(whole, lambda i, shape: op.kind.emit(*pieces(inputs, i, shape), **op.attrs))
 
     def print(self, op: Op) -> None:
-        def text(words: str) -> list[Value]:
-            return ops.print_.emit(texts=(words,), formats=()).results
-
-        def rows(x: Source, index: list[Value], conversion: str) -> list[Value]:
-            if len(index) == len(x.type.shape):
-                element = build.reshape(x.piece(index, (1,) * len(index)), ())
-                return ops.print_.emit(element, texts=("", ""), formats=(conversion,)).results
-
-            def row(i: Value) -> list[Value]:
-                build.branch(i > 0, lambda: text(", "))
-                return rows(x, [*index, i], conversion)
-
-            text("[")
-            build.loop(full(0), full(x.type.shape[len(index)]), [], row)
-            return text("]")
-
-        first, *texts = op.attrs["texts"]
-        text(first)
-        for x, conversion, after in zip(op.operands, op.attrs["formats"], texts, strict=True):
-            rows(self.source(x), [], conversion)
-            text(after)
+        print_by_elements(op, list(map(self.source, op.operands)))
 
     def combine(self, op: Op) -> None:
         """Reduce or scan each piece, and join that to what the pieces before it gave."""

@@ -12,8 +12,8 @@ from functools import partial
 from typing import Any
 
 from tilec.ir import build, ops
-from tilec.ir.bits import log2
-from tilec.ir.build import full
+from tilec.ir.bits import is_power_of_two, log2
+from tilec.ir.build import full, replaced
 from tilec.ir.core import Block, Op, OpDef, Value
 from tilec.ir.dtypes import bool_, int32, int64
 from tilec.ir.rewrite import Rewriter
@@ -72,19 +72,8 @@ def for_each(limits: Shape, action: Callable[[list[Value]], object]) -> None:
     build.loop(full(0), full(math.prod(limits)), [], trip)
 
 
-def replaced(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
-    return (*items[:axis], item, *items[axis + 1 :])
-
-
 def has_axes(x: Value) -> bool:
     return isinstance(x.type, TileType) and bool(x.shape)
-
-
-def part(x: Value, axis: int, number: Value | int, extent: int = 1) -> Value:
-    """Part `number` of `x`, cut along one axis."""
-    index = replaced([0] * len(x.shape), axis, number)
-    at = [i if isinstance(i, Value) else full(i) for i in index]
-    return ops.extract(x, *at, shape=replaced(x.shape, axis, extent))
 
 
 def combine_tiles(combiner: Block, args: Sequence[Value]) -> list[Value]:
@@ -106,6 +95,32 @@ class _Lifter(Rewriter):
             return super().visit(op, operands)
         # Any other op on scalars, such as a reshape, changes nothing.
         return super().visit(op, self.stretch(operands)) if op.kind.elementwise else operands[:1]
+
+
+def print_by_elements(op: Op, tiles: Sequence[Source]) -> None:
+    """Do a `print` in loops that take one element at a time from each of its tiles."""
+
+    def text(words: str) -> list[Value]:
+        return ops.print_.emit(texts=(words,), formats=()).results
+
+    def rows(x: Source, index: list[Value], conversion: str) -> list[Value]:
+        if len(index) == len(x.type.shape):
+            element = build.reshape(x.piece(index, (1,) * len(index)), ())
+            return ops.print_.emit(element, texts=("", ""), formats=(conversion,)).results
+
+        def row(i: Value) -> list[Value]:
+            build.branch(i > 0, lambda: text(", "))
+            return rows(x, [*index, i], conversion)
+
+        text("[")
+        build.loop(full(0), full(x.type.shape[len(index)]), [], row)
+        return text("]")
+
+    first, *texts = op.attrs["texts"]
+    text(first)
+    for x, conversion, after in zip(tiles, op.attrs["formats"], texts, strict=True):
+        rows(x, [], conversion)
+        text(after)
 
 
 def window(op: Op, array: Value, at: Index, whole: Shape, index: Index, piece: Shape) -> Any:
@@ -218,6 +233,8 @@ _RECIPES: dict[OpDef, Callable[..., Value]] = {
 
 
 def has_recipe(op: Op) -> bool:
+    if op.kind is ops.cat or op.kind is ops.extract:
+        return all(is_power_of_two(math.prod(x.shape)) for x in (*op.operands, op.result))
     return op.kind.elementwise or (
         op.kind in _RECIPES and (op.kind is not ops.reshape or keeps_axes(op))
     )

@@ -9,7 +9,7 @@ from tilec.codegen.lower.shared import apply, read
 from tilec.codegen.lower.values import Fragment
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.thread.code import Reg
-from tilec.ir.bits import bits_of, log2
+from tilec.ir.bits import bits_of, log2, lowest_bit
 from tilec.ir.core import Op
 
 FMAS_PER_ITERATION = 256  # Enough to hide the loop, and few enough to compile quickly.
@@ -18,9 +18,12 @@ FMAS_PER_ITERATION = 256  # Enough to hide the loop, and few enough to compile q
 @lowers(machine.mma_fma)
 def _product(cx: Context, op: Op) -> Fragment:
     f, product, dtype, acc = cx.f, Product(op), op.result.dtype, cx.tile(op["acc"])
-    keys = acc.layout.registers(acc.size)
-    unrolled = log2(min(product.k, max(FMAS_PER_ITERATION // len(keys), 1), 16))
-    iterations = product.k >> unrolled
+    keys, k = (
+        product.trim(None, "c").kept(acc.layout.register_mask(acc.size)),
+        product.covered(None)["k"],
+    )
+    unrolled = log2(min(lowest_bit(k), max(FMAS_PER_ITERATION // len(keys), 1), 16))
+    iterations = k >> unrolled
 
     def factors(name: str, iteration: Reg) -> list[list[Reg]]:
         """For each k of the iteration, the factor that goes with each of `keys`."""
@@ -41,4 +44,4 @@ def _product(cx: Context, op: Op) -> Fragment:
 
     first = [f.i32(0), *(acc.regs[key] for key in keys)]
     last = body(*first)[2:] if iterations == 1 else f.repeat(first, body, unroll=False)[1:]
-    return Fragment(acc.layout, acc.size, dict(zip(keys, last, strict=True)))
+    return Fragment(acc.layout, acc.size, acc.regs | dict(zip(keys, last, strict=True)))

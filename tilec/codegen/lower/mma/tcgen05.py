@@ -8,6 +8,7 @@ from tilec.codegen.layout.atoms import PTX_TYPES, Product
 from tilec.codegen.layout.descriptors import describe_operand, instruction_columns
 from tilec.codegen.layout.linear import LANE_BITS, Layout, span
 from tilec.codegen.layout.tensor_memory import LANE
+from tilec.codegen.layout.trim import UNTRIMMED, Trim
 from tilec.codegen.lower.context import Context, lowers
 from tilec.codegen.lower.mma.scales import refuse_signs, scale_word
 from tilec.codegen.lower.mma.wgmma import descriptor_start
@@ -90,8 +91,8 @@ def _addresses(value: Value) -> Layout:
 
 
 def _strips(
-    cx: Context, tile: Value, layout: Layout, size: int
-) -> tuple[Reg, list[int], tuple[int, ...]]:
+    cx: Context, tile: Value, layout: Layout, size: int, trim: Trim
+) -> tuple[Reg, list[int], list[int]]:
     """For loads or stores: the warp's address, the bits of each in its order, and their keys.
 
     An instruction takes 16 lanes. Its registers count through the part of a word or of a pair of
@@ -102,15 +103,17 @@ def _strips(
     bits = [bit for bit in held if bit < layout.columns[0]]
     bits += [bit for bit in held if place(bit) == 8 * LANE]
     further = (4 * layout.columns[0] << i for i in range(log2(MOST_WORDS)))
-    bits += takewhile(lambda bit: bit in held and bit < tile.shape[-1], further)
+    bits += takewhile(
+        lambda bit: bit in held and bit < tile.shape[-1] and not bit & trim.cut, further
+    )
     bits = bits[: log2(MOST_WORDS * 4 // tile.dtype.itemsize)]
-    return start, bits, span(tuple(bit for bit in held if bit not in bits))
+    return start, bits, trim.kept(sum(held) - sum(bits))
 
 
 @lowers(machine.from_tensor)
 def _load(cx: Context, op: Op) -> Fragment:
     layout, tile, size = op.attrs["layout"], op["x"], op.result.type.size  # type: ignore[union-attr]
-    start, bits, firsts = _strips(cx, tile, layout, size)
+    start, bits, firsts = _strips(cx, tile, layout, size, Trim.of(tile.shape, op.attrs["extents"]))
     count, regs = 1 << len(bits), dict[int, Reg]()
     for first in firsts:
         name = f"tcgen05.ld.sync.aligned.16x256b.x{count // 4}.b32"
@@ -120,13 +123,14 @@ def _load(cx: Context, op: Op) -> Fragment:
         )
         regs.update(zip((first | key for key in span(tuple(bits))), words, strict=True))
     landed = cx.f.asm("tcgen05.wait::ld.sync.aligned;", updates=list(regs.values()))
-    return Fragment(layout, size, dict(zip(regs, landed, strict=True)))
+    padding = dict.fromkeys(layout.registers(size), cx.f.const(landed[0].type, 0))
+    return Fragment(layout, size, padding | dict(zip(regs, landed, strict=True)))
 
 
 @lowers(machine.to_tensor)
 def _store(cx: Context, op: Op) -> None:
     x = cx.tile(op["x"])
-    start, bits, firsts = _strips(cx, op["target"], x.layout, x.size)
+    start, bits, firsts = _strips(cx, op["target"], x.layout, x.size, UNTRIMMED)
     for first in firsts:
         words = packing.operand_words([x.regs[first | key] for key in span(tuple(bits))])
         name = f"tcgen05.st.sync.aligned.16x128b.x{len(words) // 2}.b32"
@@ -173,7 +177,7 @@ def _product(cx: Context, op: Op) -> None:
         )
     else:
         fields |= SUM_CODES[PTX_TYPES[op["acc"].dtype]] << 4
-    fields |= columns // 8 << 17 | atom.rows * (2 if pair else 1) // 16 << 24
+    fields |= atom.rows * (2 if pair else 1) // 16 << 24
     descriptors = {}
     for i, name in enumerate("ab"):
         if shared := shared_type(op[name]):
@@ -200,7 +204,10 @@ def _product(cx: Context, op: Op) -> None:
     operands = f"[$0], {a}, $2, $3, [$5], [$6], $4" if scaling else f"[$0], {a}, $2, $3, $4"
     code = f"tcgen05.mma.{_group(op)}.kind::{kind} {operands};"
     beyond = product.along("c", "m")[log2(atom.rows) :] + product.along("c", "n")[log2(columns) :]
-    for corner, step in combinations(span(beyond), range(product.k // atom.depth)):
+    for corner, step in combinations(
+        product.trim(atom, "c").kept(sum(beyond)), range(product.steps(atom))
+    ):
+        width = min(columns, product.covered(atom)["n"] - corner % product.n)
         total = cx.scalar(op["acc"]) + _addresses(op["acc"])(corner)
         keep, first = (
             f.true if step else cx.scalar(op["begun"]),
@@ -214,7 +221,7 @@ def _product(cx: Context, op: Op) -> None:
             for name, x in zip(("of_a", "of_b"), op.rest, strict=False)
         ]
         # The descriptor says at which byte of their words the scales of A and of B start.
-        descriptor = f.i32(fields | first % 4 << 29 | first % 4 << 4)
+        descriptor = f.i32(fields | (width // 8) << 17 | first % 4 << 29 | first % 4 << 4)
         f.asm(
             code,
             total,

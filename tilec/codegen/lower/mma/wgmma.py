@@ -87,21 +87,25 @@ def _product(cx: Context, op: Op) -> Fragment:
     a, b = (_Operand(cx, op, atom, name, inputs) for name in "ab")
     columns = instruction_columns(product, atom, acc.layout)
     inner = span((*product.register_bits(atom, "c"), *product.along("c", "n")[3 : log2(columns)]))
-    corners = [key for key in acc.layout.registers(acc.size) if not key & inner[-1]]
-    keys = [corner | key for corner in corners for key in inner]
+    trim = product.trim(atom, "c")
+    corners = {
+        corner: [corner | key for key in inner if trim.keeps(corner | key)]
+        for corner in trim.kept(acc.layout.register_mask(acc.size) & ~inner[-1])
+    }
+    keys = [key for own in corners.values() for key in own]
     old = [acc.regs[key] for key in keys]
     from_zero = all(x.is_constant and x.value == 0 for x in old)
 
     a_type, b_type, c_type = (PTX_TYPES[x.dtype] for x in op.operands)
-    shape = f"m{WARPGROUP_ROWS}n{columns}k{atom.depth}"
-    name = f"wgmma.mma_async.sync.aligned.{shape}.{c_type}.{a_type}.{b_type}"
     flags = ", 1, 1" if op.result.dtype.is_float else ""  # The signs of A and B.
     if op["a"].dtype.itemsize == 2:
         flags += "".join(f", {int(x.descriptor.transposed)}" for x in (a, b) if x.descriptor)
     code = "{\n.reg .b64 a, b;\nwgmma.fence.sync.aligned;\n"
-    for step, (i, corner) in combinations(range(len(a.steps)), enumerate(corners)):
+    for step, (corner, own) in combinations(range(product.steps(atom)), corners.items()):
+        shape = f"m{WARPGROUP_ROWS}n{columns * len(own) // len(inner)}k{atom.depth}"
+        name = f"wgmma.mma_async.sync.aligned.{shape}.{c_type}.{a_type}.{b_type}"
         (prepare_a, left), (prepare_b, right) = a.text(corner, step), b.text(corner, step)
-        sums, keep = packing.operand_list(i * len(inner), len(inner)), step > 0 or not from_zero
+        sums, keep = packing.operand_list(keys.index(corner), len(own)), step > 0 or not from_zero
         code += f"{prepare_a}{prepare_b}{name} {sums}, {left}, {right}, {int(keep)}{flags};\n"
     code += "wgmma.commit_group.sync.aligned;\n}"
     for number in inputs.values():
@@ -114,7 +118,7 @@ def _product(cx: Context, op: Op) -> Fragment:
     else:
         new = cx.f.asm(code, *inputs, updates=old)
     reads = (*_reads(acc), *(x for x in inputs if x.type == "i32" and not x.is_constant))
-    return _InFlight(acc.layout, acc.size, dict(zip(keys, new, strict=True)), reads)
+    return _InFlight(acc.layout, acc.size, acc.regs | dict(zip(keys, new, strict=True)), reads)
 
 
 def _reads(x: Fragment) -> tuple[Reg, ...]:
@@ -124,13 +128,13 @@ def _reads(x: Fragment) -> tuple[Reg, ...]:
 @lowers(machine.wgmma_wait)
 def _wait(cx: Context, op: Op) -> list[Fragment]:
     sums, results = [cx.tile(x) for x in op.rest if not shared_type(x)], []
-    flying = [reg for x in sums for reg in x.regs.values()]
+    flying = [reg for x in sums for key, reg in x.regs.items() if x.trim.keeps(key)]
     # Naming the registers of A keeps LLVM from giving them to another value before now.
     read = [reg for x in sums for reg in _reads(x)]
     code = f"wgmma.wait_group.sync.aligned {op.attrs['pending']};"
     landed = iter(cx.f.asm(code, *read, updates=flying))
     for i, x in enumerate(sums):
-        regs = {key: next(landed) for key in x.regs}
+        regs = {key: next(landed) if x.trim.keeps(key) else reg for key, reg in x.regs.items()}
         if i in op.attrs["copied"]:  # ptxas would lift a plain copy above the wait.
             words = {key: cx.f.opaque(packing.as_integer(reg)) for key, reg in regs.items()}
             regs = {key: packing.bitcast(word, x.type) for key, word in words.items()}

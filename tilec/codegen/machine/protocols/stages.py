@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 
 from tilec.codegen.layout.shared import Buffer
 from tilec.codegen.machine import ops as machine
-from tilec.codegen.machine.types import type_in
+from tilec.codegen.machine.types import SharedType
 from tilec.codegen.schedule.copies import copy_bits
 from tilec.codegen.schedule.schedule import Pipeline, Schedule
 from tilec.ir import build, ops
@@ -63,7 +63,9 @@ class Stages:
             offset=tile.offset if tile else 0,
             unit=self.unit,
             owner=self.owner,
-            type=type_in(self.pipeline, tile) if tile else op.attrs["type"],
+            type=SharedType.of(tile.dtype, tile.swizzled, self.pipeline)
+            if tile
+            else op.attrs["type"],
         )
 
     def locate(self, op: Op, *operands: Value) -> Value:
