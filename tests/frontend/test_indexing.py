@@ -134,7 +134,7 @@ def test_topk(backend, shape, axis, k, largest, dtype):
     x = with_ties(dtype, shape)
     index = order(x, axis, largest).take(range(k), axis)
     expected = [np.take_along_axis(x, index, axis), index]
-    check(lambda x: ct.topk(x, k, axis, largest=largest), [x], expected)
+    check(lambda x: ct.topk(x, k, dim=axis, largest=largest), [x], expected)
 
 
 @pytest.mark.parametrize(
@@ -142,6 +142,7 @@ def test_topk(backend, shape, axis, k, largest, dtype):
     [
         ("ct.topk(t, 9)", "from 1 to the axis's extent, 8"),
         ("ct.topk(t, n)", "k must be a constant"),
+        ("ct.topk(t, 2, 0, dim=0)", "left out"),
         ("ct.argsort(t, 1)", "rank 1"),
         ("ct.take_along_axis(t, t * 0.5)", "integer dtype"),
         ("ct.take_along_axis(t, t[None])", "axis=None"),

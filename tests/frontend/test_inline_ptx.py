@@ -77,6 +77,32 @@ def test_packed_elements_stay_in_their_words_and_results_share_their_code():
     assert "LDS" not in code and code.count("LDG") == 1
 
 
+def test_4_bit_floats_there_and_back():
+    def function(x):
+        text = """.reg .b8 t; cvt.rn.satfinite.e2m1x2.f32 t, %3, %2;
+            cvt.rn.f16x2.e2m1x2 %0, t; mov.b16 %1, {t, t};"""
+        return ct.inline_ptx(text, (ct.float16, ct.uint8), x, pack=2)
+
+    x = np.array([0.25, 0.75, -2.5, 5.1, np.inf, -9, np.nan, -0.0], F32)
+    rounded = np.array([0, 1, -2, 6, 6, -6, 6, -0.0], F16)
+    with ct.device("sim:sm_100"):
+        check(function, [x], [rounded, np.array([0x20, 0x7C, 0xF7, 0x87], U8).repeat(2)])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("lop3.b32 %0, %1, ~(1 << 4), 010, (0xF0 & 0xCC) | 0xAA;", lambda x: x & ~16 | 8),
+        ("dp2a.hi.s32.s32 %0, %1, 0x02FF0000, 5;", lambda x: 5 - x + 2 * (x >> 16)),
+        ("cvt.pack.sat.u8.s32.b32 %0, %1, 999, 7;", lambda x: 0x700FF | x.clip(0, 255) << 8),
+        ("cvt.pack.sat.s16.s32 %0, -99999, %1;", lambda x: -(2**31) | x & 0xFFFF),
+    ],
+)
+def test_forms_that_only_people_write(text, expected):
+    x = np.arange(-320, 320, 10, dtype=np.int32)
+    np.testing.assert_array_equal(launch(text, x), expected(x))
+
+
 EUCLID = """
     .reg .pred %p<2>; .reg .b32 %r1, $rest;  // "quoted" \\ $0 ${1} {} %9 ret; é
     mov.u32 %0, 360; /* a } and a \" */

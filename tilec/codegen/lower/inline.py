@@ -19,7 +19,7 @@ def inline_ptx(op: Op, xs: Sequence[Reg]) -> Reg:
         inputs += group if group[0].type == "i1" else map(packing.as_integer, packing.pack(group))
     gives = [TYPES[type] for type in registers(made, pack)]
     words = f.asm(code_of(op)[0], *inputs, gives=gives, kind="pure")
-    which, position = divmod(op.attrs["element"], pack)
+    which, position = divmod(int(op.attrs["element"]), int(pack))
     own = words[len(registers(made[:which], pack)) : len(registers(made[: which + 1], pack))]
     if made[which] is dtypes.bool_:
         return own[position]

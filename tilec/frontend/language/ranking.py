@@ -35,16 +35,27 @@ def argsort(x: Tile, /, axis: int = -1, *, descending: bool = False, stable: boo
 
 
 def topk(
-    x: Tile, /, k: int, axis: int = -1, *, largest: bool = True, sorted: bool = True
+    x: Tile,
+    /,
+    k: int,
+    axis: int | None = None,
+    largest: bool = True,
+    sorted: bool = True,
+    *,
+    dim: int | None = None,
 ) -> tuple[Tile, Tile]:
     """The `k` greatest elements along `axis`, greatest first, and their int32 positions.
 
     With `largest=False` they are the least, least first. NaN counts as the greatest, and of equal
     elements the earlier comes first. `k` is a constant, from 1 up to the axis's extent, and the
     smaller it is the less this costs. The result is in order whatever `sorted` says.
+
+    The axis is the last by default. `dim`, which is torch's name for it, works too.
     """
     a, count = checks.tile(arithmetic_operand(x, "topk")), checks.integer(k, "k")
-    along = checks.axis(axis, a.ndim)
+    if axis is not None and dim is not None:
+        checks.refuse("dim, beside axis,", "left out", dim)
+    along = checks.axis(next(i for i in (axis, dim, -1) if i is not None), a.ndim)
     checks.flag(sorted, "sorted")
     if not 1 <= count <= a.shape[along]:
         raise TileValueError(

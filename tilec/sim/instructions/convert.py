@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tilec.sim.errors import SimError
@@ -94,6 +95,10 @@ def is_in_space(m: Modifiers) -> Form:
 
 @form("cvt")
 def convert(m: Modifiers) -> Form:
+    if m.flag("pack"):
+        return _saturate_and_pack(m)
+    if "e2m1x2" in m.left:
+        return _of_4_bit_floats(m)
     result, source = m.need(*BITS), m.need(*BITS)
     if {"pred", "b128"} & {result, source}:
         raise m.unknown()
@@ -104,6 +109,38 @@ def convert(m: Modifiers) -> Form:
         return Form(_float_to_integer(m, result, source), result, [source])
     pair = FORMATS[result].count > FORMATS[source].count
     return Form(_float_to_float(m, result, source), result, [source, source] if pair else [source])
+
+
+def _saturate_and_pack(m: Modifiers) -> Form:
+    """The first operand goes above the second. Above two bytes comes the low half of a third."""
+    t = m.need("u8", "s8", "u16", "s16")
+    m.need_all("sat", "s32", *["b32"] * (BITS[t] == 8))
+    narrow, width = _integer_to_integer(Modifiers("cvt.sat"), t, "s32"), BITS[t]
+
+    def function(a: Any, b: Any, c: Any = 0) -> Any:
+        return (c << 16) | (narrow(a).astype(np.uint32) << width) | narrow(b)
+
+    return Form(function, "b32", ["b32"] * (3 if width == 8 else 2))
+
+
+def _of_4_bit_floats(m: Modifiers) -> Form:
+    """Two to a byte. As with every pair, the first operand goes to the upper half."""
+    narrows = m.left.index("e2m1x2") < len(m.left) - 1
+    m.need_all("rn", "e2m1x2", *(["satfinite", "f32"] if narrows else ["f16x2"]))
+    least = 0 if m.flag("relu") else -6
+
+    def code(bits: Any) -> Any:
+        value = np.nan_to_num(bits.view(np.float32), nan=6)
+        value = np.where(value <= least, least, np.minimum(value, 6))
+        return value.astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
+
+    def halves(byte: Any) -> Any:
+        values = np.stack([byte & 15, byte >> 4], 1).view(ml_dtypes.float4_e2m1fn).astype("f2")
+        return np.where(values <= least, least, values).view(np.uint32).ravel()
+
+    if narrows:
+        return Form(lambda a, b: (code(a) << 4) | code(b), "b8", ["f32", "f32"])
+    return Form(halves, "b32", ["b8"])
 
 
 def _integer_to_integer(m: Modifiers, result: str, source: str) -> Callable[..., Any]:

@@ -113,7 +113,7 @@ class Instruction(Modifiers):
 
     def source(self, text: str, type_name: str) -> int:
         bits, first = BITS[type_name], text[:1]
-        if first in "0123456789-":
+        if first in "0123456789-(~":
             return self.file.constant(literal(text, type_name), bits)
         if first == "!" and bits == 1 and text[1:2] != "!":
             return self._derived(self.source(text[1:], "pred"), np.invert, bits)

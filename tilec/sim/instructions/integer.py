@@ -148,12 +148,16 @@ def absolute_difference(m: Modifiers) -> Form:
     return Form(typed(lambda a, b, c: np.maximum(a, b) - np.minimum(a, b) + c, t), t, [t] * 3)
 
 
-@form("dp4a")
-def byte_dot_product(m: Modifiers) -> Form:
-    first, second = ((integer_dtype(m.need("u32", "s32")[0] + "8"), 4) for _ in range(2))
+@form("dp4a", "dp2a")
+def dot_product(m: Modifiers) -> Form:
+    """Of four bytes with four, or of two halves with the low or the high two bytes."""
+    count = int(m.name[2])
+    start = 2 if count == 2 and m.need("lo", "hi") == "hi" else 0
+    first, second = ((integer_dtype(f"{m.need('u32', 's32')[0]}{32 // n}"), n) for n in (count, 4))
 
     def function(a: Bits, b: Bits, c: Bits) -> Bits:
-        products = np.multiply(a.view(first), b.view(second), dtype=np.int32)
+        factors = b.view(second)[:, start : start + count]
+        products = np.multiply(a.view(first), factors, dtype=np.int32)
         return products.sum(1).astype(np.uint32) + c
 
     return Form(function, "b32", ["b32"] * 3)

@@ -101,7 +101,7 @@ _STATEMENT = re.compile(
     )""",
     re.VERBOSE,
 )
-_OPERAND = re.compile(r"\[[^\]]*+\]?|\{[^}]*+\}?|\([^)]*+\)?|[^,]++")
+_OPERAND = re.compile(r"\[[^\]]*+\]?|\{[^}]*+\}?|\([^)]*+\)?[^,]*+|[^,]++")
 _HEADER = re.compile(
     r"(entry|func)\s*+(?:\(([^)]*+)\))?\s*+([%\w$]++)\s*+(?:\(([^)]*+)\))?([^()]*+)"
 )

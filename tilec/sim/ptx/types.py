@@ -1,6 +1,8 @@
 """PTX's types and literals. A value of any type is stored as unsigned bits of its width."""
 
+import ast
 import functools
+import operator
 import re
 from typing import Any
 
@@ -30,6 +32,17 @@ UNSIGNED[128] = np.dtype("V16")  # such a value is only ever moved
 
 _INTEGER = re.compile(r"-?(?:0[xX][0-9a-fA-F]+|0[bB][01]+|(0[0-7]*)|[1-9]\d*)U?")
 _HEX_FLOAT = re.compile(r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}")
+_OPERATORS: dict[type, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.LShift: lambda a, b: a << min(b, 64),
+    ast.Invert: operator.invert,
+    ast.USub: operator.neg,
+}
 _DECIMAL = re.compile(r"-?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?")
 
 
@@ -49,6 +62,28 @@ def integer(text: str) -> int:
     return int(text.rstrip("U"), 8 if match[1] else 0)
 
 
+def _expression(text: str) -> int:
+    """A constant such as `(0xF0 & 0xCC) | 0xAA`. These operators bind alike in C and in Python."""
+
+    def value(node: ast.expr) -> int:
+        match node:
+            case ast.Constant(int(number)):
+                return number % 2**64
+            case ast.UnaryOp(op, x):
+                return int(_OPERATORS[type(op)](value(x))) % 2**64
+            case ast.BinOp(x, op, y):
+                return int(_OPERATORS[type(op)](value(x), value(y))) % 2**64
+        raise KeyError(node)
+
+    if _INTEGER.fullmatch(text) or len(text) > 200:
+        return integer(text)
+    try:
+        decimal = re.sub(r"[^-+*&|^<~()]+", lambda match: str(integer(match[0])), text)
+        return value(ast.parse(decimal, mode="eval").body)
+    except (SyntaxError, KeyError):
+        raise SimError(f"expected an integer constant, not `{text}`") from None
+
+
 @functools.lru_cache(maxsize=4096)
 def literal(text: str, type_name: str) -> int:
     """The bits of a constant used as a `type_name`."""
@@ -63,7 +98,7 @@ def literal(text: str, type_name: str) -> int:
     elif type_name in ("f32", "f64") and _DECIMAL.fullmatch(text):
         value = float(text)
     else:
-        return integer(text) != 0 if bits == 1 else integer(text) % (1 << bits)
+        return _expression(text) != 0 if bits == 1 else _expression(text) % (1 << bits)
     if bits < 32:
         raise SimError(f"`{text}` is not a constant of type .{type_name}")
     return int(np.array(value, f"f{bits // 8}").view(UNSIGNED[bits]))
