@@ -63,6 +63,7 @@ SMOOTH = {
     "take": lambda x, y: ct.take_along_axis(x, (9 * y).astype(ct.int32) - 8) * y,
     "take table": lambda x, y: ct.exp(ct.take_along_axis(x[0], (4 * y).astype(ct.int32), None)),
     "take topk": lambda x, y: ct.cat((ct.topk(x, 4)[0], ct.topk(y, 4, largest=False)[0]), 1) * y,
+    "take odd": lambda x, y: y * ct.sum(ct.topk(ct.flip(x[:3, :7]), 5)[0] * ct.sort(y[:3, 1:6])),
     "scatter_add": lambda x, y: y * ct.bincount((5 * y).astype(ct.int32), x, minlength=8),
     "where sort": lambda x, y: ct.sort(x - 1, 0) * ct.sort(y - 1, 1, descending=True),
 }

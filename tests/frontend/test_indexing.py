@@ -17,7 +17,8 @@ def long(*values):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((4, 8), BOOL), ((32, 128), F16), ((2, 1024), I64), long((256, 256), F32)]
+    ("shape", "dtype"),
+    [((4, 8), BOOL), ((32, 128), F16), ((2, 1024), I64), ((7, 4), F32), long((256, 256), F32)],
 )
 def test_flip(backend, shape, dtype):
     x = sample(dtype, shape)
@@ -41,6 +42,7 @@ def taken(x, index, axis):
         ((8, 256), (8, 16), 1, np.dtype(ml_dtypes.float8_e4m3fn), I64),
         ((64, 32), (2, 1), 0, I32, I16),
         ((1, 8, 2), (16, 4, 2), 1, F32, U8),
+        ((3, 7), (3, 10), 1, F32, I32),
         long((2, 65536), (2, 8), 1, F32, I32),
         long((16, 16), (4096, 16), 0, I64, I32),
     ],
@@ -72,6 +74,7 @@ def test_a_small_table_is_looked_up_by_one_shuffle_for_each_element():
         ((8,), 1, U8, I64),
         ((16, 64), 16, I64, F16),
         ((2048,), 256, I16, F64),
+        ((3, 50), 10, I32, F32),
         long((65536,), 64, I32, F32),
         long((512,), 65536, I32, I32),
     ],
@@ -115,6 +118,13 @@ def test_argsort(backend, dtype):
     check(lambda x: (ct.argsort(x), ct.argsort(x, 0, descending=True)), [x], expected)
 
 
+@pytest.mark.parametrize("dtype", [U8, F32])
+def test_sort_of_any_extents(backend, dtype):
+    x = with_ties(dtype, (3, 11))
+    expected = [np.sort(x), np.sort(x, 0)[::-1]]
+    check(lambda x: (ct.sort(x), ct.sort(x, 0, descending=True)), [x], expected)
+
+
 @pytest.mark.parametrize(
     ("shape", "axis", "k", "largest", "dtype"),
     [
@@ -126,6 +136,9 @@ def test_argsort(backend, dtype):
         ((16, 4), 0, 4, False, I64),
         ((8, 8), 1, 1, True, F64),
         ((1, 2), 0, 1, False, U8),
+        ((5, 60), 1, 3, True, F32),
+        ((3, 20, 3), 1, 6, False, I8),
+        ((7,), 0, 7, True, F64),
         long((4096,), 0, 4096, True, F32),
         long((65536,), 0, 8, True, F32),
     ],

@@ -49,7 +49,7 @@ def test_each_kind_of_register(sm):
         check(function, [x, y, flag, wide, byte], expected)
 
 
-@pytest.mark.parametrize("shape", [(4,), (2, 16), (16, 128)])
+@pytest.mark.parametrize("shape", [(4,), (3, 12), (16, 128)])
 def test_groups_are_neighbours_along_the_last_axis(shape):
     def function(byte, x):
         text = """prmt.b32 %0, %5, 0, 0x0123; dp4a.u32.u32 %1, %5, 0x01010101, 0;
