@@ -1,6 +1,8 @@
+import os
+
 import pytest
 
-from tilec import uint8
+from tilec import device, uint8
 from tilec.ops.execute import plan_for
 from tilec.ops.tiles import attention, rows
 from tilec.ops.tiling import count_tiles
@@ -9,7 +11,14 @@ from tilec.runtime.libraries import ArrayLibrary, Torch
 
 @pytest.fixture(autouse=True)
 def on_the_simulator(monkeypatch):
+    """With TILEC_TEST_SM=100, say, that target stands in for sm_90 on the simulator."""
     monkeypatch.setenv("TILEC_DEVICE", "sim")
+    if sm := os.environ.get("TILEC_TEST_SM"):
+
+        def choose(self, name, plain=device.__init__, **options):
+            plain(self, f"sim:sm_{sm}" if name in ("sim", "sim:sm_90") else name, **options)
+
+        monkeypatch.setattr(device, "__init__", choose)
 
 
 @pytest.fixture(autouse=True)

@@ -266,7 +266,8 @@ class _Reader:
             stages = min([stages, *(gap for gap in gaps if gap > 0)])
         copied = announced(copier) + gathered if announced(copier) else trip_bytes
         by_mbarriers = stages * rings / fills * copied / trip_bytes
-        return min(by_mbarriers, self.binary.shared_bytes / trip_bytes)
+        # Rounded, as a few bytes of a trip, such as a page's number, pass through no stage.
+        return round(min(by_mbarriers, self.binary.shared_bytes / trip_bytes), 2)
 
     def read_from_l2(self) -> float:
         """For one block of the problem. Under multicast, a cluster reads a tile once."""

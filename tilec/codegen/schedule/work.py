@@ -3,6 +3,7 @@
 A kernel is compiled for many launches, so the trips that it does not fix are guessed.
 """
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from tilec.codegen.schedule.steps import Pass
 from tilec.codegen.target import SCHEDULERS, SHARED_RATE, STORE_RATE, WARP
 from tilec.codegen.timing import Stretch, Work
 from tilec.ir import ops
+from tilec.ir.analysis.affine import affine_forms
 from tilec.ir.analysis.flow import is_loop, nested
 from tilec.ir.core import Block, Effect, Op
 
@@ -45,6 +47,7 @@ class Sketch:
         self.info, self.card = info, info.target.card
         split = 1 if info.split.are_neighbours else info.split.blocks
         self.blocks = info.options.grid_size.blocks(self.card.multiprocessors) * split
+        self.forms = affine_forms(info.kernel.body)
         self.pieces = list(self._pieces(info.kernel.body, 1, None))
         hints = (op.attrs.get("latency") or 0 for op in info.accesses if op.results)
         self.hinted_depth = min(max(hints, default=0), MOST_HINTED_DEPTH) if info.products else 0
@@ -71,6 +74,22 @@ class Sketch:
     def _trips(self, loop: Op) -> float:
         if (known := trip_count(loop)) is not None:
             return known
+        return min(self._guessed_trips(loop), self._most_trips(loop))
+
+    def _most_trips(self, loop: Op) -> float:
+        """As for `range(start, min(start + 2, n))`."""
+        if loop.kind is not ops.for_ or not (step := loop["step"].constant):
+            return math.inf
+        stops, found = [loop["stop"]], math.inf
+        for stop in stops:
+            first, last = self.forms.of(loop["start"]), self.forms.of(stop)
+            if first and last and not (span := last + first * -1).terms:
+                found = min(found, max(math.ceil(span.least / step), 0))
+            elif stop.producer and stop.producer.kind is ops.minimum:
+                stops += stop.producer.operands
+        return found
+
+    def _guessed_trips(self, loop: Op) -> float:
         flow = self.info.flow
         if self.info.is_persistent and not flow.around(loop):
             return 1
