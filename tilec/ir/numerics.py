@@ -154,3 +154,8 @@ def flush(x: Array) -> Array:
 def bits(x: Array) -> Array:
     """The same memory, as unsigned integers."""
     return x.view(f"u{x.itemsize}")
+
+
+def cleared(dtype: DType) -> float:
+    """The number whose bits are all zero. float8_e8m0fnu has no zero, and this is its least."""
+    return 2.0**-127 if dtype is dtypes.float8_e8m0fnu else 0

@@ -109,6 +109,9 @@ class Paths:
             lean = path if of_issuer else self._best(head, _worth_without_stores)[1]
             self.loops[head] = worth, Loop(_flattened(path), _flattened(lean))
         path = self._best(None, judge)[1]
+        if not of_issuer and not any(isinstance(x, Loop) or _worth(x) > 20 for x in path):
+            # Even the warps that compute give registers up, and this is the path of idle ones.
+            path = self._best(None, lambda x: max(_worth(x), -100))[1]
         self.usual = Loop(path, path)
         on_path = set(self.usual.nest())
         taken = {id(x) for loop in on_path for x in loop.code}

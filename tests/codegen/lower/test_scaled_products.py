@@ -24,14 +24,14 @@ def scaled_matmul(a, of_a, b, of_b, out, TM: Int, TN: Int, TK: Int, BLOCK: Int):
         return ct.unpack_from_bytes(packed, ct.float4_e2m1fn).reshape((rows, TK))
 
     acc = ct.zeros((TM, TN), ct.float32)
-    for k in range(of_a.shape[1] * BLOCK // TK):
+    for k in range(ct.cdiv(of_a.shape[1] * BLOCK, TK)):
         p, q = ct.load(of_a, (0, k), (TM, TK // BLOCK)), ct.load(of_b, (0, k), (TN, TK // BLOCK))
         acc = ct.mma_scaled(operand(a, k, TM), p, operand(b, k, TN).transpose(), q.transpose(), acc)
     ct.store(out, (0, 0), acc)
 
 
-def multiply(name, sm, tiles=(128, 128, 128), *, packs=True, sign=1):
-    (dtype, scale_dtype, block), depth = FORMATS[name], 4 * tiles[2]
+def multiply(name, sm, tiles=(128, 128, 128), *, packs=True, sign=1, steps=4):
+    (dtype, scale_dtype, block), depth = FORMATS[name], int(steps * tiles[2])
     args, exact = [], []
     for seed, rows in enumerate(tiles[:2]):
         x = whole_numbers(rows, depth, dtype=dtype, seed=seed)
@@ -64,6 +64,13 @@ def test_packed_operands_go_straight_to_the_instruction(name, sm):
 @pytest.mark.parametrize(("name", "packs"), [("mxfp8", True), ("mxfp4", True), ("nvfp4", False)])
 def test_other_tiles(name, packs, tiles, sm):
     assert ".block_scale" in multiply(name, sm, tiles, packs=packs).ptx
+
+
+@long
+@pytest.mark.parametrize("sm", [80, 100, 120])
+def test_scales_past_the_end_of_k_are_numbers_and_come_through_the_pipeline(sm):
+    compiled = multiply("mxfp4", sm, (128, 128, 256), steps=2.5)
+    assert "padding is not zero" not in compiled.report()
 
 
 def test_an_older_target_emulates_it():

@@ -11,11 +11,12 @@ from tilec.codegen.layout.linear import LANE_BITS, Layout
 from tilec.codegen.layout.shared import VECTOR_BYTES
 from tilec.codegen.schedule.boxes import Boxes, before_slicing, boxes_for, layout_for
 from tilec.codegen.schedule.schedule import Schedule, StageTile
-from tilec.ir import dtypes, ops
+from tilec.ir import ops
 from tilec.ir.analysis.aliasing import divisor_of
 from tilec.ir.analysis.flow import controls
 from tilec.ir.bits import bits_of
 from tilec.ir.core import Op, Value
+from tilec.ir.numerics import cleared
 
 # A load that is broadcast into an operand, such as a row of scales, is not staged below this.
 LEAST_STAGED_BYTES = 1024
@@ -70,7 +71,7 @@ def stage_tile(info: KernelInfo, op: Op, *, by_tma: bool) -> StageTile | str:
         return "the kernel may write this array, or the load has a memory order"
     if info.is_released_before_use(op):
         return "a release follows it, and the copy would still be running"
-    if padding != 0 or math.copysign(1, padding) < 0 or dtype is dtypes.float8_e8m0fnu:
+    if padding != cleared(dtype) or math.copysign(1, padding) < 0:
         return "its padding is not zero"
     if any(through_views(x)[0] is op.result for x in info.flow.block_of[op].results):
         return "its tile is carried out of the block that loads it"
@@ -78,7 +79,7 @@ def stage_tile(info: KernelInfo, op: Op, *, by_tma: bool) -> StageTile | str:
         return StageTile(dtype, boxes.swizzled, boxes)
     if (access.itemsize << len(copy_bits(access))) < 4:
         return "no 4 bytes of it are known to be contiguous, aligned and inside the array together"
-    return StageTile(dtype, layout_for(access))
+    return StageTile(dtype, layout_for(access), padding=padding)
 
 
 def stage_tiles(info: KernelInfo, loads: list[Op], *, by_tma: bool) -> dict[Op, StageTile]:

@@ -13,6 +13,7 @@ from tilec.ir import dtypes, ops
 from tilec.ir.core import OpDef, Value
 from tilec.ir.dtypes import DType
 from tilec.ir.errors import TileTypeError, TileValueError
+from tilec.ir.numerics import cleared
 from tilec.ir.types import ArrayType
 
 _FLOAT_PADDING = {
@@ -40,7 +41,7 @@ def padding(mode: Any, dtype: DType) -> float:
     number = _FLOAT_PADDING.get(checks.instance(mode, PaddingMode, "padding_mode"))
     if number is not None and not (dtype.is_float and holds(dtype, number)):
         raise TileTypeError(f"{mode} needs the value {number}, which {dtype} does not have")
-    return 0 if number is None else number
+    return cleared(dtype) if number is None else number
 
 
 def options(
