@@ -1,5 +1,6 @@
 """A kernel's `breakpoint()` shows what the same function shows when Python runs it on NumPy."""
 
+import contextlib
 import io
 import pdb
 import re
@@ -91,6 +92,27 @@ def test_branches_closures_and_variables_that_cannot_be_read(stops):
     assert [arguments for *_, arguments in stops] == [((n,), {"header": "here"}) for n in (2, 6)]
     assert [own["block"] for (*_, own), *_ in stops] == [1, 3]
     assert set(stops[0][0][2]) == {"x", "block", "look", "twice"}
+
+
+def test_inside_a_combiner_a_comprehension_and_a_manager(stops):
+    def larger(a, b):
+        breakpoint()
+        return ct.maximum(a, b)
+
+    @contextlib.contextmanager
+    def doubled(tile):
+        yield tile * 2
+
+    @ct.kernel
+    def largest(x):
+        with doubled(ct.load(x, 0, 2)) as pair:
+            tuple(breakpoint() for step in ct.static_iter([5]))
+        ct.store(x, 0, ct.reduce(pair, 0, larger, 0.0))
+
+    ct.launch(None, (1,), largest, (x := np.float32([1, 3]),))
+    first, second = (own for (*_, own), *_ in stops)
+    assert first["step"] == 5 and first["pair"].tolist() == [2, 6] and x[0] == 6
+    assert {second["a"].item(), second["b"].item()} == {2, 6}
 
 
 def test_pdb_opens_at_the_line(monkeypatch):

@@ -237,6 +237,17 @@ def test_under_jax_a_trace_takes_the_estimates_until_there_are_timings(gpu):
     assert (gradient == (2 * X * FACTORS)[:200]).all() and set(blocks(gpu)) == {2}
 
 
+@pytest.mark.long
+def test_a_plain_launch_runs_between_two_graphs():
+    @torch.compile(backend="eager")
+    def squares(x):
+        ct.launch(None, grid_for(32), by_block, (x + 1, out := torch.empty_like(x)))
+        return out
+
+    with ct.device("interpreter"):
+        assert squares(torch.ones(32)).tolist() == [4] * 32
+
+
 def test_outputs_cannot_follow_the_configuration():
     op = ct.torch.torch_kernel(by_block, launch_dims=dims, output_dims=dims)
     with pytest.raises(ct.TileArgumentError, match="depend on its configuration"):

@@ -17,7 +17,7 @@ from tilec.runtime.arguments import is_record, members
 from tilec.runtime.arrays import is_array, is_torch, view_of
 
 _SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
-_WITH_DEVICE = operator.attrgetter("shape", "dtype", "device")
+_WITH_DEVICE = operator.attrgetter("shape", "dtype", "is_cuda")
 
 
 class Part(enum.Enum):

@@ -131,7 +131,9 @@ class TunedKernel(Tunable):
 
     def _launch(self, stream: Any, grid: Any, args: Any, early: bool) -> bool:
         grid, kernel, args = self.configure(stream, grid, args)
-        launching.launch(stream, grid, kernel, args, programmatic_dependent_launch=early)
+        repeat = kernel.derived.repeat
+        if not (repeat and repeat(stream, grid, args, early)):
+            launching.launch(stream, grid, kernel, args, programmatic_dependent_launch=early)
         return True
 
     def configure(self, stream: Any, grid: Any, args: Any) -> tuple[Any, SourceKernel, Any]:
@@ -168,7 +170,7 @@ class TunedKernel(Tunable):
         return functools.cache(lambda n: make(*self._applied(self._choice(n), grid, args)))
 
     def exact_key(self, args: Sequence[Any]) -> Hashable:
-        types = tuple(map(type, args))
+        types = (*map(type, args),)
         if (readers := self._readers.get(types)) is None:
             self._completed(args)
             readers = self._readers[types] = list(map(keys.exact_reader, args, self._parts))
@@ -186,8 +188,8 @@ class TunedKernel(Tunable):
         found = self._ranking(args, describe, run)
         # The winner may refuse another size of its bucket.
         order = [x.config for x in (*found.successes, *found.pruned)]
-        self._working, _ = self._first_accepted(order, describe)
-        return self._working
+        self._working = number = self._first_accepted(order, describe)[0]
+        return number
 
     def _first_accepted(self, first: Sequence[int], describe: RequestFor) -> tuple[int, Request]:
         failures = {}

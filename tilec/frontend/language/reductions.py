@@ -218,7 +218,8 @@ def _purify(combiner: Block) -> Block:
     varying, pure = set(combiner.args), Block(combiner.args, [], combiner.results)
     for op in combiner.ops:
         depends = not varying.isdisjoint(op.operands)
-        on_scalars = op.kind.elementwise and not op.result.shape
+        only_looks = not op.results  # As a breakpoint does.
+        on_scalars = only_looks or (op.kind.elementwise and not op.result.shape)
         if op.blocks or op.kind.effect or (depends and not on_scalars):
             raise TileSyntaxError(
                 f"the func of a reduce or a scan may only compute with scalars, not use {op.kind}",
