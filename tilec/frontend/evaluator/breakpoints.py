@@ -38,7 +38,7 @@ def _breakpoint(frame: Frame, /, *args: Any, **kwargs: Any) -> None:
     hook_arguments, frames = _shown((args, kwargs), operands), list(_stack(frame))
     places = [Builder.current().loc, *(inner.call_site for inner in frames)]
     calls = [
-        (own.host.__globals__, loc, _shown(_variables(own, frames), operands))
+        (own.host.__globals__, loc, _shown(_variables(own), operands))
         for own, loc in zip(frames, places, strict=False)
         if loc
     ]
@@ -55,15 +55,16 @@ def _breakpoint(frame: Frame, /, *args: Any, **kwargs: Any) -> None:
 
 
 def _stack(frame: Frame | None) -> Iterator[Frame]:
-    """From the innermost call to the kernel. A comprehension has a parent, but no caller."""
+    """From the innermost call to the kernel."""
     while frame and frame.depth >= 0:
         yield frame
-        frame = frame.caller or frame.parent
+        frame = frame.caller
 
 
-def _variables(frame: Frame, live: Sequence[Frame]) -> dict[str, Any]:
+def _variables(frame: Frame) -> dict[str, Any]:
     """Its own, and those of the functions around it. Looking does not count as reading them."""
-    outer = _variables(frame.parent, live) if frame.parent and frame.parent in live else {}
+    # A context manager may have ended in a block whose values are out of sight by now.
+    outer = _variables(frame.parent) if frame.parent and not frame.parent.resume else {}
     own = {name: binding.value for name, binding in frame.path.variables.items()}
     found = {name: x for name, x in outer.items() if name not in frame.locals} | own
     return {name: x for name, x in found.items() if not isinstance(x, Unusable)}
