@@ -225,7 +225,7 @@ KINDS = {
     "exits": ("if n == {i}:\n    return\nv = v * w", 20),
     "products": (
         "c = ct.mma(ct.load(a, (0, {i}), (64, 32)), ct.load(a, ({i}, 1), (32, 64)), c)",
-        8,
+        16,  # Fewer get no producer, and so one pass less than ten times as many.
     ),
     "loops of products": (
         "for j in range(n):\n"
