@@ -13,7 +13,7 @@ def scale(x, out, factor, tile: ct.Constant[int]):
 
 @ct.kernel
 def broken(x):
-    ct.load(x, (0,), (3,))
+    ct.load(x, (0,), (0,))
 
 if __name__ == "__main__":
     raise SystemExit("compiling must not run the script")

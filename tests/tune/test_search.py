@@ -52,11 +52,11 @@ def search(x, space, **options):
 def test_without_a_gpu_a_labelled_estimate_ranks_and_failures_are_listed(capsys):
     x = np.zeros((512, 512), np.float32)
     with ct.device("sim:sm_80"):
-        result = search(x, [(512, "F"), (100, "C"), (512, "C")])
+        result = search(x, [(512, "F"), (-100, "C"), (512, "C")])
     assert [m.config for m in result.successes] == [(512, "C"), (512, "F")] and not x.any()
     assert all(m.estimated and 0 < m.mean_us < math.inf for m in result.successes)
     ((config, kind, message),) = result.failures
-    assert config == (100, "C") and issubclass(kind, ct.TileError) and "100" in message
+    assert config == (-100, "C") and issubclass(kind, ct.TileError) and "100" in message
     printed = capsys.readouterr().out
     assert "2 succeeded, 1 failed" in printed and "not timings" in printed
 
