@@ -120,6 +120,17 @@ def test_a_row_of_768_takes_three_quarters_of_the_work_of_1024():
     assert counts[768] <= 0.85 * counts[1024]
 
 
+@pytest.mark.parametrize(("start", "opcode"), [(48, "ld.shared.v4"), (46, "ld.shared.v2")])
+def test_a_slice_moves_in_vectors(start, opcode):
+    def kernel(x, out, START: Int):
+        ct.store(out, (0, 0), ct.load(x, (0, 0), (24, 96))[:, START : START + 48])
+
+    x, out = whole_numbers(24, 96, dtype="f4"), whole_numbers(24, 48, dtype="f4")
+    _, counters = run(kernel, x, out, start)
+    np.testing.assert_array_equal(out, x[:, start : start + 48])
+    assert counters.count(opcode) == counters.count("ld.shared") > 0
+
+
 def test_unchecked_accesses_stay_inside_an_array_that_the_tiles_just_cover():
     def kernel(x, out):
         tile = ct.load(x, (ct.bid(0), 1), (3, 12), check_bounds=False)

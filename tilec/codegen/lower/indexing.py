@@ -5,6 +5,7 @@ import functools
 from tilec.codegen.analysis.values import size_of
 from tilec.codegen.layout.indexing import Lookup, flipped_warp_bits, to_line
 from tilec.codegen.layout.linear import Layout, span
+from tilec.codegen.layout.shared import VECTOR_BYTES
 from tilec.codegen.lower.arithmetic import native_op
 from tilec.codegen.lower.casts import constant
 from tilec.codegen.lower.context import Context, lowers
@@ -14,7 +15,8 @@ from tilec.codegen.lower.values import Fragment, SharedTile, register_type
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.thread import packing
 from tilec.codegen.thread.code import Reg
-from tilec.ir.bits import axis_bits, bits_of
+from tilec.codegen.thread.integers import known_divisor
+from tilec.ir.bits import axis_bits, bits_of, log2
 from tilec.ir.core import Op, Value
 
 SUMS = {"i32": "u32", "i64": "u64", "float": "f32", "double": "f64"}
@@ -55,15 +57,40 @@ def _take(cx: Context, op: Op) -> Fragment:
     write(cx, tile, x)
     cx.f.touch(tile.buffer, writes=False)
 
-    @functools.cache
-    def element(line: int, step: Reg) -> Reg:
-        ((start, offset),) = addresses(cx, tile, lookup.lines, [line])
-        code = f"ld.shared{packing.access_suffix(x.type, 1)} $0, [$1+{offset}];"
-        address, types = start + step * itemsize, packing.word_types(x.type, 1)
-        return packing.unpack(cx.f.asm(code, address, gives=types, kind="read"), x.type, 1)[0]
+    vector = _adjacent_bits(lookup, index, VECTOR_BYTES // itemsize)
+    count = 1 << len(vector)
 
-    regs = {key: element(lookup.to_line(key), step) for key, step in steps.items()}
+    @functools.cache
+    def elements(line: int, step: Reg) -> list[Reg]:
+        ((start, offset),) = addresses(cx, tile, lookup.lines, [line])
+        address, types = start + step * itemsize, packing.word_types(x.type, count)
+        name = f"ld.shared{packing.access_suffix(x.type, count)}"
+        code = f"{name} {packing.operand_list(0, len(types))}, [${len(types)}+{offset}];"
+        return packing.unpack(cx.f.asm(code, address, gives=types, kind="read"), x.type, count)
+
+    regs = {}
+    for key in (key for key in steps if not key & sum(vector)):
+        keys = (key | inner for inner in span(vector))
+        regs.update(zip(keys, elements(lookup.to_line(key), steps[key]), strict=True))
     return Fragment(index.layout, index.size, regs)
+
+
+def _adjacent_bits(lookup: Lookup, index: Fragment, most: int) -> tuple[int, ...]:
+    """The register bits that count through one aligned vector of the table, as in a slice."""
+    found: list[int] = []
+    for bit in bits_of(index.layout.register_mask(index.size))[: log2(most)]:
+        distance, firsts = 1 << len(found), [key for key in index.regs if not key & (2 * bit - 1)]
+        # Either the bit leads to the next line, or the index follows it.
+        moves = distance if lookup.to_line(bit) != distance else 0
+        if moves and (lookup.to_line(bit) or distance not in lookup.along or lookup.along[0] > 1):
+            break
+        pairs = ((index.regs[key], index.regs[key | bit]) for key in index.regs if not key & bit)
+        if any(first + moves is not second for first, second in pairs):
+            break
+        if moves and any(known_divisor(index.regs[key]) <= distance for key in firsts):
+            break
+        found.append(bit)
+    return tuple(found)
 
 
 def _from_registers(cx: Context, x: Fragment, lookup: Lookup, line: int, step: Reg) -> Reg:

@@ -4,6 +4,7 @@ Constants are kept outermost: `(a + 1) + (b + 2)` becomes `(a + b) + 3`. So the 
 thread holds share one sum, and their offsets end up as immediates of the accesses.
 """
 
+import math
 import operator
 from collections.abc import Iterable
 from itertools import groupby
@@ -24,6 +25,18 @@ def split_constant(x: Reg) -> tuple[Reg | None, int]:
     if x.op == "add" and x.args[1].is_constant:
         return x.args[0], x.args[1].value
     return x, 0
+
+
+def known_divisor(x: Reg, reach: int = 6) -> int:
+    """A power of two that divides `x`, from the few instructions that made it."""
+    if x.is_constant:
+        return math.gcd(x.value, 2**16)
+    if x.op not in ("add", "sub", "or", "xor", "and", "mul") or not reach:
+        return 1
+    divisors = [known_divisor(y, reach - 1) for y in x.args]
+    return (
+        math.prod(divisors) if x.op == "mul" else max(divisors) if x.op == "and" else min(divisors)
+    )
 
 
 def _like_terms(x: Reg, y: Reg) -> Reg | None:
