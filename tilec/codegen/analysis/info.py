@@ -10,7 +10,7 @@ from itertools import pairwise
 from tilec.codegen.analysis.cluster import Split, all_gather, likeness, rank_bit, user_grid
 from tilec.codegen.analysis.demand import Demand, product_needs
 from tilec.codegen.analysis.order import acquires, holds_loads_back, releases, waits_for_grids
-from tilec.codegen.analysis.products import usable_atoms
+from tilec.codegen.analysis.products import atoms_of
 from tilec.codegen.analysis.slices import LoopSlice
 from tilec.codegen.analysis.values import (
     VIEWS,
@@ -20,6 +20,7 @@ from tilec.codegen.analysis.values import (
     through_views,
 )
 from tilec.codegen.layout.access import ACCESSES, Access, describe_access
+from tilec.codegen.layout.atoms import Atom
 from tilec.codegen.program import Options
 from tilec.codegen.target import Target
 from tilec.ir import dtypes, ops
@@ -50,7 +51,11 @@ class KernelInfo:
         # If so, others may write the arrays that this kernel only reads.
         self.has_order = bool(self._releases) or any(map(acquires, everything))
 
-    # These three are only for a kernel whose tiles have been padded.
+    # These four are only for a kernel whose tiles have been padded.
+
+    @cached_property
+    def atoms(self) -> dict[Op, list[Atom]]:
+        return atoms_of(self.target, self.products)
 
     @cached_property
     def patterns(self) -> Patterns:
@@ -71,7 +76,7 @@ class KernelInfo:
             """Whichever instruction is chosen, none covers more than the first."""
             if op.kind is not ops.mma:
                 return None
-            return product_needs(op, next(iter(usable_atoms(self.target, op)), None))
+            return product_needs(op, next(iter(self.atoms[op]), None))
 
         return Demand(self.flow, of_product)
 

@@ -57,14 +57,23 @@ def suits_a_warpgroup(op: Op) -> bool:
     return m >= WARPGROUP_ROWS and n >= 8 and is_known and batch in ([], [1])
 
 
-def _wastes_rows(op: Op, atom: Atom) -> bool:
-    """Whether `wgmma` would multiply padding that `mma.sync` leaves out."""
-    rows = Product(op).covered(None)["m"]
-    return atom.family is WGMMA and rows % FREE_UNIT == 0 and rows % atom.rows != 0
+def atoms_of(target: Target, products: list[Op]) -> dict[Op, list[Atom]]:
+    """The usable ones of each product, best first.
+
+    Rows such as 96, which `mma.sync` covers exactly and `wgmma` does not, get the former. But in a
+    kernel with `wgmma` anyway, to mix the two would lose more by its waits.
+    """
+    found = {op: _usable_atoms(target, op) for op in products}
+    rows = (
+        Product(op).covered(None)["m"] for op in found if any(x.family is WGMMA for x in found[op])
+    )
+    if all(n % FREE_UNIT == 0 and n % WARPGROUP_ROWS != 0 for n in rows):
+        return {op: [x for x in atoms if x.family is not WGMMA] for op, atoms in found.items()}
+    return found
 
 
-def usable_atoms(target: Target, op: Op) -> list[Atom]:
-    """Best first. With none, the product is left to FMA."""
+def _usable_atoms(target: Target, op: Op) -> list[Atom]:
+    """With none, the product is left to FMA."""
     *_, m, n = op["acc"].shape
     return [
         atom
@@ -72,7 +81,6 @@ def usable_atoms(target: Target, op: Op) -> list[Atom]:
         if op["a"].shape[-1] >= atom.depth
         and (not atom.family.async_proxy or suits_a_warpgroup(op))
         and (atom.family is not TCGEN05 or (m >= atom.rows and n >= 16))
-        and not _wastes_rows(op, atom)
     ]
 
 

@@ -17,7 +17,6 @@ from dataclasses import dataclass
 
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.order import acquires, releases
-from tilec.codegen.analysis.products import usable_atoms
 from tilec.codegen.analysis.values import VIEWS, size_of
 from tilec.codegen.layout.atoms import WGMMA
 from tilec.ir import build, ops
@@ -58,7 +57,7 @@ def _loops(info: KernelInfo) -> list[Op]:
 
 
 def _runs_in_the_background(info: KernelInfo, op: Op) -> bool:
-    return any(atom.family.async_proxy for atom in usable_atoms(info.target, op))
+    return any(atom.family.async_proxy for atom in info.atoms[op])
 
 
 def _rotation(info: KernelInfo, loop: Op) -> _Rotation | None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.pressure import Pressure
-from tilec.codegen.analysis.products import is_only_accumulated, usable_atoms
+from tilec.codegen.analysis.products import is_only_accumulated
 from tilec.codegen.layout.atoms import (
     FMA,
     TCGEN05,
@@ -108,7 +108,7 @@ def _is_outdone(
 
 def _instructions(info: KernelInfo) -> list[Atoms]:
     """The best for each product, and the best that each warp issues for itself."""
-    usable = {op: usable_atoms(info.target, op) for op in info.products}
+    usable = info.atoms
     best = {op: next(iter(atoms), None) for op, atoms in usable.items()}
     by_warps = {
         op: next((x for x in atoms if not x.family.async_proxy), None)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from tilec.codegen import timing
 from tilec.codegen.analysis.info import KernelInfo
-from tilec.codegen.analysis.products import usable_atoms
 from tilec.codegen.analysis.values import through_views
 from tilec.codegen.layout.atoms import FMA, Family
 from tilec.codegen.program import GridSize
@@ -88,7 +87,7 @@ class Prices:
 
 
 def _takes_wgmma(info: KernelInfo, op: Op) -> bool:
-    return any(atom.family.async_proxy for atom in usable_atoms(info.target, op))
+    return any(atom.family.async_proxy for atom in info.atoms[op])
 
 
 def _is_b_copied(info: KernelInfo, op: Op) -> bool:

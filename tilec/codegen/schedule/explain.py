@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tilec.codegen.analysis.info import KernelInfo
-from tilec.codegen.analysis.products import atoms_for_dtype, usable_atoms
+from tilec.codegen.analysis.products import atoms_for_dtype
 from tilec.codegen.analysis.values import through_views, viewed
 from tilec.codegen.layout.atoms import TCGEN05, Product
 from tilec.codegen.program import Remark, counted
@@ -94,7 +94,7 @@ def _product(info: KernelInfo, schedule: Schedule, op: Op) -> Iterator[Remark]:
     atom, target, dtype = schedule.products[op].atom, info.target, op["a"].dtype
     listed, depth = atoms_for_dtype(target, op), op["a"].shape[-1]
     fastest = next((x.family for x in listed if x.family.async_proxy and x.depth <= depth), None)
-    if fastest and not any(x.family is fastest for x in usable_atoms(target, op)):
+    if fastest and not any(x.family is fastest for x in info.atoms[op]):
         sizes = "M >= 64, N >= 16" if fastest is TCGEN05 else "an M of 64, 128 and so on, N >= 8"
         needs = f"{sizes}, one dtype and no batch"
         yield remark(f"no {fastest.name}: it needs {needs}", op, declined=True)

@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tilec.codegen.analysis.info import KernelInfo
-from tilec.codegen.analysis.products import usable_atoms
 from tilec.codegen.analysis.sums import Sum, sums_of
 from tilec.codegen.analysis.values import size_of, through_views, viewed
 from tilec.codegen.layout.atoms import TCGEN05, WARPGROUP_COLUMNS, Atom, Product
@@ -226,7 +225,7 @@ def for_a_pair(info: KernelInfo, staged: dict[Op, StageTile]) -> dict[Op, StageT
         return None
     found = {}
     for op in info.products:
-        atom = next(iter(usable_atoms(info.target, op)), None)
+        atom = next(iter(info.atoms[op]), None)
         if op.rest or not (
             atom and atom.rows == 128 and 32 <= op.result.shape[-1] <= WARPGROUP_COLUMNS
         ):
