@@ -16,6 +16,12 @@ from tilec.runtime import launching
 
 CONV = {"stride": 2, "padding": 1, "groups": 2}
 X, W, Y = (2, 4, 7), (6, 2, 3), (2, 6, 4)
+CLASSES = torch.tensor([0, 5, -100, 2])
+
+
+def like(x, integers):
+    return integers if isinstance(x, torch.Tensor) else jnp.asarray(integers.int().numpy())
+
 
 # For each case: the operation, PyTorch's own, and the shapes of the inputs.
 CASES = {
@@ -26,6 +32,12 @@ CASES = {
         [(1, 2, 9, 8), (1, 1, 9, 8), (1, 1, 9, 8)],
     ),
     "softmax": (lambda x: ops.softmax(x, 0), lambda x: x.softmax(0), [(5, 3)]),
+    "log_softmax": (ops.log_softmax, lambda x: x.log_softmax(-1), [(5, 3)]),
+    "cross_entropy": (
+        lambda x: ops.cross_entropy(x, like(x, CLASSES)),
+        lambda x: F.cross_entropy(x, CLASSES),
+        [(4, 6)],
+    ),
     "layer_norm": (
         lambda x, bias: ops.layer_norm(x, None, bias),
         lambda x, bias: F.layer_norm(x, (6,), None, bias),
@@ -121,7 +133,7 @@ def test_only_what_is_asked_for_is_computed_or_kept(monkeypatch):
     with ct.device("interpreter"):
         y, launch, launched = ops.conv(x.detach(), w, **CONV).relu_(), launching.launch, []
         monkeypatch.setattr(
-            launching, "launch", lambda *a: launched.append(a[2].__name__) or launch(*a)
+            launching, "launch", lambda *a, **_: launched.append(a[2].__name__) or launch(*a)
         )
         y.sum().backward()
     assert any("weight" in name for name in launched)
@@ -155,3 +167,15 @@ def test_options_may_be_symbolic_under_torch_compile():
         for batch, eps in ((2, 0.5), (3, 0.25)):
             inputs = inputs_for([(batch, *Y[1:]), W])
             assert torch.equal(compiled(*inputs, eps), f(*inputs, eps))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_profiler_names_each_operation(name, monkeypatch):
+    f, _, shapes = CASES[name]
+    monkeypatch.setattr(launching, "launch", lambda *_, **__: None)
+    with torch.profiler.profile() as profile:
+        f(*(x.detach() for x in inputs_for(shapes)))
+        differentiated(f, inputs_for(shapes))
+    names = {event.key for event in profile.key_averages() if event.key.startswith("tilec::")}
+    assert len(names) == 3 and all(x.startswith(f"tilec::{name}") for x in names)
+    assert any(x.endswith("_backward") for x in names)

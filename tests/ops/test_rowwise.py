@@ -5,10 +5,11 @@ import torch
 import torch.nn.functional as F
 
 import tilec as ct
+from tests.ops.extremes import outcome
 from tests.ops.helpers import apply, assert_close, exact, long, noise
 from tilec import ops
 from tilec.ops import execute
-from tilec.ops.rowwise import plan_norm_backward, plan_softmax_backward
+from tilec.ops.rowwise import plan_norm, plan_norm_backward, plan_softmax_backward
 from tilec.ops.tiles import rows
 
 
@@ -45,6 +46,27 @@ def test_softmax_of_extreme_values(n):
     with ct.device("interpreter"):
         found, expected = ops.softmax(x), x.double().softmax(-1)
     assert_close(found, expected)
+
+
+@pytest.mark.parametrize("n", [50, 40000])
+@pytest.mark.parametrize(
+    "device", ["interpreter", *(pytest.param(f"sim:sm_{sm}", marks=long) for sm in (80, 90))]
+)
+def test_log_softmax_and_its_gradient(n, device):
+    x = noise(5, n, dtype=torch.float32)
+    x[0], x[1, 2:], x[2], x[3, 1] = x[0] * 100, -math.inf, x[2] + 1e7, math.inf
+    with ct.device(device):
+        found = outcome(lambda x: ops.log_softmax(x, dim=1), x)
+    for ours, theirs in zip(found, outcome(lambda x: x.log_softmax(1), x.double()), strict=True):
+        assert_close(ours, theirs, x.dtype, slack=4)
+
+
+def test_a_new_eps_needs_no_new_code():
+    x, plans = noise(4, 64), []
+    for eps in (1e-5, 0.3):
+        call = execute.call_for(plan_norm, (x, None, None), eps=eps, centre=False)
+        plans.append(call.plan().launches[0])
+    assert len({ct.compile(x.kernel, x.args, "sm_80").ptx for x in plans}) == 1
 
 
 def test_axes_that_cannot_be_joined():

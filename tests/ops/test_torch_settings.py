@@ -86,20 +86,21 @@ def test_autocast_under_torch_compile():
 
 
 @pytest.mark.parametrize(
-    ("planner", "twin"),
+    ("name", "twin"),
     [
-        ("plan_softmax", "softmax.int"),
-        ("plan_norm", "layer_norm"),
-        ("plan_norm", "rms_norm"),
-        ("plan_scatter_nd", "scatter_add"),
-        ("plan_gather_nd", "index.Tensor"),
+        ("softmax", "softmax.int"),
+        ("log_softmax", "log_softmax.int"),
+        ("layer_norm", "layer_norm"),
+        ("rms_norm", "rms_norm"),
+        ("scatter_nd", "scatter_add"),
+        ("gather_nd", "index.Tensor"),
     ],
 )
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_autocast_casts_where_torch_has_a_rule_for_the_device(planner, twin, device):
+def test_autocast_casts_where_torch_has_a_rule_for_the_device(name, twin, device):
     key = f"Autocast{device.upper()}"
     has_rule = torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{twin}", key)
     if (twin, device) == ("rms_norm", "cuda") and torch.__version__ < "2.11":
         pytest.skip("this torch has no rule for rms_norm yet; tilec follows the later ones")
-    found = chosen_dtype(planner, device, [torch.float16, torch.float32])
+    found = chosen_dtype(name, device, [torch.float16, torch.float32])
     assert found == (torch.float32 if has_rule else None)

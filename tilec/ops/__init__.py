@@ -7,8 +7,9 @@ from tilec.ops import gradients as _gradients  # noqa: F401  (It fills the table
 from tilec.ops.attention import attention
 from tilec.ops.convolution.directions import conv, conv_backward_data, conv_backward_weight
 from tilec.ops.indexing import gather_nd, scatter_nd
+from tilec.ops.losses import cross_entropy
 from tilec.ops.products import matmul
-from tilec.ops.rowwise import layer_norm, rms_norm, softmax
+from tilec.ops.rowwise import layer_norm, log_softmax, rms_norm, softmax
 from tilec.ops.tuner import tuning
 
 __all__ = [
@@ -16,8 +17,10 @@ __all__ = [
     "conv",
     "conv_backward_data",
     "conv_backward_weight",
+    "cross_entropy",
     "gather_nd",
     "layer_norm",
+    "log_softmax",
     "matmul",
     "rms_norm",
     "scatter_nd",

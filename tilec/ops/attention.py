@@ -25,7 +25,7 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
     `causal`, query i sees keys 0 to i. `scale` is `1 / sqrt(features)` by default.
     """
     scale = None if scale is None else checks.number("scale", scale)
-    return apply(plan_attention, (q, k, v), causal=bool(causal), scale=scale)
+    return apply("attention", (q, k, v), causal=bool(causal), scale=scale)
 
 
 def _check(q: Ref, k: Ref, v: Ref) -> None:

@@ -6,37 +6,43 @@ from typing import Any
 
 import torch
 
-# By the planner's name. Products narrow on every device, and the others change only on a GPU.
-_NARROWED = (
-    "plan_matmul",
-    "plan_attention",
-    "plan_conv",
-    "plan_conv_backward_data",
-    "plan_conv_backward_weight",
+from tilec.ops.plan import Keywords
+
+# Products narrow on every device, and the others change only on a GPU. Of a product, only so many
+# leading arrays are operands. A bias, a mask or a scale may have any dtype, and keeps its digits.
+_NARROWED = dict.fromkeys(
+    ("matmul", "grouped_matmul", "conv", "conv_backward_data", "conv_backward_weight"), 2
+) | dict.fromkeys(
+    ("attention", "attention_with_lse", "varlen_attention", "varlen_attention_with_lse"), 3
 )
-_IN_FLOAT32 = ("plan_softmax", "plan_norm")
-_PROMOTED = ("plan_scatter_nd",)
+_IN_FLOAT32 = ("softmax", "log_softmax", "layer_norm", "rms_norm")
+_PROMOTED = ("scatter_nd",)
 
 
-def autocast(planner: str, arrays: Sequence[Any]) -> Sequence[Any]:
+def autocast(name: str, arrays: Sequence[Any], options: Keywords) -> tuple[Sequence[Any], Keywords]:
     """The arrays, of which any but the first may be None. Autograd sees the casts."""
     device = arrays[0].device.type
     if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
-        return arrays
-    dtype = chosen_dtype(planner, device, [x.dtype for x in arrays if _is_eligible(x)])
-    return [x.to(dtype) if dtype is not None and _is_eligible(x) else x for x in arrays]
+        return arrays, options
+    if name == "cross_entropy":  # It computes in float32 in any case, so the logits need no copy.
+        return arrays, (*options, ("wide", True))
+    dtype = chosen_dtype(name, device, [x.dtype for x in arrays if _is_eligible(x)])
+    count = _NARROWED.get(name, len(arrays))
+    cast = [x.to(dtype) if dtype is not None and _is_eligible(x) else x for x in arrays[:count]]
+    return [*cast, *arrays[count:]], options
 
 
-def chosen_dtype(planner: str, device: str, given: Sequence[Any]) -> Any:
+def chosen_dtype(name: str, device: str, given: Sequence[Any]) -> Any:
     """That to which the eligible tensors are cast, or None."""
-    if planner in _NARROWED:
+    if name in _NARROWED:
         return torch.get_autocast_dtype(device)
-    if device == "cuda" and planner in _IN_FLOAT32:
+    if device == "cuda" and name in _IN_FLOAT32:
         return torch.float32
-    if device == "cuda" and planner in _PROMOTED and given:
+    if device == "cuda" and name in _PROMOTED and given:
         return functools.reduce(torch.promote_types, given)
     return None
 
 
 def _is_eligible(x: Any) -> bool:
-    return x is not None and x.is_floating_point() and x.dtype != torch.float64
+    """An 8-bit float was quantised on purpose."""
+    return x is not None and x.is_floating_point() and x.dtype.itemsize in (2, 4)

@@ -12,6 +12,15 @@ from tilec.runtime import TileArgumentError
 from tilec.runtime.refs import Ref
 
 FLOATS = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
+INTEGERS = (
+    dtypes.int32,
+    dtypes.int64,
+    dtypes.int16,
+    dtypes.int8,
+    dtypes.uint8,
+    dtypes.uint16,
+    dtypes.uint32,
+)
 FLOAT8 = (dtypes.float8_e4m3fn, dtypes.float8_e5m2)
 
 
@@ -46,3 +55,9 @@ def number(name: str, value: Any) -> float:
     if not (isinstance(value, (float, numbers.Real)) and -math.inf < float(value) < math.inf):
         raise TileArgumentError(f"{name} must be a finite number, not {value!r}")
     return float(value)
+
+
+def fraction(name: str, value: Any) -> float:
+    if not 0 <= (found := number(name, value)) <= 1:
+        raise TileArgumentError(f"{name} must be from 0 to 1, not {value!r}")
+    return found

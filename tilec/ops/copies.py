@@ -29,7 +29,7 @@ def add_up(builder: Builder, parts: Ref, out: Ref) -> None:
         short = [axis for axis in sides[turn % 2] if tile[axis] < out.shape[axis]]
         if short:
             tile[short[-1]] *= 2
-    builder.launch(kernel, count_tiles(out.shape, tile), parts, out, (depth, *tile), at_once)
+    builder.follow(kernel, count_tiles(out.shape, tile), parts, out, (depth, *tile), at_once)
 
 
 def add_up_vectors(builder: Builder, parts: Sequence[Ref], outs: Sequence[Ref]) -> None:
@@ -40,7 +40,7 @@ def add_up_vectors(builder: Builder, parts: Sequence[Ref], outs: Sequence[Ref]) 
     (depth, at_once), length = parts_in_flight(parts[0].shape[0]), outs[0].size
     width = cover(length, most=SUMMED_TILE // depth)
     grid = cdiv(length, width), 2
-    builder.launch(kernels.add_up_either, grid, *parts, *outs, (depth, width), at_once)
+    builder.follow(kernels.add_up_either, grid, *parts, *outs, (depth, width), at_once)
 
 
 def _merged(parts: Ref, out: Ref) -> tuple[Ref, Ref]:

@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 
 from tilec.ops import tuner
-from tilec.ops.plan import GpuModel, Keywords, OpCall, Planner
+from tilec.ops.plan import GpuModel, Keywords, OpCall, Plan, Planner
 from tilec.runtime import TileArgumentError, devices
 from tilec.runtime.arrays import is_torch
 from tilec.runtime.cuda import driver, warm
 from tilec.runtime.libraries import ArrayLibrary, Torch
-from tilec.runtime.sequence import LaunchSequence
 
 
 def library_of(arrays: Sequence[Any]) -> ArrayLibrary:
@@ -60,7 +59,7 @@ def call_for(planner: Planner, arrays: Sequence[Any], **options: Any) -> OpCall:
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_for(call: OpCall, only_first: bool = False) -> LaunchSequence:
+def plan_for(call: OpCall, only_first: bool = False) -> Plan:
     """With the tile sizes that tuning has stored for this call, if there are any."""
     return call.plan(tuner.stored_choice(call), only_first)
 
@@ -81,4 +80,23 @@ def run(
     if is_tuning and (real := library.in_memory(arrays)) and tuner.search(call, *real):
         plan_for.cache_clear()
         warm.sequences.clear()
-    return library.run(plan_for(call, only_first), arrays, purpose=purpose)
+    plan = plan_for(call, only_first)
+    _check_values(library, plan, [x for x in arrays if x is not None])
+    return library.run(plan, arrays, purpose=purpose)
+
+
+def _check_values(library: ArrayLibrary, plan: Plan, buffers: Sequence[Any]) -> None:
+    """Only on the host: to read a GPU's memory would be to wait for all its work."""
+    for check, numbers in plan.checks:
+        given = [None if i is None else buffers[i] for i in numbers]
+        if library.in_memory(()) and all(x is None or _is_on_host(x) for x in given):
+            check(*(x if x is None else np.asarray(x) for x in given))
+
+
+def _is_on_host(array: Any) -> bool:
+    if is_torch(array):
+        return bool(array.device.type == "cpu" and not array.is_cuda)
+    if isinstance(array, np.ndarray):
+        return True
+    is_traced = isinstance(array, sys.modules["jax"].core.Tracer)
+    return not is_traced and all(device.platform == "cpu" for device in array.devices())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from tilec.ops import copies, indexing, products, rowwise
+from tilec.ops import copies, indexing, losses, products, rowwise
 from tilec.ops.attention import plan_attention, plan_attention_backward
 from tilec.ops.convolution.directions import (
     plan_conv,
@@ -21,9 +21,9 @@ Gradients = Sequence[Ref | None]
 F = TypeVar("F", bound=Callable[..., Gradients])
 
 
-def gradient_of(planner: Planner, *, keeps_results: bool = False) -> Callable[[F], F]:
+def gradient_of(name: str, planner: Planner, **traits: Any) -> Callable[[F], F]:
     def register(backward: F) -> F:
-        RULES[planner.__name__] = Rule(planner, backward, keeps_results)
+        RULES[name] = Rule(planner, backward, **traits)
         return backward
 
     return register
@@ -33,7 +33,7 @@ def _each_if(wanted: Wanted, *plans: Callable[[], tuple[Ref]]) -> Gradients:
     return [plan()[0] if flag else None for flag, plan in zip(wanted, plans, strict=True)]
 
 
-@gradient_of(products.plan_matmul)
+@gradient_of("matmul", products.plan_matmul)
 def _matmul(
     builder: Builder, wanted: Wanted, grad: Ref, a: Ref, b: Ref, *, tf32: bool
 ) -> Gradients:
@@ -68,19 +68,26 @@ def _sum_batches(builder: Builder, full: Ref, like: Ref, out: Ref) -> Ref:
     return total
 
 
-@gradient_of(plan_attention, keeps_results=True)
+@gradient_of("attention", plan_attention, keeps_results=True)
 def _attention(builder: Builder, wanted: Wanted, *arrays: Ref, **options: Any) -> Gradients:
     return plan_attention_backward(builder, *arrays, **options)
 
 
-@gradient_of(rowwise.plan_softmax, keeps_results=True)
+@gradient_of("softmax", rowwise.plan_softmax, keeps_results=True)
+@gradient_of("log_softmax", rowwise.plan_softmax, keeps_results=True)
 def _softmax(
-    builder: Builder, wanted: Wanted, grad: Ref, x: Ref, out: Ref, *, axis: int
+    builder: Builder, wanted: Wanted, grad: Ref, x: Ref, out: Ref, **options: Any
 ) -> Gradients:
-    return rowwise.plan_softmax_backward(builder, grad, out, axis=axis)
+    return rowwise.plan_softmax_backward(builder, grad, out, **options)
 
 
-@gradient_of(rowwise.plan_norm)
+@gradient_of("cross_entropy", losses.plan_cross_entropy, keeps_results=True)
+def _cross_entropy(builder: Builder, wanted: Wanted, *arrays: Any, **options: Any) -> Gradients:
+    return losses.plan_cross_entropy_backward(builder, *arrays, **options), None, None
+
+
+@gradient_of("layer_norm", rowwise.plan_norm)
+@gradient_of("rms_norm", rowwise.plan_norm)
 def _norm(
     builder: Builder, wanted: Wanted, grad: Ref, x: Ref, *vectors: Ref | None, **options: Any
 ) -> Gradients:
@@ -107,17 +114,17 @@ def _convolution(
     return _each_if(wanted, *(plans[name] for name in names[1:]))
 
 
-gradient_of(plan_conv)(partial(_convolution, names="yxw"))
-gradient_of(plan_conv_backward_data)(partial(_convolution, names="xyw"))
-gradient_of(plan_conv_backward_weight)(partial(_convolution, names="wxy"))
+gradient_of("conv", plan_conv)(partial(_convolution, names="yxw"))
+gradient_of("conv_backward_data", plan_conv_backward_data)(partial(_convolution, names="xyw"))
+gradient_of("conv_backward_weight", plan_conv_backward_weight)(partial(_convolution, names="wxy"))
 
 
-@gradient_of(indexing.plan_gather_nd)
+@gradient_of("gather_nd", indexing.plan_gather_nd)
 def _gather_nd(builder: Builder, wanted: Wanted, *arrays: Ref, checked: bool) -> Gradients:
     return indexing.plan_gather_nd_backward(builder, *arrays), None
 
 
-@gradient_of(indexing.plan_scatter_nd)
+@gradient_of("scatter_nd", indexing.plan_scatter_nd)
 def _scatter_nd(builder: Builder, wanted: Wanted, *arrays: Ref, **options: Any) -> Gradients:
     grad, data, indices, values = arrays
     found = indexing.plan_scatter_nd_backward(

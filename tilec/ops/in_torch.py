@@ -1,22 +1,27 @@
-"""Operations on tensors where autocast, autograd or a tracer has a say."""
+"""Operations on tensors where autocast, autograd, a tracer or the profiler has a say."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any
+
+import torch
 
 from tilec.ops import execute
 from tilec.ops.autocast import autocast
 from tilec.ops.operation import RULES, Operation
-from tilec.ops.plan import Keywords, Planner
+from tilec.ops.plan import Keywords
 from tilec.runtime.libraries import Torch, is_watched
 from tilec.runtime.sequence import LaunchSequence
 from tilec.torch import operators
 
 
-def apply(planner: Planner, arrays: Sequence[Any], options: Keywords) -> Any:
-    arrays = autocast(planner.__name__, arrays)
+def apply(name: str, arrays: Sequence[Any], options: Keywords) -> Sequence[Any]:
+    arrays, options = autocast(name, arrays, options)
     if is_watched(arrays):
-        return operators.call(planner.__name__, (tuple(arrays), options))[0]
-    return execute.run(Torch(arrays), planner, arrays, options, only_first=True)[0]
+        return operators.call(name, (tuple(arrays), options))
+    rule, is_profiled = RULES[name], torch._C._autograd._profiler_enabled()
+    with torch.profiler.record_function(f"tilec::{name}") if is_profiled else nullcontext():
+        return execute.run(Torch(arrays), rule.planner, arrays, options, rule.returned == 1)
 
 
 class _Fake(Torch):
@@ -39,7 +44,11 @@ class _Fake(Torch):
 class _Callee(operators.Callee):
     """Its arguments are the arrays and the options."""
 
-    cotangents, is_built_in = slice(1), True
+    is_built_in = True
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.cotangents = slice(RULES[name].returned)
 
     def forward(self, args: Any, fake: bool) -> list[Any]:
         operation, inputs = Operation.of(self.name, *args)

@@ -27,7 +27,7 @@ def gather_nd(data: Any, indices: Any, *, checked: bool = False) -> Any:
 
     A negative index counts from the end. One out of range gives zeros, or with `checked` an error.
     """
-    return apply(plan_gather_nd, (data, indices), checked=bool(checked))
+    return apply("gather_nd", (data, indices), checked=bool(checked))
 
 
 def scatter_nd(
@@ -48,7 +48,7 @@ def scatter_nd(
     if reduce not in MODES:
         raise TileArgumentError(f"reduce must be one of {', '.join(MODES)}, not {reduce!r}")
     options = {"reduce": reduce, "unique": bool(unique_indices), "checked": bool(checked)}
-    return apply(plan_scatter_nd, (data, indices, values), **options)
+    return apply("scatter_nd", (data, indices, values), **options)
 
 
 class _Indexing:

@@ -5,11 +5,13 @@ Its gradient is one more plan, of dedicated kernels.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from sys import modules
 from typing import Any
 
+from tilec.autodiff import TileGradientError
 from tilec.ops import execute
 from tilec.ops.plan import Builder, Keywords, Planner
 from tilec.runtime.libraries import ArrayLibrary, Torch, are_tensors, is_watched
@@ -18,15 +20,23 @@ from tilec.runtime.refs import Ref
 
 @dataclass(frozen=True)
 class Rule:
-    """`backward(builder, wanted, grad, *inputs, *results, **options)` gives an entry for each
-    input, which may be None unless `wanted` is true there. `grad` is that of the first result."""
+    """`backward(builder, wanted, *grads, *inputs, *results, **options)` gives a gradient for each
+    input, which may be None unless `wanted` is true there, or if the input has none.
+    """
 
     planner: Planner
     backward: Callable[..., Sequence[Ref | None]]
-    keeps_results: bool  # If not, `backward` is given none.
+    keeps_results: bool = False  # If not, `backward` is given none.
+    returned: int = 1  # So many of the planner's results are the user's, and have `grads`.
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The names of the planner's arrays. A call may leave out the last ones."""
+        code = self.planner.__code__
+        return code.co_varnames[1 : code.co_argcount]
 
 
-RULES: dict[str, Rule] = {}  # By the planner's name. The module `gradients` fills it.
+RULES: dict[str, Rule] = {}  # By the name that profilers show. The module `gradients` fills it.
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,10 @@ class Operation:
         """The operation, and its inputs."""
         present = tuple(x is not None for x in arrays)
         return Operation(name, present, options), [x for x in arrays if x is not None]
+
+    @property
+    def planner_name(self) -> str:
+        return RULES[self.name].planner.__name__
 
     @property
     def keeps_results(self) -> bool:
@@ -63,37 +77,53 @@ class Operation:
         wanted: Sequence[int],
     ) -> list[Any]:
         options = ("operation", self), ("wanted", tuple(wanted))
-        return execute.run(library, plan_gradients, (cotangents[0], *inputs, *results), options)
+        arrays = *cotangents[: RULES[self.name].returned], *inputs, *results
+        return execute.run(library, plan_gradients, arrays, options)
 
 
 def plan_gradients(
-    builder: Builder, grad: Ref, *saved: Ref, operation: Operation, wanted: tuple[int, ...]
+    builder: Builder, *arrays: Ref, operation: Operation, wanted: tuple[int, ...]
 ) -> tuple[Ref, ...]:
-    """`saved` has the inputs that are present, and then any results that the rule keeps."""
-    given = iter(saved)
-    numbers = operation.with_gaps(iter(range(len(saved))))
-    flags, arrays = [i in wanted for i in numbers], [*operation.with_gaps(given), *given]
-    found = RULES[operation.name].backward(builder, flags, grad, *arrays, **dict(operation.options))
-    gradients = [x for x, flag in zip(found, flags, strict=True) if flag]
-    assert None not in gradients
-    return tuple(filter(None, gradients))
+    """`arrays` has the grads, the inputs that are present, and any results that the rule keeps."""
+    rule = RULES[operation.name]
+    given, absent = (
+        iter(arrays[rule.returned :]),
+        [None] * len(rule.inputs[len(operation.present) :]),
+    )
+    flags = [i in wanted for i in operation.with_gaps(itertools.count()) + absent]
+    saved = *arrays[: rule.returned], *operation.with_gaps(given), *absent, *given
+    found = rule.backward(builder, flags, *saved, **dict(operation.options))
+    for name, gradient, flag in zip(rule.inputs, found, flags, strict=True):
+        if flag and gradient is None:
+            hint = "detach it, or pass it through jax.lax.stop_gradient"
+            raise TileGradientError(f"{operation.name} has no gradient for {name}", hint=hint)
+    return tuple(x for x, flag in zip(found, flags, strict=True) if flag and x)
 
 
-def apply(planner: Planner, arrays: Sequence[Any], **given: Any) -> Any:
-    """The planner's first result, as an array of the same library, with a gradient.
+def apply(name: str, arrays: Sequence[Any], **given: Any) -> Any:
+    """The operation's result, or a tuple of several, as arrays of the same library with gradients.
 
     The call goes through its framework if that must see it: to trace it, or to differentiate it.
     """
-    options = tuple(given.items())
+    rule, options = RULES[name], tuple(given.items())
+    only_first = rule.returned == 1
     if are_tensors(arrays):
-        if is_watched(arrays) or modules["torch"]._C._is_any_autocast_enabled():
+        core = modules["torch"]._C
+        if (
+            is_watched(arrays)
+            or core._is_any_autocast_enabled()
+            or core._autograd._profiler_enabled()
+        ):
             from tilec.ops import in_torch
 
-            return in_torch.apply(planner, arrays, options)
-        return execute.run(Torch(arrays), planner, arrays, options, True)[0]
-    library = execute.library_of(arrays)
-    if library.name == "JAX":
+            found = in_torch.apply(name, arrays, options)
+        else:
+            found = execute.run(Torch(arrays), rule.planner, arrays, options, only_first)
+    elif (library := execute.library_of(arrays)).name == "JAX":
         from tilec.jax import gradients
 
-        return gradients.apply(*Operation.of(planner.__name__, arrays, options))[0]
-    return execute.run(library, planner, arrays, options, True)[0]
+        with modules["jax"].named_scope(f"tilec::{name}"):
+            found = gradients.apply(*Operation.of(name, arrays, options))
+    else:
+        found = execute.run(library, rule.planner, arrays, options, only_first)
+    return found[0] if only_first else tuple(found[: rule.returned])

@@ -18,11 +18,12 @@ import tilec as ct
 from tilec.codegen.target import CARDS, Card, Target
 from tilec.ir.dtypes import DType
 from tilec.runtime.refs import Ref, dense_strides
-from tilec.runtime.sequence import Launch, LaunchSequence
+from tilec.runtime.sequence import Launch, LaunchSequence, refs_in
 
 T = TypeVar("T")
 Planner = Callable[..., tuple[Ref, ...]]
 Keywords = tuple[tuple[str, Any], ...]  # A planner's keyword arguments, which must be hashable.
+Check = tuple[Callable[..., None], tuple[int | None, ...]]  # With the buffers that it reads.
 MOST_TUNED = 6  # The candidates of one choice that a search tries.
 
 
@@ -53,6 +54,7 @@ class Builder:
         self.allocations: list[Ref] = []
         self.launches: list[Launch] = []
         self.choices: dict[str, None] = {}
+        self.checks: list[Check] = []
 
     def empty(self, shape: Sequence[int], dtype: DType, order: Iterable[int] | None = None) -> Ref:
         """A new buffer. `order` lists its axes from the slowest in memory to the fastest."""
@@ -61,11 +63,24 @@ class Builder:
         return self.allocations[-1]
 
     def launch(self, kernel: Any, blocks: int | tuple[int, ...], *args: Any) -> None:
+        self._add(kernel, blocks, args, starts_early=False)
+
+    def follow(self, kernel: Any, blocks: int | tuple[int, ...], *args: Any) -> None:
+        """For a kernel that begins with `grid_dependency_control_wait`, and so may start early."""
+        self._add(
+            kernel, blocks, args, bool(self.launches) and self.target.has("grid dependencies")
+        )
+
+    def _add(self, kernel: Any, blocks: Any, args: tuple[Any, ...], starts_early: bool) -> None:
         grid = blocks if isinstance(blocks, tuple) else (blocks,)
-        if any(isinstance(x, Ref) and not _fits_int32(x) for x in args):
+        if not all(map(_fits_int32, refs_in(args))):
             kernel = with_wide_indices(kernel)
         if 0 not in grid:
-            self.launches.append(Launch(kernel, grid, args))
+            self.launches.append(Launch(kernel, grid, args, starts_early))
+
+    def require(self, check: Callable[..., None], *inputs: Ref | None) -> None:
+        """`check` gets the values of these inputs before each run, if they are on the host."""
+        self.checks.append((check, tuple(x and x.buffer for x in inputs)))
 
     def choose(self, candidates: Sequence[T]) -> T:
         """The first of several tile sizes, unless tuning has found another to be faster.
@@ -88,11 +103,17 @@ def with_wide_indices(kernel: ct.kernel) -> ct.kernel:
     """The same kernel, for arrays with an extent or a stride that needs 64 bits."""
     function = kernel._pyfunc
     twin = FunctionType(function.__code__, function.__globals__)
-    twin.__annotations__ = {
-        name: ct.IndexedWithInt64[ct.Array] if note is ct.Array else note
-        for name, note in function.__annotations__.items()
-    }
+    wide = ct.IndexedWithInt64[ct.Array]
+    widened = {ct.Array: wide, ct.Array | None: wide | None}
+    twin.__annotations__ = {name: widened.get(x, x) for name, x in function.__annotations__.items()}
     return ct.kernel(twin, **vars(kernel.hints))
+
+
+class Plan(LaunchSequence):
+    def __init__(self, builder: Builder, outputs: Sequence[Ref]) -> None:
+        temporaries = [ref for ref in builder.allocations if ref not in outputs]
+        super().__init__(builder.launches, builder.inputs, outputs, temporaries)
+        self.checks = builder.checks
 
 
 @dataclass(frozen=True)
@@ -105,14 +126,12 @@ class OpCall:
     target: GpuModel
     deterministic: bool = False  # Whether no bit may depend on the order of warps and blocks.
 
-    def plan(self, choice: str | None = None, only_first: bool = False) -> LaunchSequence:
+    def plan(self, choice: str | None = None, only_first: bool = False) -> Plan:
         """With `only_first`, any other result is a temporary."""
         builder = Builder(self, choice)
         results = self.planner(builder, *self.inputs, **dict(self.options))
         assert all(result in builder.allocations for result in results)
-        outputs = results[:1] if only_first else results
-        temporaries = [ref for ref in builder.allocations if ref not in outputs]
-        return LaunchSequence(builder.launches, builder.inputs, outputs, temporaries)
+        return Plan(builder, results[:1] if only_first else results)
 
     def choices(self) -> list[str]:
         """The tile sizes that a search may try."""

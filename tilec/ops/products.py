@@ -29,7 +29,7 @@ def matmul(a: Any, b: Any, *, tf32: bool = False) -> Any:
 
     `tf32` lets float32 inputs be rounded to 10 bits of fraction, to use tensor cores.
     """
-    return apply(plan_matmul, (a, b), tf32=bool(tf32))
+    return apply("matmul", (a, b), tf32=bool(tf32))
 
 
 def plan_matmul(builder: Builder, a: Ref, b: Ref, *, tf32: bool = False) -> tuple[Ref]:

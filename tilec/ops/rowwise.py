@@ -1,4 +1,4 @@
-"""`softmax`, `layer_norm` and `rms_norm`, and their gradients, for rows of any length."""
+"""`softmax`, its logarithm, the norms, and their gradients, for rows of any length."""
 
 import math
 from typing import Any
@@ -8,6 +8,7 @@ from tilec.ops.kernels import long_norm
 from tilec.ops.kernels import norm as norm_kernels
 from tilec.ops.kernels import softmax as softmax_kernels
 from tilec.ops.kernels.common import accumulator
+from tilec.ops.kernels.moments import epsilon
 from tilec.ops.operation import apply
 from tilec.ops.plan import Builder
 from tilec.ops.tiles import rows as tiles
@@ -19,19 +20,34 @@ from tilec.runtime.refs import Ref
 COLUMN_TILE, COLUMNS = 2048, 512  # Of the gradient of a norm whose rows are cut into ranges.
 
 
-def softmax(x: Any, axis: int = -1) -> Any:
-    """`exp(x) / exp(x).sum(axis)`, without overflow."""
-    return apply(plan_softmax, (x,), axis=checks.integer("axis", axis))
+def softmax(x: Any, axis: int = -1, *, dim: int | None = None) -> Any:
+    """`exp(x) / exp(x).sum(axis)`, without overflow. `dim` is torch's name for `axis`.
+
+    An element of `-inf` gives 0. A row with nothing else, or with `inf` or NaN, gives NaN.
+    """
+    return apply("softmax", (x,), axis=checks.integer("axis", axis if dim is None else dim))
+
+
+def log_softmax(x: Any, axis: int = -1, *, dim: int | None = None) -> Any:
+    """`x - log(exp(x).sum(axis))`, which stays exact where `softmax` would round to zero."""
+    axis = checks.integer("axis", axis if dim is None else dim)
+    return apply("log_softmax", (x,), axis=axis, log=True)
 
 
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
-    """`(x - mean) / sqrt(variance + eps) * weight + bias`, along the last axis."""
-    return apply(plan_norm, (x, weight, bias), eps=checks.number("eps", eps), centre=True)
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, along the last axis.
+
+    `weight` and `bias` are vectors of any float dtype, and the result has that of `x`.
+    """
+    return apply("layer_norm", (x, weight, bias), eps=checks.number("eps", eps), centre=True)
 
 
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-5) -> Any:
-    """`x / sqrt(mean(x * x) + eps) * weight`, along the last axis."""
-    return apply(plan_norm, (x, weight, None), eps=checks.number("eps", eps), centre=False)
+    """`x / sqrt(mean(x * x) + eps) * weight`, along the last axis.
+
+    `weight` is a vector of any float dtype, and the result has that of `x`.
+    """
+    return apply("rms_norm", (x, weight, None), eps=checks.number("eps", eps), centre=False)
 
 
 def _hinted(kernel: Any, tiling: Tiling) -> Any:
@@ -50,7 +66,7 @@ def _around(x: Ref, axis: int) -> tuple[int, int, int]:
 
 
 def _launch_softmax(
-    builder: Builder, kernels: tuple[Any, ...], kind: Kind, axis: int, *inputs: Ref
+    builder: Builder, kernels: tuple[Any, ...], kind: Kind, axis: int, log: bool, *inputs: Ref
 ) -> tuple[Ref]:
     """`kernels` has that for whole rows, and the two for rows in ranges."""
     shape, out = _around(inputs[0], axis), builder.empty(inputs[0].shape, inputs[0].dtype)
@@ -60,22 +76,24 @@ def _launch_softmax(
     tiling = tiles.choose(views[0], kind, builder.target)
     tile, ranges = tiling.tile, tiling.ranges
     if ranges == 1:
-        builder.launch(_hinted(kernels[0], tiling), tiling.blocks, *views, result, tile)
+        builder.launch(_hinted(kernels[0], tiling), tiling.blocks, *views, result, tile, log)
         return (out,)
     each = (shape[0], ranges, shape[2]), accumulator(out.dtype)
     arrays = *views, *(builder.empty(*each) for _ in range(kind.reductions))
-    builder.launch(kernels[1], (tiling.blocks, ranges), *arrays, tile, tiling.pieces)
-    builder.launch(kernels[2], count_tiles(shape, tile), *arrays, result, tile, cover(ranges))
+    builder.launch(kernels[1], (tiling.blocks, ranges), *arrays, tile, tiling.pieces, log)
+    builder.follow(kernels[2], count_tiles(shape, tile), *arrays, result, tile, cover(ranges), log)
     return (out,)
 
 
-def plan_softmax(builder: Builder, x: Ref, *, axis: int) -> tuple[Ref]:
-    checks.one_dtype("softmax", checks.FLOATS, x=x)
+def plan_softmax(builder: Builder, x: Ref, *, axis: int, log: bool = False) -> tuple[Ref]:
+    checks.one_dtype("log_softmax" if log else "softmax", checks.FLOATS, x=x)
     kernels = softmax_kernels.softmax, softmax_kernels.range_totals, softmax_kernels.long_softmax
-    return _launch_softmax(builder, kernels, Kind(1, 1.2, 8, reductions=2), axis, x)
+    return _launch_softmax(builder, kernels, Kind(1, 1.2, 8, reductions=2), axis, log, x)
 
 
-def plan_softmax_backward(builder: Builder, grad: Ref, out: Ref, *, axis: int) -> tuple[Ref]:
+def plan_softmax_backward(
+    builder: Builder, grad: Ref, out: Ref, *, axis: int, log: bool = False
+) -> tuple[Ref]:
     """The gradient of x, from that of the softmax and the softmax itself."""
     checks.one_dtype("softmax's gradient", checks.FLOATS, grad=grad, out=out)
     checks.same_shape("softmax's gradient", "grad", grad, out.shape)
@@ -85,7 +103,7 @@ def plan_softmax_backward(builder: Builder, grad: Ref, out: Ref, *, axis: int) -
         softmax_kernels.long_softmax_backward,
     )
     words = 1.6 if out.dtype.itemsize == 2 else 2.2  # Narrow elements stay packed until their use.
-    return _launch_softmax(builder, kernels, Kind(2, words, 8, reductions=1), axis, grad, out)
+    return _launch_softmax(builder, kernels, Kind(2, words, 8, reductions=1), axis, log, grad, out)
 
 
 def _norm_rows(x: Ref, centre: bool, **vectors: Ref | None) -> tuple[int, int]:
@@ -127,15 +145,16 @@ def plan_norm(
     rows, result = copies.reshaped(builder, x, *shape), out.reshape(*shape)
     kind = Kind(1, 1.6, 13 + 6 * centre, 1 + centre, vectors=bool(weight) + bool(bias))
     tiling = tiles.choose(rows, kind, builder.target)
-    inputs, constants = (rows, _or_empty(weight, x), _or_empty(bias, x)), (eps, centre, tiling.tile)
+    inputs = rows, _or_empty(weight, x), _or_empty(bias, x)
+    constants = epsilon(eps, x.dtype), centre, tiling.tile
     if tiling.ranges == 1:
         builder.launch(
             _hinted(norm_kernels.norm, tiling), tiling.blocks, *inputs, result, *constants
         )
     else:
-        moments, *ranges = _measure_ranges(builder, rows, tiling, (eps, centre))
+        moments, *ranges = _measure_ranges(builder, rows, tiling, constants[:2])
         blocks = count_tiles(shape, tiling.tile)
-        builder.launch(long_norm.long_norm, blocks, *inputs, moments, result, *constants, *ranges)
+        builder.follow(long_norm.long_norm, blocks, *inputs, moments, result, *constants, *ranges)
     return (out,)
 
 
@@ -165,13 +184,14 @@ def plan_norm_backward(
     kernel, arrays = _hinted(norm_kernels.norm_backward, tiling), [*inputs, result]
     grid: list[int] = [tiling.blocks]
     sizes: list[Any] = [tiling.tile]
+    constants, launch = (epsilon(eps, x.dtype), centre), builder.launch
     if tiling.ranges > 1:
-        moments, *ranges = _measure_ranges(builder, rows, tiling, (eps, centre), grad, inputs[2])
+        moments, *ranges = _measure_ranges(builder, rows, tiling, constants, grad, inputs[2])
         tile = fill((shape[0], min(shape[1], COLUMNS)), (1, 0), COLUMN_TILE)
         blocks = cdiv(shape[1], tile[1])
         grid = [blocks, count_splits(blocks, cdiv(shape[0], tile[0]), builder.target)]
         kernel, arrays = long_norm.long_norm_backward, [*inputs, moments, result]
-        sizes = [tile, *ranges]
+        sizes, launch = [tile, *ranges], builder.follow
 
     # The blocks along the last axis of the grid each have a share of the vectors' gradients.
     shares = [total[None] for total in totals]
@@ -179,7 +199,7 @@ def plan_norm_backward(
         shares = [builder.empty((grid[-1], shape[1]), accumulator(x.dtype)) for _ in totals]
     given = iter(shares)
     both = [next(given) if flag else _or_empty(None, x) for flag in wanted]
-    builder.launch(kernel, tuple(grid), *arrays, *both, eps, centre, *sizes, wanted)
+    launch(kernel, tuple(grid), *arrays, *both, *constants, *sizes, wanted)
     if grid[-1] > 1 and totals:
         copies.add_up_vectors(builder, shares, totals)
     return dx, *totals

@@ -16,12 +16,10 @@ from tilec.tune import exhaustive_search
 # Of a stored choice and of its key, which holds the names of planners and of their options too.
 # A change to any of them needs a migration.
 FORMAT = 1
-# A key names so many arrays. The only later one, attention's `peaks`, is like the one before it.
-KEYED_ARRAYS = 6
-# By class, the name and the fields with which a key spells a record.
+# By class, the name and the fields with which a key spells a record. "a:b" spells field b as a.
 RECORDS = {
     "Ref": ("Ref", "buffer dtype shape strides offset"),
-    "Operation": ("Operation", "name present options"),
+    "Operation": ("Operation", "name:planner_name present options"),
     "Settings": ("Settings", "stride padding dilation groups layout max_bytes reference tf32"),
 }
 
@@ -50,7 +48,9 @@ def is_on() -> bool:
 def _key(call: OpCall) -> str:
     where = call.target
     target = f"Target(name={where.name!r}, sm={where.sm}, multiprocessors={where.multiprocessors})"
-    parts = _text(call.inputs[:KEYED_ARRAYS]), _text(call.options), target
+    # The last array of attention's gradient, `peaks`, is like the one before it, and has no place.
+    is_attention = getattr(dict(call.options).get("operation"), "name", None) == "attention"
+    parts = _text(call.inputs[:-1] if is_attention else call.inputs), _text(call.options), target
     return cache.digest(FORMAT, f"{call.planner.__name__}({', '.join(parts)})")
 
 
@@ -61,7 +61,8 @@ def _text(value: Any) -> str:
     if type(value).__name__ not in RECORDS:
         return value.name if isinstance(value, DType) else repr(value)
     name, fields = RECORDS[type(value).__name__]
-    return f"{name}({', '.join(f'{x}={_text(getattr(value, x))}' for x in fields.split())})"
+    labels = [x.split(":") for x in fields.split()]
+    return f"{name}({', '.join(f'{x[0]}={_text(getattr(value, x[-1]))}' for x in labels)})"
 
 
 def stored_choice(call: OpCall) -> str | None:

@@ -142,6 +142,7 @@ def bind_to_buffers(
     kernel: AnyKernel,
     kernel_args: Sequence[Any],
     places: Sequence[tuple[int, int]],
+    dependent_launch: bool = False,
 ) -> Callable[[int, tuple[int, ...]], None] | None:
     """Like `bind`, but the function takes a stream's handle and the addresses of numbered buffers.
 
@@ -155,7 +156,7 @@ def bind_to_buffers(
     if not request.stays_on_gpu or any(isinstance(leaf, list) for leaf in request.call.leaves):
         return None
     call = replace(request.call, leaves=map_views(request.call.leaves, View.unordered))
-    return _launcher(replace(request, call=call), dependent_launch=False).on_buffers(places)
+    return _launcher(replace(request, call=call), dependent_launch).on_buffers(places)
 
 
 def describe(grid: Any, kernel: AnyKernel, args: Any, ordinal: int | None = None) -> Request:

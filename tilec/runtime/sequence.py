@@ -8,13 +8,14 @@ A sequence holds no memory. An array library (`libraries`) supplies the buffers,
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from tilec.ir import dtypes
 from tilec.runtime import launching
-from tilec.runtime.arguments import AnyKernel
+from tilec.runtime.arguments import AnyKernel, is_record, members
 from tilec.runtime.parameters import ALIGNMENT
 from tilec.runtime.refs import Ref
 
@@ -23,19 +24,44 @@ Start = Callable[[int, tuple[int, ...]], None]  # Takes a stream, and each buffe
 
 
 def refs_in(args: Iterable[Any]) -> list[Ref]:
-    items = (item for arg in args for item in (arg if isinstance(arg, list) else [arg]))
-    return [item for item in items if isinstance(item, Ref)]
+    """In the order of the kernel's parameters."""
+    found: list[Ref] = []
+
+    def note(ref: Ref) -> Ref:
+        found.append(ref)
+        return ref
+
+    _with_refs(tuple(args), note)
+    return found
+
+
+def _with_refs(value: Any, change: Callable[[Ref], Ref]) -> Any:
+    """A value that holds no `Ref` stays the same object."""
+    if isinstance(value, Ref):
+        return change(value)
+    if not (isinstance(value, list | tuple) or is_record(value)):
+        return value
+    old = list(value) if isinstance(value, list) else [x for _, x in members(value)]
+    new = [_with_refs(x, change) for x in old]
+    if all(map(operator.is_, old, new)):
+        return value
+    if is_record(value):
+        return replace(value, **{x.name: y for x, y in zip(fields(value), new, strict=True)})
+    return new if isinstance(value, list) else tuple(new)
 
 
 @dataclass(frozen=True, eq=False)
 class Launch:
     kernel: AnyKernel
     grid: tuple[int, ...]
-    args: tuple[Any, ...]  # A `Ref` in place of each array, and so a list of them for a list.
+    args: tuple[Any, ...]  # With a `Ref` in place of each array, also in lists, tuples and records.
+    # Whether it may start before the launch ahead has ended. Its kernel must then wait for that.
+    starts_early: bool = False
 
     def on(self, buffers: Sequence[Any]) -> Launch:
         """With arguments that `launch` takes."""
-        return self._with_refs(lambda ref: replace(ref, memory=buffers[ref.buffer]))
+        args = _with_refs(self.args, lambda ref: replace(ref, memory=buffers[ref.buffer]))
+        return replace(self, args=args)
 
     def moved(self, places: Mapping[int, Place]) -> Launch:
         """With each of these buffers at another place."""
@@ -44,15 +70,7 @@ class Launch:
             buffer, start = places.get(ref.buffer, (ref.buffer, 0))
             return replace(ref, buffer=buffer, offset=ref.offset + start // ref.dtype.itemsize)
 
-        return self._with_refs(move)
-
-    def _with_refs(self, change: Callable[[Ref], Ref]) -> Launch:
-        def changed(arg: Any) -> Any:
-            if isinstance(arg, list):
-                return list(map(change, arg))
-            return change(arg) if isinstance(arg, Ref) else arg
-
-        return Launch(self.kernel, self.grid, tuple(map(changed, self.args)))
+        return replace(self, args=_with_refs(self.args, move))
 
 
 def side_by_side(refs: Iterable[Ref], number: int) -> tuple[Ref, dict[int, Place]]:
@@ -87,8 +105,10 @@ class LaunchSequence:
         return [launch.on(buffers) for launch in self.launches]
 
     def launch(self, stream: int | None, buffers: Sequence[Any]) -> None:
-        for launch in self.on(buffers):
-            launching.launch(stream, launch.grid, launch.kernel, launch.args)
+        for x in self.on(buffers):
+            launching.launch(
+                stream, x.grid, x.kernel, x.args, programmatic_dependent_launch=x.starts_early
+            )
 
     def bind(self, stream: int, buffers: Sequence[Any]) -> list[Start] | None:
         """For each launch, a function that only starts it: see `bind_to_buffers`, and its terms.
@@ -99,7 +119,9 @@ class LaunchSequence:
         for launch in self.on(buffers):
             places = [(x.buffer, x.offset * x.dtype.itemsize) for x in refs_in(launch.args)]
             kernel, args = launch.kernel, launch.args
-            start = launching.bind_to_buffers(stream, launch.grid, kernel, args, places)
+            start = launching.bind_to_buffers(
+                stream, launch.grid, kernel, args, places, launch.starts_early
+            )
             if start is None or getattr(kernel, "watch", None):
                 return None
             starts.append(start)

@@ -58,12 +58,12 @@ def _verify(case: Case, max_bytes: int, on_device: bool) -> Outcome:
     padding = [(axis.before, axis.after) for axis in p.axes]
     settings = Settings(stride, padding, dilation, p.groups, max_bytes=max_bytes)
     named = {"data": {"input_shape": shapes[0]}, "weight": {"weight_shape": shapes[1]}}
-    shape = named.get(case.direction, {})
+    name, shape = planner.__name__.removeprefix("plan_"), named.get(case.direction, {})
 
-    found = apply(planner, arrays, settings=settings, **shape)
+    found = apply(name, arrays, settings=settings, **shape)
     if on_device:
         wide = [array.astype(np.float32) for array in arrays]
-        right = apply(planner, wide, settings=replace(settings, reference=True), **shape)
+        right = apply(name, wide, settings=replace(settings, reference=True), **shape)
     else:
         right = getattr(on_cpu, case.direction)(p, *arrays)
     split = pieces.count_cuts(p, dtype.itemsize, settings.max_bytes, case.direction == "data")

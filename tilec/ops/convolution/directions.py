@@ -42,19 +42,19 @@ def conv(
         tf32: Let float32 inputs be rounded to 10 bits of fraction, to use tensor cores.
     """
     settings = Settings(stride, padding, dilation, groups, layout, max_bytes, reference, tf32)
-    return apply(plan_conv, (x, w), settings=settings)
+    return apply("conv", (x, w), settings=settings)
 
 
 def conv_backward_data(grad: Any, w: Any, input_shape: Any, **options: Any) -> Any:
     """The gradient of `conv`'s input, from that of its result. The options are `conv`'s."""
     shape, settings = _shape("input_shape", input_shape), Settings(**options)
-    return apply(plan_conv_backward_data, (grad, w), input_shape=shape, settings=settings)
+    return apply("conv_backward_data", (grad, w), input_shape=shape, settings=settings)
 
 
 def conv_backward_weight(x: Any, grad: Any, weight_shape: Any, **options: Any) -> Any:
     """The gradient of `conv`'s weights, from that of its result. The options are `conv`'s."""
     shape, settings = _shape("weight_shape", weight_shape), Settings(**options)
-    return apply(plan_conv_backward_weight, (x, grad), weight_shape=shape, settings=settings)
+    return apply("conv_backward_weight", (x, grad), weight_shape=shape, settings=settings)
 
 
 def _shape(name: str, value: Any) -> tuple[int, ...]:

@@ -1,8 +1,12 @@
 """Helpers that several kernels use."""
 
 import math
+import struct
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 import tilec as ct
 
@@ -14,6 +18,25 @@ DType = ct.Constant[ct.DType]
 Shape = ct.Constant[tuple[int, ...]]
 Index = tuple[Any, ...]  # A scalar or a tile for each axis.
 Pieces = Callable[[int], ct.Tile]  # The j-th tile of a row.
+
+
+@dataclass(frozen=True)
+class Number:
+    """A run-time float with all its digits. A plain float argument is rounded to float32."""
+
+    single: float
+    bits: ct.ScalarInt64[int]
+
+    def of(self, dtype: ct.DType, factor: float = 1) -> Any:
+        """In float32 or float64. Only its product with `factor` need be in that range."""
+        if dtype == ct.float32 and factor == 1:
+            return self.single
+        return (ct.bitcast(ct.astype(self.bits, ct.int64), ct.float64) * factor).astype(dtype)
+
+
+def as_number(value: float) -> Number:
+    with np.errstate(all="ignore"):
+        return Number(float(np.float32(value)), *struct.unpack("q", struct.pack("d", value)))
 
 
 def accumulator(dtype: ct.DType) -> ct.DType:
@@ -61,12 +84,6 @@ def split_k_range(steps: Any) -> tuple[Any, Any]:
     return ct.bid(1) * each, min((ct.bid(1) + 1) * each, steps)
 
 
-def own_pieces(extent: Any, side: int, most: int) -> tuple[Any, Any]:
-    """The first and the number of this block's pieces, where axis 1 of the grid has `most` each."""
-    first = ct.bid(1) * most
-    return first, 1 if most == 1 else min(ct.cdiv(extent, side) - first, most)
-
-
 def sum_of_products(
     operands: Callable[[int], Index], steps: Index, shape: tuple[int, ...], dtype: ct.DType
 ) -> ct.Tile:
@@ -79,34 +96,6 @@ def sum_of_products(
         left, right = operands(k)
         acc = ct.mma(left.astype(dtype), right.astype(dtype), acc)
     return acc
-
-
-def sum_of_pieces(piece: Pieces, count: Any) -> ct.Tile:
-    """The element-wise sum of at least one tile."""
-    total = piece(0)
-    for j in range(1, count):
-        total += piece(j)
-    return total
-
-
-def sum_of_parts(part: Pieces, count: Any, at_once: int) -> ct.Tile:
-    """The same, with so many loads in flight. Parts past the end must read as zeros."""
-
-    def group(n: int) -> ct.Tile:
-        total = part(n * at_once)
-        for i in ct.static_iter(range(1, at_once)):
-            total += part(n * at_once + i)
-        return total
-
-    return sum_of_pieces(group, ct.cdiv(count, at_once))
-
-
-def held_if(whole: bool, piece: Pieces) -> Pieces:
-    """If one piece is the whole row, read it now and keep it. Otherwise read each when asked."""
-    if not whole:
-        return piece
-    held = piece(0)
-    return lambda j: held
 
 
 def load_matrix(array: ct.Array, index: Index, rows: int, cols: int) -> ct.Tile:

@@ -1,7 +1,8 @@
 """Kernels that add up partial results. With one part that is to copy, and with none to clear."""
 
 import tilec as ct
-from tilec.ops.kernels.common import Int, Shape, sum_of_parts, tiles_along, unravel, widened
+from tilec.ops.kernels.common import Int, Shape, tiles_along, unravel, widened
+from tilec.ops.kernels.rows import sum_of_parts
 
 
 def add_tile(parts: ct.Array, out: ct.Array, tile: tuple[int, ...], at_once: int) -> None:
@@ -18,6 +19,7 @@ def add_tile(parts: ct.Array, out: ct.Array, tile: tuple[int, ...], at_once: int
 
 @ct.kernel
 def add_up(parts: ct.Array, out: ct.Array, TILE: Shape, AT_ONCE: Int) -> None:
+    ct.grid_dependency_control_wait()
     add_tile(parts, out, TILE, AT_ONCE)
 
 
@@ -25,6 +27,7 @@ def add_up(parts: ct.Array, out: ct.Array, TILE: Shape, AT_ONCE: Int) -> None:
 def add_up_either(
     parts: ct.Array, others: ct.Array, out: ct.Array, other: ct.Array, TILE: Shape, AT_ONCE: Int
 ) -> None:
+    ct.grid_dependency_control_wait()
     if ct.bid(1) == 0:
         add_tile(parts, out, TILE, AT_ONCE)
     else:

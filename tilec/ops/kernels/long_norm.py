@@ -17,12 +17,12 @@ from tilec.ops.kernels.common import (
     Shape,
     accumulator,
     load_matrix,
-    own_pieces,
     split_k_range,
     store_matrix,
 )
-from tilec.ops.kernels.moments import Rows, inverse_root
+from tilec.ops.kernels.moments import Epsilon, Rows, inverse_root
 from tilec.ops.kernels.norm import Flags, slopes, store_shares
+from tilec.ops.kernels.rows import own_pieces
 
 
 @ct.kernel
@@ -31,19 +31,20 @@ def range_moments(
     grad: ct.Array,
     weight: ct.Array,
     moments: ct.Array,
-    EPS: ct.Constant[float],
+    eps: Epsilon,
     CENTRE: Flag,
     TILE: Shape,
     PIECES: Int,
     GRADIENT: Flag,
 ) -> None:
     """Axis 1 of the grid numbers the ranges, each of so many PIECES."""
+    ct.grid_dependency_control_launch_dependents()
     i, (first, count) = ct.bid(0), own_pieces(x.shape[1], TILE[1], PIECES)
     rows = Rows(x, i, TILE, first, count, PIECES == 1)
     values, pivot = rows.reader(x), rows.pivot() if CENTRE else 0
     d_out = rows.reader(grad if GRADIENT else x)
     centred, offset = rows.centred(values, pivot) if CENTRE else (values, 0)
-    factor = rows.factor(centred, EPS)
+    factor = rows.factor(centred, eps)
     found: Any = pivot, offset, 0.5 / factor
     if GRADIENT:
         finite = ct.where(0.5 / factor == 0, 0, factor)  # A range may be constant.
@@ -78,7 +79,7 @@ class Joined:
         terms = ct.where(left > 0, values * (sizes / ct.astype(length, values.dtype)), 0)
         return ct.sum(terms, axis=1, keepdims=True)
 
-    def normalised(self, eps: float, centre: bool) -> Any:
+    def normalised(self, eps: Epsilon, centre: bool) -> Any:
         """The rows' one piece, their factors, and each range's mean less its row's."""
         values, halves = self.rows.reader(self.rows.x)(0), self.kind(2)
         apart = ct.zeros(halves.shape, halves.dtype)
@@ -102,16 +103,17 @@ def long_norm(
     bias: ct.Array,
     moments: ct.Array,
     out: ct.Array,
-    EPS: ct.Constant[float],
+    eps: Epsilon,
     CENTRE: Flag,
     TILE: Shape,
     SPAN: Int,
     RANGES: Int,
 ) -> None:
     """One block for each tile, starting with the last, which L2 may still hold."""
+    ct.grid_dependency_control_wait()
     across, number = ct.cdiv(x.shape[1], TILE[1]), ct.num_blocks(0) - 1 - ct.bid(0)
     rows = Rows(x, number // across, TILE, number % across)
-    normal = Joined(rows, moments, SPAN, RANGES).normalised(EPS, CENTRE)[0]
+    normal = Joined(rows, moments, SPAN, RANGES).normalised(eps, CENTRE)[0]
     result = normal * rows.vector(weight, 0, 1) + rows.vector(bias, 0, 0)
     ct.store(out, (rows.i, rows.first), result.astype(out.dtype))
 
@@ -125,7 +127,7 @@ def long_norm_backward(
     out: ct.Array,
     weight_shares: ct.Array,
     bias_shares: ct.Array,
-    EPS: ct.Constant[float],
+    eps: Epsilon,
     CENTRE: Flag,
     TILE: Shape,
     SPAN: Int,
@@ -133,13 +135,14 @@ def long_norm_backward(
     WANTED: Flags,
 ) -> None:
     """A block takes one tile of columns down the rows, which axis 1 of the grid shares out."""
+    ct.grid_dependency_control_wait()
     j, (first, last) = ct.bid(0), split_k_range(ct.cdiv(x.shape[0], TILE[0]))
     to_weight = to_bias = ct.zeros(TILE, accumulator(x.dtype))
     gain = Rows(x, 0, TILE, j).vector(weight, 0, 1)
     for i in range(first, last):
         joined = Joined(Rows(x, i, TILE, j), moments, SPAN, RANGES)
         d_out = joined.rows.reader(grad)(0)
-        normal, factor, apart = joined.normalised(EPS, CENTRE)
+        normal, factor, apart = joined.normalised(eps, CENTRE)
         shifts, stretches = joined.kind(3), joined.kind(4) * (joined.kind(2) * factor * 2)
         shift, stretch = joined.mean(shifts), joined.mean(stretches + shifts * (apart * factor))
         d_in = (d_out * gain - shift - normal * stretch) * factor

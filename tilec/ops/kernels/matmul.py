@@ -15,11 +15,11 @@ from tilec.ops.kernels.common import (
     Shape,
     load_matrix,
     store_matrix,
-    sum_of_parts,
     sum_of_products,
     take_turns,
     unravel,
 )
+from tilec.ops.kernels.rows import sum_of_parts
 
 # Of the result, that are worked on together. A wave of large tiles is then about square.
 BAND_ROWS = 2048

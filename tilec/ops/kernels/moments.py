@@ -10,9 +10,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import tilec as ct
-from tilec.ops.kernels.common import Pieces, accumulator, held_if, sum_of_pieces, widened
+from tilec.ops.kernels.common import Flag, Number, Pieces, accumulator, as_number, widened
+from tilec.ops.kernels.rows import held_if, reduce_rows, sum_rows
 
 LONGEST_EXACT_SUM = 2**13  # So many equal 16-bit floats add up in float32 without rounding.
+
+
+@dataclass(frozen=True)
+class Epsilon:
+    value: Number
+    is_tiny: Flag  # Whether it is too small to hide squares that underflow.
+
+
+def epsilon(value: float, dtype: ct.DType) -> Epsilon:
+    return Epsilon(as_number(value), value < float(accumulator(dtype).finfo.smallest_normal))
 
 
 @dataclass(frozen=True)
@@ -56,13 +67,10 @@ class Rows:
 
     def mean(self, term: Pieces, shrink: float = 1) -> Any:
         """The terms are added up times `shrink`, a power of two."""
-        total = sum_of_pieces(lambda j: term(j) * shrink, self.pieces)
-        return ct.sum(total, axis=1, keepdims=True) / (self.count() * shrink)
+        return sum_rows(lambda j: term(j) * shrink, self.pieces) / (self.count() * shrink)
 
     def means(self, term: Pieces, other: Pieces) -> Any:
-        """Two at once, for which warps and blocks need meet only once."""
-        totals = sum_of_pieces(term, self.pieces), sum_of_pieces(other, self.pieces)
-        sums = ct.reduce(totals, 1, lambda a, b, c, d: (a + c, b + d), (0, 0), keepdims=True)
+        sums = reduce_rows(lambda j: (term(j), other(j)), self.pieces, (ct.add, ct.add), (0, 0))
         return sums[0] / self.count(), sums[1] / self.count()
 
     def trimmed(self, term: Pieces) -> Pieces:
@@ -87,30 +95,31 @@ class Rows:
         offset = self.mean(terms, 1 if self.x.dtype == ct.float16 else 1 / self.tile[1])
         return self.trimmed(lambda j: terms(j) - offset), offset
 
-    def factor(self, values: Pieces, eps: float) -> Any:
+    def factor(self, values: Pieces, eps: Epsilon) -> Any:
         """`1 / sqrt(mean(values ** 2) + eps)`."""
 
         def mean_square(unit: float) -> Any:
-            return self.mean(lambda j: (values(j) * unit) * (values(j) * unit)) + eps * unit * unit
+            mean = self.mean(lambda j: (values(j) * unit) * (values(j) * unit))
+            return mean + eps.value.of(mean.dtype, unit) * unit
 
         return inverse_root(mean_square, self.x.dtype, eps)
 
 
-def inverse_root(square: Callable[[float], Any], dtype: ct.DType, eps: float) -> Any:
+def inverse_root(square: Callable[[float], Any], dtype: ct.DType, eps: Epsilon) -> Any:
     """Even where squares overflow or underflow. `square(unit)` is that of values times `unit`."""
     plain = square(1.0)
     factor, tiny = ct.rsqrt(plain), ct.static_eval(float(plain.dtype.finfo.smallest_normal))
-    for unit in ct.static_iter(other_units(dtype, eps)):
+    for unit in ct.static_iter(other_units(dtype, eps.is_tiny)):
         is_lost = plain == math.inf if unit < 1 else plain < tiny
         if ct.max(is_lost.astype(ct.int32)) != 0:
             factor = ct.where(is_lost, ct.rsqrt(square(unit)) * unit, factor)
     return factor
 
 
-def other_units(dtype: ct.DType, eps: float) -> tuple[float, ...]:
+def other_units(dtype: ct.DType, is_eps_tiny: bool) -> tuple[float, ...]:
     """Powers of two that bring the squares of a huge or a tiny row into the accumulator's range."""
     if dtype == ct.float16:
         return ()
     limits = accumulator(dtype).finfo
     large = 2.0 ** (int(limits.maxexp) * 5 // 8)
-    return (1 / large, large) if eps < float(limits.smallest_normal) else (1 / large,)
+    return (1 / large, large) if is_eps_tiny else (1 / large,)

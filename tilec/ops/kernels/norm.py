@@ -7,12 +7,12 @@ from typing import Any
 
 import tilec as ct
 from tilec.ops.kernels.common import Flag, Pieces, Shape, accumulator
-from tilec.ops.kernels.moments import Rows
+from tilec.ops.kernels.moments import Epsilon, Rows
 
 Flags = ct.Constant[tuple[bool, ...]]
 
 
-def normalised(rows: Rows, eps: float, centre: bool) -> tuple[Any, Any]:
+def normalised(rows: Rows, eps: Epsilon, centre: bool) -> tuple[Any, Any]:
     """The rows, and the factor by which they were scaled."""
     values = rows.reader(rows.x)
     centred = rows.centred(values)[0] if centre else values
@@ -28,12 +28,12 @@ def norm(
     weight: ct.Array,
     bias: ct.Array,
     out: ct.Array,
-    EPS: ct.Constant[float],
+    eps: Epsilon,
     CENTRE: Flag,
     TILE: Shape,
 ) -> None:
     rows = Rows(x, ct.bid(0), TILE)
-    result = normalised(rows, EPS, CENTRE)[0] * rows.vector(weight, 0, 1)
+    result = normalised(rows, eps, CENTRE)[0] * rows.vector(weight, 0, 1)
     ct.store(out, (ct.bid(0), 0), (result + rows.vector(bias, 0, 0)).astype(out.dtype))
 
 
@@ -51,17 +51,19 @@ def norm_backward(
     out: ct.Array,
     weight_shares: ct.Array,
     bias_shares: ct.Array,
-    EPS: ct.Constant[float],
+    eps: Epsilon,
     CENTRE: Flag,
     TILE: Shape,
     WANTED: Flags,
 ) -> None:
     """Any number of blocks share out the rows. `out` is the gradient of x."""
+    if WANTED[0] or WANTED[1]:
+        ct.grid_dependency_control_launch_dependents()
     to_weight = to_bias = ct.zeros(TILE, accumulator(x.dtype))
     gain = Rows(x, 0, TILE).vector(weight, 0, 1)
     for i in range(ct.bid(0), ct.cdiv(x.shape[0], TILE[0]), ct.num_blocks(0)):
         rows = Rows(x, i, TILE)
-        normal, factor = normalised(rows, EPS, CENTRE)
+        normal, factor = normalised(rows, eps, CENTRE)
         d_out = rows.reader(grad)(0)
         to_weight, to_bias = to_weight + d_out * normal, to_bias + d_out
         ct.store(

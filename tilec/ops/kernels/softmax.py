@@ -1,4 +1,4 @@
-"""Softmax along axis 1 of (outer, length, inner) arrays, and its gradient.
+"""Softmax along axis 1 of (outer, length, inner) arrays, or with LOG its logarithm; and gradients.
 
 If a tile covers the length, each element is read once. Otherwise a first launch reduces each
 *range* of the length, into arrays of (outer, ranges, inner), and a second one joins the ranges.
@@ -10,16 +10,16 @@ from typing import Any
 import tilec as ct
 from tilec.ops.kernels.common import (
     LOG2_E,
+    Flag,
     Index,
     Int,
     Shape,
     exp2,
-    own_pieces,
-    sum_of_pieces,
     tiles_along,
     unravel,
     widened,
 )
+from tilec.ops.kernels.rows import fold_pieces, own_pieces, sum_rows
 
 
 def own_rows(x: ct.Array, tile: tuple[int, ...]) -> Index:
@@ -47,63 +47,106 @@ def peak_and_total(values: ct.Tile) -> tuple[Any, Any]:
     return peak, ct.sum(powers(values, peak), axis=1, keepdims=True)
 
 
+def join_totals(a: Index, b: Index) -> Index:
+    """Each begins with a peak, and the total of the powers below it. All else is added."""
+    peak = ct.maximum(a[0], b[0])
+    rest = tuple(a[n] + b[n] for n in ct.static_iter(range(2, len(a))))
+    return peak, a[1] * powers(a[0], peak) + b[1] * powers(b[0], peak), *rest
+
+
+def join_ranges(peaks: ct.Array, totals: ct.Array, index: Index, shape: tuple[int, ...]) -> Index:
+    tops = scores(peaks, index, shape)
+    peak = ct.max(tops, axis=1, keepdims=True)
+    return peak, ct.sum(ct.load(totals, index, shape) * powers(tops, peak), axis=1, keepdims=True)
+
+
+def normalised(values: ct.Tile, peak: Any, total: Any, log: bool) -> Any:
+    if log:  # A row with an infinite peak has no softmax.
+        return values - peak - ct.where(peak == math.inf, math.nan, ct.log(total))
+    return powers(values, peak) * (1 / total)
+
+
 @ct.kernel
-def softmax(x: ct.Array, out: ct.Array, TILE: Shape) -> None:
+def softmax(x: ct.Array, out: ct.Array, TILE: Shape, LOG: Flag) -> None:
     i, k = own_rows(x, TILE)
     values = scores(x, (i, 0, k), TILE)
-    peak, total = peak_and_total(values)
-    ct.store(out, (i, 0, k), (powers(values, peak) * (1 / total)).astype(out.dtype))
+    ct.store(out, (i, 0, k), normalised(values, *peak_and_total(values), LOG).astype(out.dtype))
+
+
+def store_range(results: Index, x: ct.Array, tile: Shape, pieces: int, measure: Any) -> None:
+    """Axis 1 of the grid numbers the ranges, each of so many pieces.
+
+    `measure(index)` gives what `join_totals` takes, for one piece.
+    """
+    ct.grid_dependency_control_launch_dependents()
+    (i, k), (first, count) = own_rows(x, tile), own_pieces(x.shape[1], tile[1], pieces)
+    found = fold_pieces(lambda j: measure((i, first + j, k)), count, join_totals)
+    for n in ct.static_iter(range(len(found))):
+        ct.store(results[n], (i, ct.bid(1), k), found[n])
 
 
 @ct.kernel
-def range_totals(x: ct.Array, peaks: ct.Array, totals: ct.Array, TILE: Shape, PIECES: Int) -> None:
-    """Axis 1 of the grid numbers the ranges, each of so many PIECES."""
-    (i, k), (first, count) = own_rows(x, TILE), own_pieces(x.shape[1], TILE[1], PIECES)
-    peak, total = peak_and_total(scores(x, (i, first, k), TILE))
-    for j in range(1, count):
-        top, added = peak_and_total(scores(x, (i, first + j, k), TILE))
-        higher = ct.maximum(peak, top)
-        peak, total = higher, total * powers(peak, higher) + added * powers(top, higher)
-    ct.store(peaks, (i, ct.bid(1), k), peak)
-    ct.store(totals, (i, ct.bid(1), k), total)
+def range_totals(
+    x: ct.Array, peaks: ct.Array, totals: ct.Array, TILE: Shape, PIECES: Int, LOG: Flag
+) -> None:
+    store_range((peaks, totals), x, TILE, PIECES, lambda at: peak_and_total(scores(x, at, TILE)))
 
 
 @ct.kernel
 def long_softmax(
-    x: ct.Array, peaks: ct.Array, totals: ct.Array, out: ct.Array, TILE: Shape, RANGES: Int
+    x: ct.Array,
+    peaks: ct.Array,
+    totals: ct.Array,
+    out: ct.Array,
+    TILE: Shape,
+    RANGES: Int,
+    LOG: Flag,
 ) -> None:
-    (i, j, k), shape = own_tile(x, TILE), (TILE[0], RANGES, TILE[2])
-    values, tops = scores(x, (i, j, k), TILE), scores(peaks, (i, 0, k), shape)
-    peak = ct.max(tops, axis=1, keepdims=True)
-    total = ct.sum(ct.load(totals, (i, 0, k), shape) * powers(tops, peak), axis=1, keepdims=True)
-    ct.store(out, (i, j, k), (powers(values, peak) * (1 / total)).astype(out.dtype))
+    ct.grid_dependency_control_wait()
+    i, j, k = own_tile(x, TILE)
+    values = scores(x, (i, j, k), TILE)
+    peak, total = join_ranges(peaks, totals, (i, 0, k), (TILE[0], RANGES, TILE[2]))
+    ct.store(out, (i, j, k), normalised(values, peak, total, LOG).astype(out.dtype))
+
+
+def load_both(grad: ct.Array, y: ct.Array, index: Index, tile: tuple[int, ...]) -> Index:
+    return widened(ct.load(grad, index, tile)), widened(ct.load(y, index, tile))
+
+
+def delta_terms(d_out: ct.Tile, result: ct.Tile, log: bool) -> ct.Tile:
+    return d_out if log else d_out * result
+
+
+def gradient(d_out: ct.Tile, result: ct.Tile, delta: ct.Tile, log: bool) -> Any:
+    return d_out - exp2(result * LOG2_E) * delta if log else result * (d_out - delta)
 
 
 @ct.kernel
-def softmax_backward(grad: ct.Array, y: ct.Array, out: ct.Array, TILE: Shape) -> None:
+def softmax_backward(grad: ct.Array, y: ct.Array, out: ct.Array, TILE: Shape, LOG: Flag) -> None:
     i, k = own_rows(y, TILE)
-    d_out, weight = widened(ct.load(grad, (i, 0, k), TILE)), widened(ct.load(y, (i, 0, k), TILE))
-    delta = ct.sum(d_out * weight, axis=1, keepdims=True)
-    ct.store(out, (i, 0, k), (weight * (d_out - delta)).astype(out.dtype))
+    d_out, result = load_both(grad, y, (i, 0, k), TILE)
+    delta = sum_rows(lambda j: delta_terms(d_out, result, LOG), 1)
+    ct.store(out, (i, 0, k), gradient(d_out, result, delta, LOG).astype(out.dtype))
 
 
 @ct.kernel
-def range_dots(grad: ct.Array, y: ct.Array, dots: ct.Array, TILE: Shape, PIECES: Int) -> None:
+def range_dots(
+    grad: ct.Array, y: ct.Array, dots: ct.Array, TILE: Shape, PIECES: Int, LOG: Flag
+) -> None:
+    ct.grid_dependency_control_launch_dependents()
     (i, k), (first, count) = own_rows(y, TILE), own_pieces(y.shape[1], TILE[1], PIECES)
-
-    def products(j: int) -> ct.Tile:
-        index = i, first + j, k
-        return widened(ct.load(grad, index, TILE)) * widened(ct.load(y, index, TILE))
-
-    total = sum_of_pieces(products, count)
-    ct.store(dots, (i, ct.bid(1), k), ct.sum(total, axis=1, keepdims=True))
+    total = sum_rows(
+        lambda j: delta_terms(*load_both(grad, y, (i, first + j, k), TILE), LOG), count
+    )
+    ct.store(dots, (i, ct.bid(1), k), total)
 
 
 @ct.kernel
 def long_softmax_backward(
-    grad: ct.Array, y: ct.Array, dots: ct.Array, out: ct.Array, TILE: Shape, RANGES: Int
+    grad: ct.Array, y: ct.Array, dots: ct.Array, out: ct.Array, TILE: Shape, RANGES: Int, LOG: Flag
 ) -> None:
+    ct.grid_dependency_control_wait()
     i, j, k = own_tile(y, TILE)
-    d_out, weight = widened(ct.load(grad, (i, j, k), TILE)), widened(ct.load(y, (i, j, k), TILE))
+    d_out, result = load_both(grad, y, (i, j, k), TILE)
     delta = ct.sum(ct.load(dots, (i, 0, k), (TILE[0], RANGES, TILE[2])), axis=1, keepdims=True)
-    ct.store(out, (i, j, k), (weight * (d_out - delta)).astype(out.dtype))
+    ct.store(out, (i, j, k), gradient(d_out, result, delta, LOG).astype(out.dtype))

@@ -116,13 +116,18 @@ def _time(work: Work, target: GpuModel) -> float:
     return timing.time_of(work, card)
 
 
-def _in_ranges(x: Ref, kind: Kind, target: GpuModel) -> tuple[Tiling, float]:
+def in_ranges(x: Ref, target: GpuModel) -> Tiling:
     tile = _tile(x, RANGE_TILE)
     tiles, along = _tiles_of_rows(x, tile), cdiv(x.shape[1], tile[1])
     # Every block of the second launch reads all the ranges of its rows, so they are kept few.
     most = max(MOST_RANGES, min(cover(8 * target.multiprocessors // tiles), tile[1] // 4))
     pieces = cover(cdiv(along, most))
-    tiling = Tiling(tile, tiles, ranges=cdiv(along, pieces), pieces=pieces)
+    return Tiling(tile, tiles, ranges=cdiv(along, pieces), pieces=pieces)
+
+
+def _in_ranges(x: Ref, kind: Kind, target: GpuModel) -> tuple[Tiling, float]:
+    tiling = in_ranges(x, target)
+    tile, tiles, along = tiling.tile, tiling.blocks, cdiv(x.shape[1], tiling.tile[1])
     if along == 1:
         return tiling, math.inf
     light = kind._replace(words=1, sums=0)
