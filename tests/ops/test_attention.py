@@ -115,7 +115,7 @@ def test_it_agrees_with_torchs_own():
 def test_no_buffer_grows_with_the_square_of_the_length():
     x, sums = torch.empty(1, 2, 4096, 64, dtype=torch.float16), torch.empty(1, 2, 4096)
     call = call_for(plan_attention_backward, (*[x] * 5, sums, sums), causal=True, scale=None)
-    assert sum(ref.nbytes for ref in call.plan().allocations) == 3 * x.nbytes + sums.nbytes
+    assert sum(ref.nbytes for ref in call.plan().allocations) == 5 * x.nbytes + sums.nbytes
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_no_buffer_grows_with_the_square_of_the_length():
         (((2, 4, 8), (2, 4, 8), (2, 5, 8)), "length in k and v"),
         (((2, 1, 4, 8), (3, 1, 4, 8), (3, 1, 4, 8)), "same batch"),
         (((8,), (8,), (8,)), "one rank"),
-        (((4, 600), (4, 600), (4, 8)), "at most 512"),
+        (((4, 600), (4, 600), (4, 8)), "at most 576"),
     ],
 )
 def test_errors_give_the_values(shapes, message):

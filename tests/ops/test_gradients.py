@@ -16,7 +16,7 @@ from tilec.runtime import launching
 
 CONV = {"stride": 2, "padding": 1, "groups": 2}
 X, W, Y = (2, 4, 7), (6, 2, 3), (2, 6, 4)
-CLASSES = torch.tensor([0, 5, -100, 2])
+CLASSES, STARTS = torch.tensor([0, 5, -100, 2]), torch.tensor([0, 2, 5])
 
 
 def like(x, integers):
@@ -30,6 +30,14 @@ CASES = {
         functools.partial(ops.attention, causal=True),
         functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True),
         [(1, 2, 9, 8), (1, 1, 9, 8), (1, 1, 9, 8)],
+    ),
+    "varlen_attention": (
+        lambda *x: ops.varlen_attention(*x, like(x[0], STARTS)),
+        lambda *x: F.scaled_dot_product_attention(
+            *(y.transpose(0, 1) for y in x),
+            torch.block_diag(*map(torch.ones, [(2, 2), (3, 3)])) > 0,
+        ).transpose(0, 1),
+        [(5, 2, 8)] * 3,
     ),
     "softmax": (lambda x: ops.softmax(x, 0), lambda x: x.softmax(0), [(5, 3)]),
     "log_softmax": (ops.log_softmax, lambda x: x.log_softmax(-1), [(5, 3)]),

@@ -4,7 +4,7 @@
 """
 
 from tilec.ops import gradients as _gradients  # noqa: F401  (It fills the table of rules.)
-from tilec.ops.attention import attention
+from tilec.ops.attention.functions import attention, varlen_attention
 from tilec.ops.convolution.directions import conv, conv_backward_data, conv_backward_weight
 from tilec.ops.indexing import gather_nd, scatter_nd
 from tilec.ops.losses import cross_entropy
@@ -26,4 +26,5 @@ __all__ = [
     "scatter_nd",
     "softmax",
     "tuning",
+    "varlen_attention",
 ]

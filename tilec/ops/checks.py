@@ -6,15 +6,17 @@ import operator
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from tilec.ir import dtypes
 from tilec.ir.dtypes import DType
 from tilec.runtime import TileArgumentError
 from tilec.runtime.refs import Ref
 
 FLOATS = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
+INDICES = (dtypes.int32, dtypes.int64)
 INTEGERS = (
-    dtypes.int32,
-    dtypes.int64,
+    *INDICES,
     dtypes.int16,
     dtypes.int8,
     dtypes.uint8,
@@ -40,6 +42,23 @@ def one_dtype(operation: str, legal: Collection[DType], **arrays: Ref | None) ->
 def same_shape(operation: str, name: str, array: Ref, shape: tuple[int, ...]) -> None:
     if array.shape != shape:
         raise TileArgumentError(f"{operation} needs {name} of shape {shape}, not {array.shape}")
+
+
+def broadcasts(operation: str, name: str, array: Ref, shape: tuple[int, ...]) -> None:
+    pairs = zip(array.shape[::-1], shape[::-1], strict=False)
+    if array.ndim > len(shape) or any(n not in (1, whole) for n, whole in pairs):
+        raise TileArgumentError(
+            f"{operation} cannot broadcast {name} from {array.shape} to {shape}"
+        )
+
+
+def rising(name: str, rows: int, ends: np.ndarray) -> None:
+    for i in np.flatnonzero((np.diff(ends, prepend=0) < 0) | (ends > rows)):
+        raise TileArgumentError(
+            f"{name} must rise from 0 to at most {rows}, the number of rows, but {name}[{i}] is "
+            f"{ends[i]}" + (f" after {ends[i - 1]}" if i else ""),
+            hint="give the running sum of the lengths",
+        )
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:

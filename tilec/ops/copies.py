@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilec.ops.kernels import copy as kernels
 from tilec.ops.plan import Builder
@@ -72,3 +73,20 @@ def reshaped(builder: Builder, source: Ref, *shape: int) -> Ref:
         return view
     copy(builder, source, dense := builder.empty(source.shape, source.dtype))
     return dense.reshape(*shape)
+
+
+def broadcast(x: Ref, shape: Sequence[int]) -> Ref:
+    """A view, with strides of zero."""
+    x = x[(None,) * (len(shape) - x.ndim)]
+    strides = tuple(step if n > 1 else 0 for n, step in zip(x.shape, x.strides, strict=True))
+    return replace(x, shape=tuple(shape), strides=strides)
+
+
+def sum_to(builder: Builder, full: Ref, out: Ref) -> None:
+    """The gradient of `broadcast`: `out` gets the sum over the axes that it lacks."""
+    extents = ((1,) * full.ndim + out.shape)[out.ndim :]
+    summed = [axis for axis, n in enumerate(extents) if n != full.shape[axis]]
+    parts = full.permute(*summed, *(axis for axis in range(full.ndim) if axis not in summed))
+    add_up(
+        builder, reshaped(builder, parts, math.prod(parts.shape[: len(summed)]), *out.shape), out
+    )

@@ -69,8 +69,23 @@ def _sum_batches(builder: Builder, full: Ref, like: Ref, out: Ref) -> Ref:
 
 
 @gradient_of("attention", plan_attention, keeps_results=True)
-def _attention(builder: Builder, wanted: Wanted, *arrays: Ref, **options: Any) -> Gradients:
-    return plan_attention_backward(builder, *arrays, **options)
+@gradient_of("varlen_attention", plan_attention, keeps_results=True)
+def _attention(
+    builder: Builder, wanted: Wanted, grad: Ref, *saved: Any, **options: Any
+) -> Gradients:
+    (q, k, v, *others), results = saved[:-3], saved[-3:]
+    found = plan_attention_backward(
+        builder, grad, q, k, v, *results, others=others, wants_mask=wanted[3], **options
+    )
+    return [*found, *[None] * (len(wanted) - len(found))]
+
+
+@gradient_of("attention_with_lse", plan_attention, keeps_results=True, returned=2)
+@gradient_of("varlen_attention_with_lse", plan_attention, keeps_results=True, returned=2)
+def _attention_with_lse(
+    builder: Builder, wanted: Wanted, grad: Ref, lse_grad: Ref, *saved: Any, **options: Any
+) -> Gradients:
+    return _attention(builder, wanted, grad, *saved[:-3], *saved[-2:], lse_grad=lse_grad, **options)
 
 
 @gradient_of("softmax", rowwise.plan_softmax, keeps_results=True)

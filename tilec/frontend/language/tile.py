@@ -171,8 +171,8 @@ def as_builtin(function: Callable[..., Any]) -> Callable[..., Any]:
     The evaluator runs the functions of this package, such as the one made here, and inlines others.
     """
 
-    def builtin(*tiles: Tile) -> Any:
-        found = function(*(x.ir for x in tiles))
+    def builtin(*args: Any) -> Any:
+        found = function(*(x.ir if isinstance(x, Tile) else x for x in args))
         return tuple(map(Tile, found)) if isinstance(found, tuple) else Tile(found)
 
     return builtin

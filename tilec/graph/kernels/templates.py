@@ -24,7 +24,8 @@ from tilec.ir.core import OPS, Value, build_block
 from tilec.ir.dtypes import DType
 from tilec.ir.types import TileType
 from tilec.ops.kernels import common
-from tilec.ops.kernels.attention import Context, attend
+from tilec.ops.kernels.attention_loops import Place, Scores, attend
+from tilec.ops.kernels.bands import Band
 from tilec.ops.kernels.matmul import BAND_ROWS
 from tilec.ops.kernels.running_softmax import running_softmax
 from tilec.ops.plan import GpuModel
@@ -262,21 +263,19 @@ def write_attention(writer: Writer, settings: Settings) -> int:
         scope = outer.within((along, number), (columns, None))
         return build.cast(writer.operand(scope, x, at[:2], along, columns), dtype)
 
-    def add_bias(scores: Value, j: Value) -> Value:
-        added = writer.value(outer.within((across, j)), bias[0], (*at[:3], across.index))
+    def add_bias(scores: Value, place: Place) -> Value:
+        scope = outer.within((across, place.j.ir))
+        added = writer.value(scope, bias[0], (*at[:3], across.index))
         return combine(ops.add, (Tile(scores) * scale).ir, added)
 
-    context = Context(
-        as_builtin(functools.partial(load, k, down, features)),
-        as_builtin(functools.partial(load, v, down, values)),
-        k.shape[2],
-        node.attrs["causal"],
-        as_builtin(add_bias) if bias else None,
-    )
     # A bias is added to scaled scores. Without one, the scale is left to the softmax.
     softmax = running_softmax(1 if bias else scale, q.dtype, biased=bool(bias))
+    band = Band(q.shape[2], k.shape[2], high=0 if node.attrs["causal"] else None)
+    rules = Scores(softmax, band, as_builtin(add_bias) if bias else None)
+    keys = as_builtin(functools.partial(load, k, down, features))
+    loaders = keys, as_builtin(functools.partial(load, v, down, values))
     query, i = Tile(load(q, rows, features, outer.blocks[rows])), Tile(outer.blocks[rows])
-    result, *_ = inline(attend, query, i, context, softmax, tn, values.size)
+    result, *_ = inline(attend, query, i, *loaders, rules, tn, values.size)
     _finish(writer, outer.within((values, None)), result.ir)
     return blocks
 

@@ -16,40 +16,43 @@ from dataclasses import dataclass
 from typing import Any
 
 import tilec as ct
-from tilec.ops.kernels.common import LOG2_E, Index, accumulator, exp2
+from tilec.ops.kernels.common import LOG2_E, DType, Index, Int, Number, accumulator, as_number, exp2
 
 HIGHEST_ROUNDED_SHIFT = 2.0**28
-LONGEST_HEAD = 512
+LONGEST_HEAD = 576
 
 
 @dataclass(frozen=True)
 class RunningSoftmax:
     """A state is (peak, shift, total), each with one column."""
 
-    sign: int  # Of the scale. The rate is positive, so it keeps the order of the scores.
-    rate: float
-    whole_rate: float  # The next power of two, or 0 where the FMA is not used.
-    floor: float  # The first peak. It is finite, so that a score of -inf weighs 0 and not NaN.
-    narrow: ct.DType  # That in which the weights meet the values.
+    sign: Int  # Of the scale. The rate is positive, so it keeps the order of the scores.
+    rate: Number
+    floor: ct.Constant[float]  # The first peak. As it is finite, a score of -inf weighs 0, not NaN.
+    narrow: DType  # That in which the weights meet the values.
+    # Where the FMA is used: the next power of two, and the peak from which that is the rate.
+    whole_rate: float | None = None
+    high_peak: float | None = None
 
     def start(self, rows: int) -> Index:
         zeros = ct.zeros((rows, 1), accumulator(self.narrow))
-        return zeros + self.floor, zeros + self.floor * self.whole_rate, zeros
+        peak = zeros + self.floor
+        return peak, zeros if self.whole_rate is None else peak * self.whole_rate, zeros
 
-    def row_rates(self, peak: ct.Tile) -> Any:
-        is_low = ct.abs(peak) < HIGHEST_ROUNDED_SHIFT / self.rate
-        return ct.where(is_low, self.rate, self.whole_rate)
+    def row_rates(self, peak: Any) -> Any:
+        return ct.where(ct.abs(peak) < self.high_peak, self.rate.single, self.whole_rate)
 
     def step(self, state: Index, scores: ct.Tile) -> tuple[Index, Any, Any]:
         """The next state, the tile's weights, and the factor by which all earlier ones shrink."""
         old_peak, old_shift, total = state
         peak, shift = ct.maximum(old_peak, ct.max(scores, axis=1, keepdims=True)), old_shift
-        if self.whole_rate:
+        if self.whole_rate is not None:
             rates = self.row_rates(peak)
             shift = ct.mul(peak, rates, rounding_mode=ct.RoundingMode.RN)
             weights, decay = exp2(scores * rates - shift), exp2(old_shift - shift)
         else:
-            weights, decay = exp2((scores - peak) * self.rate), exp2((old_peak - peak) * self.rate)
+            rate = self.rate.of(peak.dtype)
+            weights, decay = exp2((scores - peak) * rate), exp2((old_peak - peak) * rate)
         return (peak, shift, total * decay + ct.sum(weights, axis=1, keepdims=True)), weights, decay
 
     def finish(self, state: Index) -> tuple[Any, Any]:
@@ -59,7 +62,7 @@ class RunningSoftmax:
         """
         peak, shift, total = state
         divisor = total
-        if self.whole_rate:
+        if self.whole_rate is not None:
             # Dividing by the peak's weight as it was narrowed gives a lone value back exactly.
             top = exp2(peak * self.row_rates(peak) - shift)
             total = total / top
@@ -68,7 +71,7 @@ class RunningSoftmax:
 
     def weights(self, scores: ct.Tile, peak: ct.Tile, log_total: ct.Tile) -> Any:
         """The softmax again, from a row's last peak. One number could not hold both parts."""
-        return exp2((scores - peak) * self.rate - log_total)
+        return exp2((scores - peak) * self.rate.of(peak.dtype) - log_total)
 
 
 def log_of(total: ct.Tile) -> ct.Tile:
@@ -86,5 +89,6 @@ def running_softmax(scale: float, dtype: ct.DType, biased: bool = False) -> Runn
         reach = most if biased else min(float(dtype.finfo.max) ** 2 * 2 * LONGEST_HEAD, most)
         whole_rate = 2.0 ** math.ceil(math.log2(rate))
         if reach * whole_rate <= most:  # No shift can overflow.
-            return RunningSoftmax(sign, rate, whole_rate, -reach, dtype)
-    return RunningSoftmax(sign, rate, 0.0, -most, dtype)
+            high_peak = HIGHEST_ROUNDED_SHIFT / rate
+            return RunningSoftmax(sign, as_number(rate), -reach, dtype, whole_rate, high_peak)
+    return RunningSoftmax(sign, as_number(rate), -most, dtype)

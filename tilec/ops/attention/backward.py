@@ -1,0 +1,147 @@
+"""Plans the gradients of attention."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tilec.ops import copies, indexing
+from tilec.ops.attention import problem
+from tilec.ops.attention.checks import Inputs
+from tilec.ops.kernels import attention_backward as kernels
+from tilec.ops.kernels.common import accumulator
+from tilec.ops.plan import Builder
+from tilec.ops.tiles.attention import fit_scores
+from tilec.ops.tiling import count_tiles
+from tilec.runtime.refs import Ref
+
+
+def plan_attention_backward(
+    builder: Builder,
+    grad: Ref,
+    q: Ref,
+    k: Ref,
+    v: Ref,
+    out: Ref,
+    log_totals: Ref,
+    peaks: Ref,
+    *,
+    others: Sequence[Ref | None] = (),
+    lse_grad: Ref | None = None,
+    wants_mask: bool = False,
+    **keywords: Any,
+) -> tuple[Ref, ...]:
+    """The gradients of q, k and v, and if wanted of the mask. `others` are the further inputs."""
+    given, settings = Inputs(q, k, v, *others), problem.Settings(**keywords)
+    saved = grad, out, log_totals, peaks, lse_grad
+    if not given.block_table:
+        return _plan(builder, given, settings, saved, wants_mask)
+
+    # Sequences may share pages. So each gets a copy of its own, and their gradients are added up.
+    table = given.block_table[:, :, None]
+    copied = [indexing.plan_gather_nd(builder, x, table, checked=False)[0] for x in _pages(given)]
+    dq, *found = _plan(builder, _unpaged(builder, given, copied), settings, saved, wants_mask)
+    for n, (pages, own) in enumerate(zip(_pages(given), copied, strict=True)):
+        by_key = found[n] if given.cu_seq_q else found[n].move(1, 2)
+        parts = copies.reshaped(builder, by_key, *own.shape)
+        found[n] = indexing.plan_gather_nd_backward(builder, parts, pages, table)
+        if not given.cu_seq_q:
+            copies.copy(
+                builder, found[n].move(2, 1), result := builder.empty(given[1 + n].shape, own.dtype)
+            )  # type: ignore[union-attr]
+            found[n] = result
+    return dq, *found
+
+
+def _pages(given: Inputs) -> list[Ref]:
+    """Of k and v, as (pages, keys, heads, features)."""
+    return [x if given.cu_seq_q else x.move(1, 2) for x in (given.k, given.v)]
+
+
+def _unpaged(builder: Builder, given: Inputs, copied: Sequence[Ref]) -> Inputs:
+    batch, keys = copied[0].shape[0], problem.count_keys(given)
+    if not given.cu_seq_q:
+        k, v = (x.reshape(batch, keys, *x.shape[3:]).move(1, 2) for x in copied)
+        return given._replace(k=k, v=v, block_table=None)
+    k, v = (x.reshape(batch * keys, *x.shape[3:]) for x in copied)
+    starts = builder.empty((batch + 1,), given.cu_seq_q.dtype)
+    builder.launch(kernels.count_up, batch + 1, starts, keys)
+    return given._replace(k=k, v=v, block_table=None, cu_seq_k=starts)
+
+
+def _plan(
+    builder: Builder, given: Inputs, settings: problem.Settings, saved: Any, wants_mask: bool
+) -> tuple[Ref, ...]:
+    results = [builder.empty(x.shape, x.dtype) for x in given[: 3 + wants_mask] if x]
+    if not saved[2].size:  # There are no queries.
+        for result in results:
+            copies.clear(builder, result)
+        return tuple(results)
+    arrays = *saved[:2], *given[:3], *results[:3]
+    grad, out, q, k, v, dq, dk, dv = (problem.by_head(builder, given, x) for x in arrays)
+    log_totals, peaks, lse_grad = (
+        x and copies.reshaped(builder, x, *q.shape[:3]) for x in saved[2:]
+    )
+    mask, wide = problem.mask_of(builder, given), accumulator(q.dtype)
+    options = problem.options_of(builder, given, settings, mask)
+    repeats = settings.repeats or builder.deterministic
+    width, scores = max(options.features, options.values), (*q.shape[:3], k.shape[2])
+
+    # The atomics that add to the queries' gradient need a wide array of zeros.
+    dq_sums = (
+        None if repeats else dq if dq.dtype is wide else builder.empty(dq.shape, wide, dq.order)
+    )
+    deltas = builder.empty(q.shape[:3], wide)
+    tm, _ = fit_scores((64 if q.dtype.itemsize == 2 else 16, 1), q.shape[2], 1, width, q.dtype)
+    blocks, sides = count_tiles(q.shape[:3], (1, 1, tm)), (options.features, options.values, tm)
+    builder.launch(kernels.row_dots, blocks, grad, out, lse_grad, deltas, dq_sums, *sides)
+
+    tile = builder.choose([(128, 64), (128, 32), (64, 64)] if q.dtype.itemsize == 2 else [(64, 32)])
+    inputs = grad, q, k, v, mask, log_totals, peaks, deltas
+    if repeats:
+        tm, tn = fit_scores(tile, q.shape[2], k.shape[2], width, q.dtype)
+        lists = problem.list_tiles(builder, mask, scores, (tm, tn))
+        blocks = problem.count_blocks(q, options.query_ends, tm)
+        builder.launch(kernels.query_gradient, blocks, *inputs, lists, dq, options, tm, tn)
+
+    tile = tile[0], min(tile[1], 4096 // width)
+    tn, tm = fit_scores(tile, k.shape[2], q.shape[2], width, q.dtype)
+    lists = problem.list_tiles(
+        builder, mask and mask.move(2, 3), (*scores[:2], *scores[:1:-1]), (tn, tm)
+    )
+    pairs = math.lcm(k.shape[1], v.shape[1])
+    parts = [
+        x if x.shape[1] == pairs else builder.empty((x.shape[0], pairs, *x.shape[2:]), wide)
+        for x in (dk, dv)
+    ]
+    d_mask, writing = None, kernels.MaskGradient(True, False)
+    if wants_mask:
+        mask_sums, writing = _mask_sums(builder, given, results[3], repeats)
+        d_mask = problem.by_head(builder, given, mask_sums)
+    outputs = dq_sums, *parts, d_mask, writing
+    blocks = problem.count_blocks(parts[0], options.key_ends, tn)
+    builder.launch(kernels.key_value_gradients, blocks, *inputs, lists, *outputs, options, tm, tn)
+
+    for part, total in zip(parts, (dk, dv), strict=True):
+        if part is not total and total.size:
+            by_head = part.reshape(*total.shape[:2], pairs // total.shape[1], *total.shape[2:])
+            copies.add_up(builder, by_head.move(2, 0), total)
+    if dq_sums and dq_sums is not dq:
+        copies.copy(builder, dq_sums, dq)
+    if wants_mask and mask_sums.buffer != results[3].buffer:
+        copies.sum_to(builder, mask_sums, results[3])
+    return tuple(results)
+
+
+def _mask_sums(
+    builder: Builder, given: Inputs, result: Ref, repeats: bool
+) -> tuple[Ref, kernels.MaskGradient]:
+    """Zeros for the kernel to write. Without atomics, every score needs an element of its own."""
+    whole = *given.q.shape[:-1], problem.count_keys(given)
+    shape = whole if repeats else problem.mask_shape(given)
+    is_shared = math.prod(shape) < math.prod(whole)
+    if math.prod(shape) == result.size and not is_shared:
+        sums = result.reshape(*shape)
+    else:
+        sums = builder.empty(shape, accumulator(given.q.dtype))
+    copies.clear(builder, sums)
+    return sums, kernels.MaskGradient(shape[-2] > 1 or not is_shared, is_shared)
