@@ -175,7 +175,7 @@ def test_the_lowest_finite_mask_leaves_a_hidden_row_uniform():
 def test_only_the_products_that_are_needed_are_done(options, visited, products, small_tiles):
     """Of 64 tiles. Two products go forward, and each of the 8 tiles of deltas takes one."""
 
-    def count(length, **options):
+    def count(**options):
         with ct.device("sim:sm_80") as simulator:
             counts, launch = [], launching.launch
 
@@ -186,11 +186,11 @@ def test_only_the_products_that_are_needed_are_done(options, visited, products, 
             with mock.patch.object(launching, "launch", counting):
                 outcome(
                     partial(ops.attention, **options),
-                    *inputs((), 1, 1, length, length, 16, 16, f16),
+                    *inputs((), 1, 1, 128, 128, 16, 16, f16),
                 )
         return sum(counts)
 
-    assert count(128, **options) / count(16) == pytest.approx((visited * products + 8) / 8, rel=0.1)
+    assert count(**options) * (64 * 7 + 8) == count() * (visited * products + 8)
 
 
 def dropped(shape, p, seed, dtype=f64):
