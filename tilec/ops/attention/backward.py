@@ -11,7 +11,7 @@ from tilec.ops.kernels import attention_backward as kernels
 from tilec.ops.kernels.common import accumulator
 from tilec.ops.plan import Builder
 from tilec.ops.tiles.attention import fit_scores
-from tilec.ops.tiling import count_tiles
+from tilec.ops.tiling import cover
 from tilec.runtime.refs import Ref
 
 
@@ -86,25 +86,28 @@ def _plan(
     repeats = settings.repeats or builder.deterministic
     width, scores = max(options.features, options.values), (*q.shape[:3], k.shape[2])
 
-    # The atomics that add to the queries' gradient need a wide array of zeros.
-    dq_sums = (
-        None if repeats else dq if dq.dtype is wide else builder.empty(dq.shape, wide, dq.order)
+    is_async = builder.target.has("wgmma") or builder.target.has("tcgen05")
+    sides = [(128, 64), (128, 32), (64, 64)] if q.dtype.itemsize == 2 else [(64, 32)]
+    # With atomics in the loop, two small blocks on an SM fill each other's waits.
+    is_small = not repeats and not (is_async and width > 64)
+    tile = builder.choose(sides[::-1] if is_small else sides)
+    most_queries = min(tile[1], (8192 if is_async and not repeats else 4096) // cover(width))
+    tn, tm = fit_scores((tile[0], most_queries), k.shape[2], q.shape[2], width, q.dtype)
+    tiles = problem.count_blocks(q, options.query_ends, tm)
+    padded = *q.shape[:2], tiles // math.prod(q.shape[:2]) * tm, options.features
+    dq_sums, deltas = (
+        None if repeats else builder.empty(padded, wide),
+        builder.empty(q.shape[:3], wide),
     )
-    deltas = builder.empty(q.shape[:3], wide)
-    tm, _ = fit_scores((64 if q.dtype.itemsize == 2 else 16, 1), q.shape[2], 1, width, q.dtype)
-    blocks, sides = count_tiles(q.shape[:3], (1, 1, tm)), (options.features, options.values, tm)
-    builder.launch(kernels.row_dots, blocks, grad, out, lse_grad, deltas, dq_sums, *sides)
+    builder.launch(kernels.row_dots, tiles, grad, out, lse_grad, deltas, dq_sums, options, tm)
 
-    tile = builder.choose([(128, 64), (128, 32), (64, 64)] if q.dtype.itemsize == 2 else [(64, 32)])
     inputs = grad, q, k, v, mask, log_totals, peaks, deltas
     if repeats:
-        tm, tn = fit_scores(tile, q.shape[2], k.shape[2], width, q.dtype)
-        lists = problem.list_tiles(builder, mask, scores, (tm, tn))
-        blocks = problem.count_blocks(q, options.query_ends, tm)
-        builder.launch(kernels.query_gradient, blocks, *inputs, lists, dq, options, tm, tn)
+        fitted = fit_scores(tile, q.shape[2], k.shape[2], width, q.dtype)
+        lists = problem.list_tiles(builder, mask, scores, fitted)
+        blocks = problem.count_blocks(q, options.query_ends, fitted[0])
+        builder.launch(kernels.query_gradient, blocks, *inputs, lists, dq, options, *fitted)
 
-    tile = tile[0], min(tile[1], 4096 // width)
-    tn, tm = fit_scores(tile, k.shape[2], q.shape[2], width, q.dtype)
     lists = problem.list_tiles(
         builder, mask and mask.move(2, 3), (*scores[:2], *scores[:1:-1]), (tn, tm)
     )
@@ -119,14 +122,16 @@ def _plan(
         d_mask = problem.by_head(builder, given, mask_sums)
     outputs = dq_sums, *parts, d_mask, writing
     blocks = problem.count_blocks(parts[0], options.key_ends, tn)
-    builder.launch(kernels.key_value_gradients, blocks, *inputs, lists, *outputs, options, tm, tn)
+    builder.launch(
+        kernels.key_value_gradients, blocks, *inputs, lists, *outputs, options, tm, tn, is_async
+    )
+    if dq_sums:
+        builder.follow(kernels.finish_queries, tiles, dq_sums, dq, options, tm)
 
     for part, total in zip(parts, (dk, dv), strict=True):
         if part is not total and total.size:
             by_head = part.reshape(*total.shape[:2], pairs // total.shape[1], *total.shape[2:])
             copies.add_up(builder, by_head.move(2, 0), total)
-    if dq_sums and dq_sums is not dq:
-        copies.copy(builder, dq_sums, dq)
     if wants_mask and mask_sums.buffer != results[3].buffer:
         copies.sum_to(builder, mask_sums, results[3])
     return tuple(results)

@@ -107,7 +107,7 @@ def _launch(
     builder: Builder, inputs: Any, results: Any, options: Options, tiling: tiles.Tiling
 ) -> None:
     constants, ranges = (options, *tiling.tile, tiling.persistent), tiling.ranges
-    kernel = kernels.attention.replace_hints(occupancy=tiling.occupancy)
+    kernel = kernels.attention.replace_hints(occupancy=tiling.occupancy, num_worker_warps=tiling.warps)
     blocks = problem.count_blocks(inputs[0], options.query_ends, tiling.tile[0])
     if ranges == 1:
         builder.launch(

@@ -1,7 +1,8 @@
 """The kernels of attention's gradients. `attention_heads` describes their arrays.
 
 `key_value_gradients` does all five products if it may add to the queries' gradient by atomics.
-Otherwise `query_gradient` does that one, and needs two of the others again.
+Their sums are whole tiles, so that no atomic needs a check of its bounds. Otherwise
+`query_gradient` does that product, and needs two of the others again.
 """
 
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from tilec.ops.kernels.attention import store_column
 from tilec.ops.kernels.attention_heads import (
     Head,
     Options,
+    Sequence,
     broadcast_head,
     find_sequence,
     locate,
@@ -19,7 +21,7 @@ from tilec.ops.kernels.attention_heads import (
 )
 from tilec.ops.kernels.attention_loops import Place, add_gradients, dots
 from tilec.ops.kernels.bands import TileLists
-from tilec.ops.kernels.common import Flag, Index, Int, load_matrix, store_matrix, unravel
+from tilec.ops.kernels.common import Flag, Index, Int, load_matrix, store_matrix
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,16 @@ class MaskGradient:
     is_shared: Flag  # Whether several tiles of scores add to each element.
 
 
-def add_matrix(array: ct.Array, index: Index, tile: ct.Tile) -> None:
-    shape = 1, 1, *tile.shape
-    array.tiled_view(shape).atomic_store_add(index, tile.reshape(shape))
+def whole_tile(sequence: Sequence, head: Any, i: Any, TM: int) -> Index:
+    """Where tile i of a sequence's queries has its sums, as `segments` numbers the tiles."""
+    start = sequence.queries.start
+    return sequence.batch, head, i if start is None else start // TM + sequence.number + i, 0
+
+
+def add_unchecked(array: ct.Array, index: Index, tile: ct.Tile) -> None:
+    rows = index[2] * tile.shape[0] + ct.arange(tile.shape[0], dtype=ct.int32)[:, None]
+    place = *index[:2], rows, ct.arange(tile.shape[1], dtype=ct.int32)[None, :]
+    ct.atomic_add(array, place, tile, check_bounds=False, memory_order=ct.MemoryOrder.RELAXED)
 
 
 @ct.kernel
@@ -41,28 +50,40 @@ def row_dots(
     out: ct.Array,
     lse_grad: ct.Array | None,
     deltas: ct.Array,
-    cleared: ct.Array | None,
-    FEATURES: Int,
-    VALUES: Int,
+    dq_sums: ct.Array | None,
+    options: Options,
     TM: Int,
 ) -> None:
     """Each row of `grad` times the same row of `out`, rounded as the gradients' own products are.
 
     They subtract `grad . out` from `grad . value`. For a query that takes one value whole, that
     must leave nothing, or large keys would blow the rounding error up into a gradient.
+    It also clears `dq_sums`.
     """
-    index = unravel(ct.bid(0), (*grad.shape[:2], ct.cdiv(grad.shape[2], TM)))
+    member, h, i = locate(ct.bid(0), out, options.query_ends, TM, False)
+    sequence = find_sequence(options, member, out, out)
     left, right = (
-        load_matrix(grad, (*index, 0), TM, VALUES),
-        load_matrix(out, (*index, 0), TM, VALUES),
+        sequence.query_tile(grad, h, i, TM, options.values),
+        sequence.query_tile(out, h, i, TM, options.values),
     )
-    lanes = ct.arange(TM, dtype=ct.int32)
+    index, lanes = (sequence.batch, h, i), ct.arange(TM, dtype=ct.int32)
     delta = ct.sum(ct.where(lanes[:, None] == lanes[None, :], dots(left, right), 0), axis=1)
     if lse_grad is not None:
-        delta -= ct.load(lse_grad, index, (1, 1, TM)).reshape((TM,))
-    store_column(deltas, index, delta)
-    if cleared is not None:
-        store_matrix(cleared, (*index, 0), ct.zeros((TM, FEATURES), cleared.dtype))
+        delta -= ct.load(sequence.queries.of(lse_grad, 2), index, (1, 1, TM)).reshape((TM,))
+    store_column(sequence.queries.of(deltas, 2), index, delta)
+    if dq_sums is not None:
+        zeros = ct.zeros((TM, options.features), dq_sums.dtype)
+        store_matrix(dq_sums, whole_tile(sequence, h, i, TM), zeros)
+
+
+@ct.kernel
+def finish_queries(dq_sums: ct.Array, dq: ct.Array, options: Options, TM: Int) -> None:
+    ct.grid_dependency_control_wait()
+    member, h, i = locate(ct.bid(0), dq, options.query_ends, TM, False)
+    sequence = find_sequence(options, member, dq, dq)
+    total = load_matrix(dq_sums, whole_tile(sequence, h, i, TM), TM, options.features)
+    scale = Head(sequence, h, dq, None).scale()
+    store_matrix(sequence.queries.of(dq, 2), (sequence.batch, h, i, 0), total * scale)
 
 
 def load_statistics(arrays: Index, head: Head, i: Any, shape: tuple[int, int]) -> Index:
@@ -116,7 +137,7 @@ def key_value_gradients(
     peaks: ct.Array,
     deltas: ct.Array,
     lists: TileLists | None,
-    dq: ct.Array | None,
+    dq_sums: ct.Array | None,
     dk: ct.Array,
     dv: ct.Array,
     d_mask: ct.Array | None,
@@ -124,11 +145,12 @@ def key_value_gradients(
     options: Options,
     TM: Int,
     TN: Int,
+    TURNED: Flag,
 ) -> None:
     """A block takes TN keys through the queries of every head that uses them.
 
     `dk` and `dv` have a head for each pair of a head of `k` and one of `v` that work together.
-    `dq` and `d_mask` start as zeros.
+    `dq_sums` and `d_mask` start as zeros. If TURNED, the queries' product is done transposed.
     """
     member, pair, j = locate(ct.bid(0), dk, options.key_ends, TN, False)
     sequence, group = find_sequence(options, member, q, k), q.shape[1] // dk.shape[1]
@@ -151,19 +173,21 @@ def key_value_gradients(
             assert d_mask is not None
             index = *broadcast_head(d_mask, member, h), at.i if writing.has_rows else 0, at.j
             if writing.is_shared:
-                add_matrix(
-                    d_mask, index, tile if writing.has_rows else ct.sum(tile, 0, keepdims=True)
-                )
+                tile = (tile if writing.has_rows else ct.sum(tile, 0, keepdims=True))[
+                    None, None, :, :
+                ]
+                d_mask.tiled_view(tile.shape).atomic_store_add(index, tile)
             else:
                 store_matrix(d_mask, index, tile)
 
         def to_queries(d_scores: ct.Tile, at: Place) -> None:
-            assert dq is not None
-            part = ct.mma(at.turned(d_scores), keys, ct.zeros((TM, options.features), dq.dtype))
-            add_matrix(sequence.queries.of(dq, 2), (sequence.batch, h, at.i, 0), part * scale)
+            assert dq_sums is not None
+            sides = ct.transpose(d_scores), ct.transpose(keys)
+            part = ct.transpose(dots(sides[1], sides[0])) if TURNED else dots(*sides)
+            add_unchecked(dq_sums, whole_tile(sequence, h, at.i, TM), part)
 
         rules = head.scores(lists, j, None if d_mask is None else to_mask)
-        send = None if dq is None else to_queries
+        send = None if dq_sums is None else to_queries
         return add_gradients(sums, (keys, values), j, others, TM, statistics, rules, gain, send)
 
     sums: Index = ct.zeros(keys.shape, deltas.dtype), ct.zeros(values.shape, deltas.dtype)

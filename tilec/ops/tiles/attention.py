@@ -44,6 +44,7 @@ class Tiling:
     blocks: int = 0  # For each range.
     ranges: int = 1
     occupancy: int | None = None
+    warps: int | None = None
 
 
 def fit_scores(
