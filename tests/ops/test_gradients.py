@@ -26,6 +26,11 @@ def like(x, integers):
 # For each case: the operation, PyTorch's own, and the shapes of the inputs.
 CASES = {
     "matmul": (ops.matmul, torch.matmul, [(2, 5, 7), (7, 3)]),
+    "grouped_matmul": (
+        lambda a, b: ops.grouped_matmul(a, b, like(a, STARTS[1:])),
+        lambda a, b: torch.cat([a[:2] @ b[0], a[2:] @ b[1]]),
+        [(5, 7), (2, 7, 3)],
+    ),
     "attention": (
         functools.partial(ops.attention, causal=True),
         functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True),
@@ -52,7 +57,11 @@ CASES = {
         [(3, 6), (6,)],
     ),
     "rms_norm": (ops.rms_norm, lambda x, w: F.rms_norm(x, (6,), w, 1e-5), [(3, 6), (6,)]),
-    "conv": (lambda x, w: ops.conv(x, w, **CONV), functools.partial(F.conv1d, **CONV), [X, W]),
+    "conv": (
+        functools.partial(ops.conv, **CONV),
+        functools.partial(F.conv1d, **CONV),
+        [X, W, (6,)],
+    ),
     "conv_backward_data": (
         lambda y, w: ops.conv_backward_data(y, w, X, **CONV),
         lambda y, w: torch.nn.grad.conv1d_input(X, w, y, **CONV),

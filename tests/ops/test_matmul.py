@@ -5,7 +5,7 @@ import tilec as ct
 from tests.ops.helpers import TOLERANCES, apply, assert_close, long, noise
 from tilec import ops
 from tilec.ops.execute import call_for
-from tilec.ops.products import launch_products, plan_matmul
+from tilec.ops.products.forward import launch_products, plan_matmul
 from tilec.ops.tiles.products import Tiling
 
 

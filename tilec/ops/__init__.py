@@ -8,7 +8,7 @@ from tilec.ops.attention.functions import attention, varlen_attention
 from tilec.ops.convolution.directions import conv, conv_backward_data, conv_backward_weight
 from tilec.ops.indexing import gather_nd, scatter_nd
 from tilec.ops.losses import cross_entropy
-from tilec.ops.products import matmul
+from tilec.ops.products.functions import grouped_matmul, matmul
 from tilec.ops.rowwise import layer_norm, log_softmax, rms_norm, softmax
 from tilec.ops.tuner import tuning
 
@@ -19,6 +19,7 @@ __all__ = [
     "conv_backward_weight",
     "cross_entropy",
     "gather_nd",
+    "grouped_matmul",
     "layer_norm",
     "log_softmax",
     "matmul",

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilec.ops.kernels import copy as kernels
+from tilec.ops.kernels.common import accumulator
 from tilec.ops.plan import Builder
-from tilec.ops.tiling import SUMMED_TILE, cdiv, count_tiles, cover, parts_in_flight
+from tilec.ops.tiling import SUMMED_TILE, cdiv, count_splits, count_tiles, cover, parts_in_flight
 from tilec.runtime.refs import Ref
 
 COPIED_TILE = 2048
@@ -30,7 +31,14 @@ def add_up(builder: Builder, parts: Ref, out: Ref) -> None:
         short = [axis for axis in sides[turn % 2] if tile[axis] < out.shape[axis]]
         if short:
             tile[short[-1]] *= 2
-    builder.follow(kernel, count_tiles(out.shape, tile), parts, out, (depth, *tile), at_once)
+    blocks, constants = count_tiles(out.shape, tile), ((depth, *tile), at_once)
+    ranges = count_splits(blocks, cdiv(count, depth * at_once), builder.target)
+    if ranges == 1:
+        builder.follow(kernel, blocks, parts, out, *constants)
+        return
+    sums = builder.empty((ranges, *out.shape), accumulator(parts.dtype))
+    builder.launch(kernels.add_ranges, (blocks, ranges), parts, sums, *constants)
+    add_up(builder, sums, out)
 
 
 def add_up_vectors(builder: Builder, parts: Sequence[Ref], outs: Sequence[Ref]) -> None:
@@ -84,9 +92,18 @@ def broadcast(x: Ref, shape: Sequence[int]) -> Ref:
 
 def sum_to(builder: Builder, full: Ref, out: Ref) -> None:
     """The gradient of `broadcast`: `out` gets the sum over the axes that it lacks."""
-    extents = ((1,) * full.ndim + out.shape)[out.ndim :]
-    summed = [axis for axis, n in enumerate(extents) if n != full.shape[axis]]
-    parts = full.permute(*summed, *(axis for axis in range(full.ndim) if axis not in summed))
-    add_up(
-        builder, reshaped(builder, parts, math.prod(parts.shape[: len(summed)]), *out.shape), out
-    )
+    out = out[(None,) * (full.ndim - out.ndim)]
+    summed = [axis for axis in full.order if out.shape[axis] != full.shape[axis]]
+    kept = [axis for axis in full.order if axis not in summed]
+    parts, out = full.permute(*summed, *kept), out.permute(*summed, *kept)[(0,) * len(summed)]
+    # Axes that no view can join are summed in turn, from the slowest in memory.
+    for _ in summed[1:]:
+        if not (joined := _joined(parts, 0)):
+            order = [axis - 1 for axis in parts.order if axis]
+            add_up(
+                builder,
+                parts,
+                joined := builder.empty(parts.shape[1:], accumulator(parts.dtype), order),
+            )
+        parts = joined
+    add_up(builder, parts if summed else parts[None], out)

@@ -1,19 +1,21 @@
 """The gradient of each operation, as `Rule` describes it."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from tilec.ops import copies, indexing, losses, products, rowwise
+from tilec.ops import indexing, losses, rowwise
 from tilec.ops.attention import plan_attention, plan_attention_backward
 from tilec.ops.convolution.directions import (
     plan_conv,
+    plan_conv_backward_bias,
     plan_conv_backward_data,
     plan_conv_backward_weight,
 )
 from tilec.ops.operation import RULES, Rule
 from tilec.ops.plan import Builder, Planner
+from tilec.ops.products import plan_matmul
+from tilec.ops.products.backward import plan_matmul_backward
 from tilec.runtime.refs import Ref
 
 Wanted = Sequence[bool]
@@ -33,39 +35,8 @@ def _each_if(wanted: Wanted, *plans: Callable[[], tuple[Ref]]) -> Gradients:
     return [plan()[0] if flag else None for flag, plan in zip(wanted, plans, strict=True)]
 
 
-@gradient_of("matmul", products.plan_matmul)
-def _matmul(
-    builder: Builder, wanted: Wanted, grad: Ref, a: Ref, b: Ref, *, tf32: bool
-) -> Gradients:
-    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    if b.ndim == 1:
-        grad = grad[None].move(0, -1)
-    if a.ndim == 1:
-        grad = grad[None].move(0, -2)
-
-    def product(x: Ref, y: Ref, like: Ref, out: Ref) -> tuple[Ref]:
-        """`x @ y`, summed over the axes of the batch that `like` lacks, with the shape of `out`."""
-        if math.prod(like.shape[:-2]) == 1 and x.shape[:-2] == y.shape[:-2]:
-            depth = math.prod(y.shape[:-1])  # The batch joins the sum inside the product.
-            x = copies.reshaped(builder, x.move(-2, 0), x.shape[-2], depth)
-            y = copies.reshaped(builder, y, depth, y.shape[-1])
-        (full,) = products.plan_matmul(builder, x, y, tf32=tf32)
-        return (full if full.shape == out.shape else _sum_batches(builder, full, like, out),)
-
-    return _each_if(
-        wanted,
-        lambda: product(grad, right.move(-1, -2), left, a),
-        lambda: product(left.move(-1, -2), grad, right, b),
-    )
-
-
-def _sum_batches(builder: Builder, full: Ref, like: Ref, out: Ref) -> Ref:
-    extents = ((1,) * full.ndim + like.shape)[-full.ndim :]
-    summed = [axis for axis, n in enumerate(extents) if n != full.shape[axis]]
-    parts = full.permute(*summed, *(axis for axis in range(full.ndim) if axis not in summed))
-    count, total = math.prod(parts.shape[: len(summed)]), builder.empty(out.shape, out.dtype)
-    copies.add_up(builder, copies.reshaped(builder, parts, count, *out.shape), total)
-    return total
+gradient_of("matmul", plan_matmul)(plan_matmul_backward)
+gradient_of("grouped_matmul", plan_matmul)(plan_matmul_backward)
 
 
 @gradient_of("attention", plan_attention, keeps_results=True)
@@ -115,7 +86,7 @@ def _convolution(
     builder: Builder, wanted: Wanted, *arrays: Ref, names: str, **options: Any
 ) -> Gradients:
     """A convolution ties x, w and y together linearly, so its directions are each other's
-    gradients. `names` says which of the three the result and each input are.
+    gradients. `names` says which of the three the result and each input are. A bias is b.
     """
     x, w, y = (arrays[names.index(name)] for name in "xwy")
     settings = options["settings"]
@@ -125,11 +96,12 @@ def _convolution(
             builder, x, y, weight_shape=w.shape, settings=settings
         ),
         "y": lambda: plan_conv(builder, x, w, settings=settings),
+        "b": lambda: plan_conv_backward_bias(builder, y, arrays[3], settings=settings),
     }
     return _each_if(wanted, *(plans[name] for name in names[1:]))
 
 
-gradient_of("conv", plan_conv)(partial(_convolution, names="yxw"))
+gradient_of("conv", plan_conv)(partial(_convolution, names="yxwb"))
 gradient_of("conv_backward_data", plan_conv_backward_data)(partial(_convolution, names="xyw"))
 gradient_of("conv_backward_weight", plan_conv_backward_weight)(partial(_convolution, names="wxy"))
 

@@ -37,7 +37,7 @@ def fill(shape: Sequence[int], order: Iterable[int], size: int) -> tuple[int, ..
 
 def operand_dtype(dtype: DType, tf32: bool, target: GpuModel) -> DType:
     """What the tensor cores are given. float16 holds every 8-bit float exactly."""
-    if dtype.itemsize == 1 and not target.has("mma float8"):
+    if dtype.itemsize == 1 and dtype.is_float and not target.has("mma float8"):
         return dtypes.float16
     return dtypes.tfloat32 if tf32 and dtype is dtypes.float32 else dtype
 

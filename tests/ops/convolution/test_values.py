@@ -1,12 +1,16 @@
+import functools
 import itertools
 import math
 import random
 
+import jax
+import numpy as np
 import pytest
 import torch
 
 import tilec as ct
 from tests.ops.convolution.oracle import DIRECTIONS, channels_last, check, example, run
+from tests.ops.extremes import outcome
 from tests.ops.helpers import TOLERANCES, assert_close, long, noise
 from tilec import ops
 
@@ -55,6 +59,38 @@ def test_every_rank_direction_and_dtype(rank, dtype, device, reference):
 def test_each_form_on_the_simulator(x_shape, w_shape, options, sm):
     with ct.device(f"sim:sm_{sm}"):
         check(x_shape, w_shape, **options)
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "options"),
+    [
+        ((2, 8, 6, 7), (12, 4, 2, 3), {"padding": "same", "dilation": (1, 2), "groups": 2}),
+        pytest.param((2, 6, 9), (6, 1, 3), {"padding": "valid", "groups": 6}, marks=long),
+        pytest.param((2, 16, 40, 40), (24, 16, 1, 1), {}, marks=long),
+        pytest.param((1, 512, 3, 3), (16, 512, 3, 3), {"padding": 1}, marks=long),
+        pytest.param((1, 8, 2), (8, 8, 1), {"padding": 3, "max_bytes": 32}, marks=long),
+        pytest.param((2, 4, 5), (6, 2, 3), {"groups": 2, "reference": True}, marks=long),
+    ],
+)
+@pytest.mark.parametrize(
+    "device", ["interpreter", *(pytest.param(f"sim:sm_{sm}", marks=long) for sm in (80, 90))]
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_a_bias_and_its_gradient(x_shape, w_shape, options, device):
+    tensors = channels_last(noise(*x_shape)), channels_last(noise(*w_shape)), noise(w_shape[0])
+    shared = {name: x for name, x in options.items() if name not in ("max_bytes", "reference")}
+    twin = functools.partial(getattr(torch.nn.functional, f"conv{len(x_shape) - 2}d"), **shared)
+    with ct.device(device):
+        found = outcome(functools.partial(ops.conv, **options), *tensors)
+    for ours, theirs in zip(found, outcome(twin, *(x.double() for x in tensors)), strict=True):
+        assert_close(ours, theirs, torch.float16)
+
+
+def test_same_padding_with_a_stride_is_that_of_jax():
+    x, w = noise(1, 2, 8, 7, dtype=torch.float32), noise(3, 2, 3, 4, dtype=torch.float32)
+    right = np.array(jax.lax.conv(x.numpy(), w.numpy(), (2, 3), "SAME"), np.float64)
+    with ct.device("interpreter"):
+        assert_close(ops.conv(x, w, stride=(2, 3), padding="same"), torch.from_numpy(right))
 
 
 def test_tf32_on_request():

@@ -57,7 +57,10 @@ def plan_attention(
 
     keys, is_plain = problem.count_keys(given), not (mask or seqused_k or cu_seq_q)
     aligned = is_plain and all(map(is_aligned, (q, k, v)))
-    tiling = tiles.choose(builder, _describe(q, pairs, keys, options, aligned))
+    converts = {k.dtype, v.dtype} != {q.dtype}
+    tiling = tiles.choose(
+        builder, _describe(q, pairs, keys, options, aligned=aligned, converts=converts)
+    )
     lists = problem.list_tiles(builder, mask, (*q.shape[:3], keys), tiling.tile)
     *lse, log_totals, peaks = (x.reshape(*q.shape[:3]) for x in columns)
     results = out, log_totals, peaks, lse[0] if lse else None
@@ -86,7 +89,7 @@ def _folded(
     return copies.reshaped(builder, q, *shape, features), mask, options
 
 
-def _describe(q: Ref, pairs: int, keys: int, options: Options, aligned: bool) -> tiles.Attention:
+def _describe(q: Ref, pairs: int, keys: int, options: Options, **traits: bool) -> tiles.Attention:
     """To choose tiles. Lengths that only the device knows count as their mean, or their most."""
     (batch, heads, queries, _), ends = q.shape, options.query_ends
     if ends:
@@ -100,14 +103,16 @@ def _describe(q: Ref, pairs: int, keys: int, options: Options, aligned: bool) ->
         (batch * heads, batch * pairs, queries, keys),
         (options.features, options.values),
     )
-    return tiles.Attention(*counts, *sizes, q.dtype, is_triangle, shares=True, aligned=aligned)
+    return tiles.Attention(*counts, *sizes, q.dtype, is_triangle, shares=True, **traits)
 
 
 def _launch(
     builder: Builder, inputs: Any, results: Any, options: Options, tiling: tiles.Tiling
 ) -> None:
     constants, ranges = (options, *tiling.tile, tiling.persistent), tiling.ranges
-    kernel = kernels.attention.replace_hints(occupancy=tiling.occupancy, num_worker_warps=tiling.warps)
+    kernel = kernels.attention.replace_hints(
+        occupancy=tiling.occupancy, num_worker_warps=tiling.warps
+    )
     blocks = problem.count_blocks(inputs[0], options.query_ends, tiling.tile[0])
     if ranges == 1:
         builder.launch(

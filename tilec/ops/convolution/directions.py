@@ -4,7 +4,7 @@ from typing import Any
 
 from tilec.ops import checks, copies
 from tilec.ops.convolution import reference, tuned
-from tilec.ops.convolution.layouts import Layout
+from tilec.ops.convolution.layouts import Layout, find_layout
 from tilec.ops.convolution.problem import Problem
 from tilec.ops.convolution.settings import MAX_BYTES, Settings, integers
 from tilec.ops.operation import apply
@@ -18,6 +18,7 @@ DTYPES = checks.FLOATS + checks.FLOAT8
 def conv(
     x: Any,
     w: Any,
+    bias: Any = None,
     *,
     stride: Any = 1,
     padding: Any = 0,
@@ -33,8 +34,10 @@ def conv(
     Args:
         x: (batch, channels, *image), with any strides.
         w: (filters, channels // groups, *taps).
+        bias: (filters,), of any float dtype. It is added before the result is rounded.
         stride: One integer, or one for each axis of the image. So is `dilation`.
-        padding: The same, and an axis may have a pair, (before, after).
+        padding: The same, and an axis may have a pair, (before, after). "valid" is none. "same"
+            gives `ceil(size / stride)` outputs, with any odd one of padding at the end.
         groups: How many independent convolutions share out the channels and the filters.
         layout: Names another order of the axes, such as "NHWC", "NHWGC", "GNHWC" or "NGCHW".
         max_bytes: A larger input or output is done in pieces.
@@ -42,7 +45,7 @@ def conv(
         tf32: Let float32 inputs be rounded to 10 bits of fraction, to use tensor cores.
     """
     settings = Settings(stride, padding, dilation, groups, layout, max_bytes, reference, tf32)
-    return apply("conv", (x, w), settings=settings)
+    return apply("conv", (x, w) if bias is None else (x, w, bias), settings=settings)
 
 
 def conv_backward_data(grad: Any, w: Any, input_shape: Any, **options: Any) -> Any:
@@ -63,11 +66,30 @@ def _shape(name: str, value: Any) -> tuple[int, ...]:
     return shape
 
 
-def plan_conv(builder: Builder, x: Ref, w: Ref, *, settings: Settings) -> tuple[Ref]:
+def plan_conv(
+    builder: Builder, x: Ref, w: Ref, bias: Ref | None = None, *, settings: Settings
+) -> tuple[Ref]:
     dtype = checks.one_dtype("conv", DTYPES, x=x, w=w)
     problem, layout = settings.problem(x.shape, w.shape)
     y = builder.empty(layout.image.shape(problem.output_shape), dtype, layout.memory_order(x))
-    return _plan(builder, "forward", problem, layout, settings, (x, w, y), y)
+    if not bias:
+        return _plan(builder, "forward", problem, layout, settings, (x, w, y), y)
+    checks.one_dtype("conv", DTYPES, bias=bias)
+    checks.same_shape("conv", "bias", bias, (problem.groups * problem.filters,))
+    by_group = bias.reshape(problem.groups, problem.filters)
+    return _plan(builder, "forward", problem, layout, settings, (x, w, y), y, by_group)
+
+
+def plan_conv_backward_bias(
+    builder: Builder, grad: Ref, bias: Ref, *, settings: Settings
+) -> tuple[Ref]:
+    image, result = (
+        find_layout(settings.layout, grad.shape).image,
+        builder.empty(bias.shape, bias.dtype),
+    )
+    view = image.view(grad, 1)
+    copies.sum_to(builder, view, result.reshape(*view.shape[-2:]))
+    return (result,)
 
 
 def plan_conv_backward_data(
@@ -99,12 +121,16 @@ def _plan(
     settings: Settings,
     arrays: tuple[Ref, Ref, Ref],
     result: Ref,
+    *bias: Ref,
 ) -> tuple[Ref]:
     if all(array.size for array in arrays):
         forms = layout.image, layout.weights, layout.image
         views = (form.view(x, problem.groups) for form, x in zip(forms, arrays, strict=True))
         planner = getattr(reference if settings.reference else tuned, direction)
-        planner(builder, problem, settings, *views)
+        planner(builder, problem, settings, *views, *bias)
+    elif bias and result.size:
+        view = layout.image.view(result, problem.groups)
+        copies.copy(builder, copies.broadcast(bias[0], view.shape), view)
     else:
         copies.clear(builder, result)
     return (result,)

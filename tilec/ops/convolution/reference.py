@@ -11,11 +11,13 @@ from tilec.runtime.refs import Ref
 
 MOST_BLOCKS = 2**20
 
-Direction = Callable[[Builder, Problem, Settings, Ref, Ref, Ref], None]
+Direction = Callable[..., None]
 
 
 def _direction(kernel: Any, result: int) -> Direction:
-    def plan(builder: Builder, problem: Problem, _: Settings, x: Ref, w: Ref, y: Ref) -> None:
+    def plan(
+        builder: Builder, problem: Problem, _: Settings, x: Ref, w: Ref, y: Ref, *bias: Ref
+    ) -> None:
         missing = 3 - len(problem.axes)  # Every problem is made three-dimensional.
         axes = (Axis(1, 1),) * missing + problem.axes
         x, y = (image[(slice(None), *[None] * missing)] for image in (x, y))
@@ -23,7 +25,7 @@ def _direction(kernel: Any, result: int) -> Direction:
         rules = [kernels.Rule(axis.stride, axis.dilation, axis.before) for axis in axes]
         count = (x, w, y)[result].size
         blocks = min((count + kernels.LANES - 1) // kernels.LANES, MOST_BLOCKS)
-        builder.launch(kernel, blocks, x, w, y, count, *rules)
+        builder.launch(kernel, blocks, x, w, y, count, *rules, *bias)
 
     return plan
 

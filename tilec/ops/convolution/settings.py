@@ -19,6 +19,20 @@ def integers(name: str, value: Any, depth: int = 1) -> Any:
     return checks.integer(name, value)
 
 
+def _padding(value: Any) -> Any:
+    if not isinstance(value, str):
+        return integers("padding", value, depth=2)
+    if value not in ("same", "valid"):
+        raise TileArgumentError(f"padding must be integers, 'same' or 'valid', not {value!r}")
+    return value if value == "same" else 0
+
+
+def _same(size: int, taps: int, stride: int, dilation: int) -> tuple[int, int]:
+    after_last_start = (size - 1) % max(stride, 1)  # `Axis` refuses a stride below 1.
+    total = max((taps - 1) * dilation - after_last_start, 0)
+    return total // 2, total - total // 2
+
+
 @dataclass(frozen=True)
 class Settings:
     """The keyword arguments of `conv`, which all three directions share."""
@@ -37,7 +51,7 @@ class Settings:
             raise TileArgumentError(f"layout must be a name such as 'NHWGC', not {self.layout!r}")
         checked = {
             "stride": integers("stride", self.stride),
-            "padding": integers("padding", self.padding, depth=2),
+            "padding": _padding(self.padding),
             "dilation": integers("dilation", self.dilation),
             "groups": checks.integer("groups", self.groups, least=1),
             "max_bytes": min(checks.integer("max_bytes", self.max_bytes, least=1), MAX_BYTES),
@@ -86,6 +100,8 @@ class Settings:
             return value if isinstance(value, tuple) else (value,) * len(sizes)
 
         pads = [pad if isinstance(pad, tuple) else (pad, pad) for pad in each("padding")]
+        if self.padding == "same":
+            pads = list(map(_same, sizes, taps, each("stride"), each("dilation")))
         if any(len(pad) != 2 for pad in pads):
             raise TileArgumentError(f"padding is {self.padding}, but an axis has only two ends")
         columns = zip(sizes, taps, each("stride"), each("dilation"), pads, strict=True)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tilec.codegen.target import IM2COL_BITS, IM2COL_STRIDE
-from tilec.ops import copies, products
+from tilec.ops import copies
 from tilec.ops.convolution.pieces import split
 from tilec.ops.convolution.problem import Axis, Problem
 from tilec.ops.convolution.settings import Settings
@@ -19,7 +19,10 @@ from tilec.ops.kernels import convolution as gemm
 from tilec.ops.kernels import depthwise
 from tilec.ops.kernels.common import accumulator
 from tilec.ops.kernels.convolution import FixedWindow, Window
+from tilec.ops.kernels.matmul import Extras
+from tilec.ops.kernels.quantised import Blocks
 from tilec.ops.plan import Builder
+from tilec.ops.products.forward import multiply
 from tilec.ops.tiles import products as tiles
 from tilec.ops.tiling import cdiv, count_splits, count_tiles, cover, is_aligned, operand_dtype
 from tilec.runtime.refs import Ref
@@ -28,13 +31,22 @@ FEW_FILTERS = 4  # At most so many in a group are summed directly.
 MOST_UNROLLED_TAPS = 9
 
 
-def forward(builder: Builder, problem: Problem, settings: Settings, x: Ref, w: Ref, y: Ref) -> None:
+def forward(
+    builder: Builder,
+    problem: Problem,
+    settings: Settings,
+    x: Ref,
+    w: Ref,
+    y: Ref,
+    bias: Ref | None = None,
+) -> None:
+    """The bias is (groups, filters)."""
     if problem.filters > FEW_FILTERS:
         x, w = _packed(builder, x, settings), _packed(builder, w, settings)
     for piece in split(problem, x.dtype.itemsize, settings.max_bytes):
         source, target = piece.of(x, y)
         window = _window(problem, piece.padding(problem), target)
-        _correlate(builder, source, w, target, window, settings.tf32)
+        _correlate(builder, source, w, target, window, settings.tf32, bias)
 
 
 def backward_data(
@@ -133,23 +145,30 @@ def _joined(y: Ref) -> Ref:
     return flat or y.try_reshape(batch, positions, *y.shape[-2:]) or y
 
 
-def _correlate(builder: Builder, x: Ref, w: Ref, y: Ref, window: Window, tf32: bool) -> None:
+def _correlate(
+    builder: Builder, x: Ref, w: Ref, y: Ref, window: Window, tf32: bool, bias: Ref | None = None
+) -> None:
     *pixels, groups, filters = y.shape
     positions, taps = math.prod(pixels), math.prod(window.taps)
-    if not x.size:  # The window lies wholly in the padding.
+    if not x.size and bias:  # The window lies wholly in the padding.
+        copies.copy(builder, copies.broadcast(bias, y.shape), y)
+    elif not x.size:
         copies.clear(builder, y)
     elif filters <= FEW_FILTERS:
         tile = _direct_tile(x, filters, positions, size=1024)
         blocks = count_tiles((filters, positions, groups), tile[:3])
-        builder.launch(depthwise.correlate, blocks, x, w, _joined(y), window, tile, _unrolled(taps))
+        builder.launch(
+            depthwise.correlate, blocks, x, w, bias, _joined(y), window, tile, _unrolled(taps)
+        )
     elif matrices := _as_matrices(x, w, y, window):
-        products.multiply(builder, *matrices, tf32)
+        added: Any = bias and Blocks(bias[:, None], (0, 1))  # type: ignore[arg-type]
+        multiply(builder, *matrices, tf32, Extras(bias=added))
     else:
-        _correlate_by_products(builder, x, w, y, window, tf32)
+        _correlate_by_products(builder, x, w, bias, y, window, tf32)
 
 
 def _correlate_by_products(
-    builder: Builder, x: Ref, w: Ref, y: Ref, window: Window, tf32: bool
+    builder: Builder, x: Ref, w: Ref, bias: Ref | None, y: Ref, window: Window, tf32: bool
 ) -> None:
     *pixels, groups, filters = y.shape
     positions, taps = math.prod(pixels), math.prod(window.taps)
@@ -175,10 +194,10 @@ def _correlate_by_products(
     kernel = tiling.hinted(gemm.correlate)
     constants = window, lanes, tm, tn, product.operand, tiling.persistent
     if ranges == 1:
-        builder.launch(kernel, tiling.blocks, x, w, _joined(y), *constants, False)
+        builder.launch(kernel, tiling.blocks, x, w, bias, _joined(y), *constants, False)
         return
     parts = builder.empty((ranges, positions, groups, filters), accumulator(x.dtype))
-    builder.launch(kernel, (tiling.split_tiles, ranges), x, w, parts, *constants, True)
+    builder.launch(kernel, (tiling.split_tiles, ranges), x, w, bias, parts, *constants, True)
     copies.add_up(builder, parts.reshape(ranges, *y.shape), y)
 
 

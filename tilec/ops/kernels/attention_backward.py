@@ -14,14 +14,13 @@ from tilec.ops.kernels.attention_heads import (
     Head,
     Options,
     Sequence,
-    broadcast_head,
     find_sequence,
     locate,
     serving,
 )
 from tilec.ops.kernels.attention_loops import Place, add_gradients, dots
 from tilec.ops.kernels.bands import TileLists
-from tilec.ops.kernels.common import Flag, Index, Int, load_matrix, store_matrix
+from tilec.ops.kernels.common import Flag, Index, Int, broadcast_index, load_matrix, store_matrix
 
 
 @dataclass(frozen=True)
@@ -171,7 +170,7 @@ def key_value_gradients(
 
         def to_mask(tile: ct.Tile, at: Place) -> None:
             assert d_mask is not None
-            index = *broadcast_head(d_mask, member, h), at.i if writing.has_rows else 0, at.j
+            index = *broadcast_index((member, h), d_mask), at.i if writing.has_rows else 0, at.j
             if writing.is_shared:
                 tile = (tile if writing.has_rows else ct.sum(tile, 0, keepdims=True))[
                     None, None, :, :

@@ -12,7 +12,16 @@ import tilec as ct
 from tilec.ops.kernels import segments
 from tilec.ops.kernels.attention_loops import Place, Scores
 from tilec.ops.kernels.bands import Band, TileLists
-from tilec.ops.kernels.common import Flag, Index, Int, Number, accumulator, load_matrix, unravel
+from tilec.ops.kernels.common import (
+    Flag,
+    Index,
+    Int,
+    Number,
+    accumulator,
+    broadcast_index,
+    load_matrix,
+    unravel,
+)
 from tilec.ops.kernels.dropout import Dropout
 from tilec.ops.kernels.running_softmax import RunningSoftmax
 from tilec.ops.kernels.segments import Span
@@ -68,10 +77,6 @@ def locate(number: Any, x: ct.Array, ends: ct.Array | None, side: int, backwards
 def serving(head: Any, heads: ct.Array, shared: ct.Array) -> Any:
     """The head of `shared` that serves this one of `heads`, along with its neighbours."""
     return head // (heads.shape[1] // shared.shape[1])
-
-
-def broadcast_head(array: ct.Array, sequence: Any, head: Any) -> Index:
-    return min(sequence, array.shape[0] - 1), min(head, array.shape[1] - 1)
 
 
 @dataclass(frozen=True)
@@ -176,7 +181,7 @@ class Head:
                 return bent(scores)
             i, rows = (at.i, at.queries) if options.mask_has_rows else (0, 1)
             given = at.turned(
-                load_matrix(mask, (*broadcast_head(mask, *head), i, at.j), rows, at.keys)
+                load_matrix(mask, (*broadcast_index(head, mask), i, at.j), rows, at.keys)
             )
             if mask.dtype == ct.bool_:
                 return ct.where(given, bent(scores), -math.inf)

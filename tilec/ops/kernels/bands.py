@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tilec as ct
-from tilec.ops.kernels.common import Index, Shape, unravel
+from tilec.ops.kernels.common import Index, Shape, broadcast_index, unravel
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class TileLists:
     tiles: ct.Array
 
     def row(self, index: Index) -> Listed:
-        at = tuple(min(index[d], self.tiles.shape[d] - 1) for d in ct.static_iter(range(3)))
+        at = broadcast_index(index, self.tiles)
         return Listed(
             lambda j: ct.load(self.before, (*at, j), ()),
             lambda n: ct.load(self.tiles, (*at, n), ()),

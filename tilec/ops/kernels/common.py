@@ -85,17 +85,35 @@ def split_k_range(steps: Any) -> tuple[Any, Any]:
 
 
 def sum_of_products(
-    operands: Callable[[int], Index], steps: Index, shape: tuple[int, ...], dtype: ct.DType
+    operands: Callable[[int], Index],
+    steps: Index,
+    shape: tuple[int, ...],
+    dtype: ct.DType,
+    scale: Pieces | None = None,
 ) -> ct.Tile:
     """The main loop of every matmul and convolution, over a range of steps along K.
 
-    `operands(k)` loads the two tiles of a step, and the tensor cores get them as `dtype`.
+    `operands(k)` loads the two tiles of a step. The tensor cores get them as `dtype`, though they
+    can mix two kinds of 8 bits. With a `scale`, each step's product is multiplied by `scale(k)`.
     """
-    acc = ct.zeros(shape, accumulator(dtype))
+
+    def operand(tile: ct.Tile) -> ct.Tile:
+        return tile if tile.dtype.bitwidth == dtype.bitwidth == 8 else tile.astype(dtype)
+
+    zeros = ct.zeros(shape, ct.static_eval(ct.int32 if dtype.is_integer else accumulator(dtype)))
+    acc = zeros if scale is None else widened(zeros)
     for k in range(steps[0], steps[1]):
         left, right = operands(k)
-        acc = ct.mma(left.astype(dtype), right.astype(dtype), acc)
+        if scale is None:
+            acc = ct.mma(operand(left), operand(right), acc)
+        else:
+            acc += widened(ct.mma(operand(left), operand(right), zeros)) * scale(k)
     return acc
+
+
+def broadcast_index(batch: Index, array: ct.Array) -> Index:
+    """On an axis of extent 1, every member of the batch reads the same matrix."""
+    return tuple(min(batch[d], array.shape[d] - 1) for d in ct.static_iter(range(len(batch))))
 
 
 def load_matrix(array: ct.Array, index: Index, rows: int, cols: int) -> ct.Tile:

@@ -5,6 +5,7 @@ is many times the size of the image, and never exists in memory. The arrays may 
 
     x: (batch, *image, groups, channels), whose last two axes `correlate` also takes joined
     w: (groups, filters, *taps, channels)
+    bias: (groups, filters)
     y: (batch, *outputs, groups, filters), whose leading axes may be joined
 """
 
@@ -87,6 +88,7 @@ def columns(window: Window, block: Index, lanes: tuple[int, ...]) -> tuple[Index
 def correlate(
     x: ct.Array,
     w: ct.Array,
+    bias: ct.Array | None,
     y: ct.Array,
     window: Window,
     LANES: Shape,
@@ -100,6 +102,8 @@ def correlate(
 
     With SPLIT, axis 1 of the grid shares out the sum, and `y` has an axis for that in front.
     """
+    if SPLIT:
+        ct.grid_dependency_control_launch_dependents()
     outputs = window.outputs_of(x)
     tap_steps, channel_steps = tiles_along((window.size, w.shape[-1]), LANES)
     steps, across = tap_steps * channel_steps, ct.cdiv(y.shape[-1], TN)
@@ -122,7 +126,10 @@ def correlate(
             return patch, ct.transpose(weights.reshape((TN, -1)))
 
         own = split_k_range(steps) if SPLIT else (0, steps)
-        acc = sum_of_products(operands, own, (TM, TN), DTYPE).astype(y.dtype)
+        acc = sum_of_products(operands, own, (TM, TN), DTYPE)
+        if bias is not None:  # Only one part of a split sum takes it.
+            acc += ct.where(ct.bid(1) == 0, ct.load(bias, (group, j), (1, TN)).astype(acc.dtype), 0)
+        acc = acc.astype(y.dtype)
         if SPLIT:
             ct.store(y, (ct.bid(1), i, group, j), acc[None, :, None, :])
         elif y.ndim == 3:

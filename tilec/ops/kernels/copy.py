@@ -1,7 +1,7 @@
 """Kernels that add up partial results. With one part that is to copy, and with none to clear."""
 
 import tilec as ct
-from tilec.ops.kernels.common import Int, Shape, tiles_along, unravel, widened
+from tilec.ops.kernels.common import Int, Shape, split_k_range, tiles_along, unravel, widened
 from tilec.ops.kernels.rows import sum_of_parts
 
 
@@ -21,6 +21,20 @@ def add_tile(parts: ct.Array, out: ct.Array, tile: tuple[int, ...], at_once: int
 def add_up(parts: ct.Array, out: ct.Array, TILE: Shape, AT_ONCE: Int) -> None:
     ct.grid_dependency_control_wait()
     add_tile(parts, out, TILE, AT_ONCE)
+
+
+@ct.kernel(num_worker_warps=4)
+def add_ranges(parts: ct.Array, sums: ct.Array, TILE: Shape, AT_ONCE: Int) -> None:
+    """For very many parts. Axis 1 of the grid shares them out, and numbers the `sums`."""
+    ct.grid_dependency_control_launch_dependents()
+    index = unravel(ct.bid(0), tiles_along(sums.shape[1:], TILE[1:]))
+    first, stop = split_k_range(ct.cdiv(parts.shape[0], TILE[0] * AT_ONCE))
+
+    def part(n: int) -> ct.Tile:
+        return widened(ct.load(parts, (first * AT_ONCE + n, *index), TILE))
+
+    total = sum_of_parts(part, (stop - first) * AT_ONCE, AT_ONCE)
+    ct.store(sums, (ct.bid(1), *index), ct.sum(total, axis=0, keepdims=True))
 
 
 @ct.kernel(num_worker_warps=4)

@@ -20,7 +20,13 @@ def along(axis: int, block: int, tile: tuple[int, ...]) -> ct.Tile:
 
 @ct.kernel(num_worker_warps=WARPS)
 def correlate(
-    x: ct.Array, w: ct.Array, y: ct.Array, window: Window, TILE: Shape, UNROLLED: Int
+    x: ct.Array,
+    w: ct.Array,
+    bias: ct.Array | None,
+    y: ct.Array,
+    window: Window,
+    TILE: Shape,
+    UNROLLED: Int,
 ) -> None:
     """A tile holds all the filters. UNROLLED divides the number of taps."""
     i, j = unravel(ct.bid(0), (0, ct.cdiv(y.shape[-2], TILE[2])))
@@ -35,6 +41,8 @@ def correlate(
             values = ct.gather(x, (*window.source(position, tap), group, channel))
             acc += widened(values) * widened(ct.gather(w, (group, filters, *tap, channel)))
     total = ct.sum(acc, axis=3, keepdims=True)
+    if bias is not None:
+        total += ct.gather(bias, (group, filters)).astype(total.dtype)
     ct.scatter(y, (*unravel(row, y.shape[:-2]), group, filters), total.astype(y.dtype))
 
 

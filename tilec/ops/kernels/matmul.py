@@ -4,6 +4,7 @@ The kernel says only which tiles to multiply. The compiler picks the warps, the 
 the pipeline that loads the next tiles during the current product.
 """
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import tilec as ct
@@ -12,13 +13,15 @@ from tilec.ops.kernels.common import (
     Flag,
     Index,
     Int,
+    Number,
     Shape,
-    load_matrix,
+    accumulator,
     store_matrix,
     sum_of_products,
     take_turns,
     unravel,
 )
+from tilec.ops.kernels.quantised import Blocks, Quantised
 from tilec.ops.kernels.rows import sum_of_parts
 
 # Of the result, that are worked on together. A wave of large tiles is then about square.
@@ -36,22 +39,55 @@ def banded_tile(number: Any, rows: Any, cols: Any, band: int) -> Index:
     return top + within % height, within // height
 
 
-def broadcast_index(batch: Index, array: ct.Array) -> Index:
-    """On an axis of extent 1, every member of the batch reads the same matrix."""
-    return tuple(min(batch[d], array.shape[d] - 1) for d in ct.static_iter(range(len(batch))))
+@dataclass(frozen=True)
+class Extras:
+    """The result is `a @ b * factor + bias`, for the numbers that `a` and `b` stand for."""
+
+    a: Quantised = field(default_factory=Quantised)
+    b: Quantised = field(default_factory=Quantised)
+    factor: Number | None = None
+    bias: Blocks | None = None
 
 
 def product_tile(
-    a: ct.Array, b: ct.Array, index: Index, steps: Index, tile: tuple[int, ...], dtype: ct.DType
+    a: ct.Array,
+    b: ct.Array,
+    extras: Extras,
+    index: Index,
+    steps: Index,
+    tile: tuple[int, ...],
+    dtype: ct.DType,
+    has_bias: Any = True,
 ) -> ct.Tile:
-    """The tile of a @ b at `index`, summed over a range of steps along K."""
+    """The tile of the result at `index`, summed over a range of steps along K.
+
+    A scale that stays the same along K is applied once, at the end. One that changes is applied to
+    its operand, or between operands of 8 bits, which could not hold it, to each step's product.
+    """
     batch, (i, j), (TM, TN, TK) = index[:-2], index[-2:], tile
+    changes, is_narrow = (extras.a.varies_along(1), extras.b.varies_along(0)), a.dtype.bitwidth == 8
+    wide, converted = accumulator(dtype), ct.float32 if dtype == ct.tfloat32 else dtype
 
     def operands(k: int) -> Index:
-        left = load_matrix(a, (*broadcast_index(batch, a), i, k), TM, TK)
-        return left, load_matrix(b, (*broadcast_index(batch, b), k, j), TK, TN)
+        left = extras.a.load(a, (*batch, i, k), (TM, TK), converted, changes[0] and not is_narrow)
+        return left, extras.b.load(
+            b, (*batch, k, j), (TK, TN), converted, changes[1] and not is_narrow
+        )
 
-    return sum_of_products(operands, steps, (TM, TN), dtype)
+    def scales(k: int, changing: bool) -> Any:
+        found: Any = 1
+        if extras.a.scales is not None and changes[0] == changing:
+            found *= extras.a.scales.tile((*batch, i, k), (TM, TK)).astype(wide)
+        if extras.b.scales is not None and changes[1] == changing:
+            found *= extras.b.scales.tile((*batch, k, j), (TK, TN)).astype(wide)
+        return found
+
+    by_step = (lambda k: scales(k, True)) if is_narrow and (changes[0] or changes[1]) else None
+    acc = sum_of_products(operands, steps, (TM, TN), dtype, by_step)
+    acc = acc * (scales(0, False) * (1 if extras.factor is None else extras.factor.of(wide)))
+    if extras.bias is None:
+        return acc
+    return acc + ct.where(has_bias, extras.bias.tile(index, (TM, TN)).astype(wide), 0)
 
 
 def count_tiles(out: ct.Array, tile: tuple[int, ...]) -> Any:
@@ -70,13 +106,19 @@ def locate(number: Any, out: ct.Array, tile: tuple[int, ...]) -> Index:
 
 @ct.kernel
 def matmul(
-    a: ct.Array, b: ct.Array, out: ct.Array, TILE: Shape, DTYPE: DType, PERSISTENT: Flag
+    a: ct.Array,
+    b: ct.Array,
+    out: ct.Array,
+    TILE: Shape,
+    DTYPE: DType,
+    PERSISTENT: Flag,
+    extras: Extras,
 ) -> None:
     """Leading axes are a batch, and TILE is (M, N, K)."""
 
     def one_tile(number: Any) -> None:
         index, steps = locate(number, out, TILE), ct.cdiv(a.shape[-1], TILE[2])
-        store_matrix(out, index, product_tile(a, b, index, (0, steps), TILE, DTYPE))
+        store_matrix(out, index, product_tile(a, b, extras, index, (0, steps), TILE, DTYPE))
 
     take_turns(count_tiles(out, TILE), PERSISTENT, one_tile)
 
@@ -91,11 +133,14 @@ def split_matmul(
     DTYPE: DType,
     PERSISTENT: Flag,
     ALL: Flag,
+    extras: Extras,
 ) -> None:
     """The same, but the last tiles, or ALL, are each summed in several ranges along K.
 
     Those sums go to `parts`, which is (ranges, tiles, rows, columns), for `add_parts`.
     """
+    if ALL:
+        ct.grid_dependency_control_launch_dependents()
     (ranges, last), steps = parts.shape[:2], ct.cdiv(a.shape[-1], TILE[2])
     whole, each = 0 if ALL else count_tiles(out, TILE) - last, ct.cdiv(steps, ranges)
 
@@ -103,9 +148,14 @@ def split_matmul(
         part, late = unravel(max(turn - whole, 0), (ranges, last))
         index = locate(min(turn, whole) + late, out, TILE)
         stop = min((part + 1) * each, steps) if is_part else steps
-        acc = product_tile(a, b, index, (part * each, stop), TILE, DTYPE)
+        acc = product_tile(a, b, extras, index, (part * each, stop), TILE, DTYPE, part == 0)
         if is_part:  # For TMA, such wide sums would take the shared memory of several stages.
-            ct.store(parts, (part, late, 0, 0), acc[None, None, :, :], allow_tma=False)
+            ct.store(
+                parts,
+                (part, late, 0, 0),
+                acc.astype(parts.dtype)[None, None, :, :],
+                allow_tma=False,
+            )
         else:
             store_matrix(out, index, acc)
 
@@ -120,6 +170,7 @@ def split_matmul(
 @ct.kernel(num_worker_warps=4)
 def add_parts(parts: ct.Array, out: ct.Array, TILE: Shape, STRIP: Shape, AT_ONCE: Int) -> None:
     """A block finishes a STRIP of one of the last tiles: (ranges side by side, rows, columns)."""
+    ct.grid_dependency_control_wait()
     (ranges, last), (depth, rows, cols) = parts.shape[:2], STRIP
     late, y, x = unravel(ct.bid(0), (last, ct.cdiv(parts.shape[2], rows), TILE[1] // cols))
     total = sum_of_parts(

@@ -54,7 +54,16 @@ def for_each_element(result: ct.Array, count: int, value_at: Any) -> None:
 
 
 @ct.kernel
-def forward(x: Wide, w: Wide, y: Wide, count: Count, down: Rule, tall: Rule, wide: Rule) -> None:
+def forward(
+    x: Wide,
+    w: Wide,
+    y: Wide,
+    count: Count,
+    down: Rule,
+    tall: Rule,
+    wide: Rule,
+    bias: ct.Array | None = None,
+) -> None:
     def element(total: Any, n: Any, od: Any, oh: Any, ow: Any, g: Any, k: Any) -> Any:
         for fd in range(w.shape[2]):
             for fh in range(w.shape[3]):
@@ -62,7 +71,7 @@ def forward(x: Wide, w: Wide, y: Wide, count: Count, down: Rule, tall: Rule, wid
                     at = down.input(od, fd), tall.input(oh, fh), wide.input(ow, fw)
                     for c in range(w.shape[5]):
                         total += read(x, n, *at, g, c) * read(w, g, k, fd, fh, fw, c)
-        return total
+        return total if bias is None else total + read(bias, g, k).astype(total.dtype)
 
     for_each_element(y, count, element)
 

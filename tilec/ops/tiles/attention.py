@@ -35,6 +35,7 @@ class Attention:
     causal: bool
     shares: bool = False  # Whether blocks may be persistent, and split the keys.
     aligned: bool = False  # Whether rows are whole, aligned vectors, which TMA can copy.
+    converts: bool = False  # Whether keys or values have 8 bits.
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,14 @@ def _ranked_tilings(problem: Attention, target: GpuModel) -> list[Tiling]:
     # FMA holds its operands in registers too, which leaves no room for the larger tiles.
     small = [tile for tile in TILES if max(tile) <= 64]
     tiles = _tiles(problem, TILES if has_tensor_cores(problem.operand, target) else small)
+    if _shares_conversions(problem, tiles[0]):
+        tiles = _tiles(problem, [(64, 128)])
     return ranked(way for tile in tiles for way in _ways(problem, tile, target))
+
+
+def _shares_conversions(problem: Attention, tile: tuple[int, int]) -> bool:
+    """So few queries would get one warp, which could not convert keys as fast as they arrive."""
+    return problem.converts and problem.queries <= tile[0] < 64
 
 
 def _ways(problem: Attention, tile: tuple[int, int], target: GpuModel) -> Iterator[Way[Tiling]]:
@@ -93,7 +101,7 @@ def _ways(problem: Attention, tile: tuple[int, int], target: GpuModel) -> Iterat
 
     products = (tm, tn, problem.features), (tm, problem.values, tn)
     code = target, problem.operand, products, tn * width * size
-    held = tm * problem.features * size
+    held, warps = tm * problem.features * size, 4 if _shares_conversions(problem, tile) else None
 
     def launch(ranges: int, *, persistent: bool = False) -> Launch:
         loop = known(Loop(*code, persistent, scores=tm * tn, held_bytes=held))
@@ -103,7 +111,7 @@ def _ways(problem: Attention, tile: tuple[int, int], target: GpuModel) -> Iterat
 
     def way(work: Launch, blocks: int, ranges: int = 1) -> Way[Tiling]:
         occupancy = work.loop.occupancy_for(work.tiles)
-        tiling = Tiling(tile, work.loop.persistent, blocks, ranges, occupancy)
+        tiling = Tiling(tile, work.loop.persistent, blocks, ranges, occupancy, warps)
         elements = problem.heads * problem.queries * problem.values
         return Way(tiling, [work], ranges if ranges > 1 else 0, elements)
 

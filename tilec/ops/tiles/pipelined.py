@@ -37,6 +37,7 @@ FIRST_COPIES = 6  # For each instruction that a copy takes in the loop.
 MMA_LATENCY, WGMMA_LATENCY = 33, 20  # Of one instruction, in a chain along K.
 # A thread's instructions: for each score of a softmax, and for 16 bytes that it copies or gathers.
 PER_SCORE, PER_COPY, PER_GATHER = 5, 4, 12
+PER_CONVERSION = 2
 PER_ROW = 170  # Of a softmax in each step, by all the threads that share it.
 SPARE_REGISTERS = 48
 
@@ -59,6 +60,8 @@ class Loop:
     held_bytes: int = 0  # Of an operand that stays in shared memory.
     gathered_bytes: int = 0  # Of a stage, whose addresses threads must work out.
     is_paired: bool = False  # Whether two blocks share each product, and each holds half of B.
+    is_kept_twice: bool = False  # Whether each step has sums of its own.
+    converted: int = 0  # Elements of a stage, that threads turn into operands.
 
     @functools.cached_property
     def is_async(self) -> bool:
@@ -68,8 +71,8 @@ class Loop:
 
     @functools.cached_property
     def words(self) -> int:
-        """Of all the sums that a block keeps in registers. Those of 8-bit floats are kept twice."""
-        twice = self.operand.itemsize in (1, 8)
+        """Of all the sums that a block keeps in registers."""
+        twice = self.is_kept_twice or self.operand.itemsize == 8
         return sum(m * n for m, n, _ in self.products) * (2 if twice else 1)
 
     @functools.cached_property
@@ -139,7 +142,12 @@ class Loop:
         has_producer = self.target.has("warp specialisation")
         others = self.words - self.scores + PER_ROW * self.products[0][0]
         softmax = PER_SCORE * self.scores + others if self.scores else 0
-        issue = (self.copying + softmax + (0 if self.is_async else read / 8)) / (WARP * SCHEDULERS)
+        issue = (
+            self.copying
+            + softmax
+            + PER_CONVERSION * self.converted
+            + (0 if self.is_async else read / 8)
+        ) / (WARP * SCHEDULERS)
         shared = (read + self.stage_bytes) / SHARED_RATE
         busy = {unit: cycles, timing.SHARED: shared, timing.ISSUE: issue}
         alone, stages = SCHEDULERS / warps, self.residence[1]

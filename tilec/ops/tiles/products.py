@@ -51,6 +51,17 @@ class Product:
     # Which tiles may be summed in ranges: any number of the last ones, or only all together.
     splits: Literal["last", "all", None] = None
     shares: bool = False  # Whether blocks may be persistent, and form clusters.
+    weight_bits: int = 0  # Of b in memory, if it is converted on its way in.
+    scaled_depth: int = 0  # If each step's product is scaled, a step must divide this.
+
+    @property
+    def is_kept_twice(self) -> bool:
+        """Whether each step has sums of its own. Those of 8-bit floats do, for precision."""
+        return self.scaled_depth > 0 or (self.operand.itemsize == 1 and self.operand.is_float)
+
+    @property
+    def b_size(self) -> float:
+        return self.weight_bits / 8 or self.operand.itemsize
 
 
 class Tiling(NamedTuple):
@@ -95,7 +106,7 @@ def _ranked_tilings(product: Product, target: GpuModel) -> list[Tiling]:
     def is_promising(tm: int, tn: int, tk: int) -> bool:
         """Not far thinner than the problem makes it, nor with stages too small for a wait."""
         is_thin = (tm > 4 * tn and tn < product.n) or (tn > 4 * tm and tm < product.m)
-        is_small = (tm + tn) * tk * product.operand.itemsize < LEAST_STAGE_BYTES
+        is_small = (tm * product.operand.itemsize + tn * product.b_size) * tk < LEAST_STAGE_BYTES
         return not is_thin and not (is_small and target.has("mma") and (tm, tn, 2 * tk) in tiles)
 
     promising = (tile for tile in tiles if is_promising(*tile))
@@ -108,19 +119,20 @@ def _tiles(product: Product, target: GpuModel) -> list[Shape]:
     tensor_cores = has_tensor_cores(operand, target)
     narrow = 1 if tensor_cores else 2  # FMA holds its operands in registers too.
     tallest = 256 if tensor_cores else 64 if operand is dtypes.float64 else 128
-    widest = 128 if size == 1 else 256 // narrow  # 8-bit sums are kept twice, for precision.
+    widest = 128 if product.is_kept_twice else 256 // narrow
     is_pipelined = tensor_cores and product.aligned and target.has("cp.async")
     room = CHIPS[target.sm].shared_bytes(1) // LEAST_STAGES if is_pipelined else 0
+    depths = (cover(product.k, 32 // size, n // size // narrow) for n in STEP_BYTES)
     sides = (
         dict.fromkeys(cover(product.m, 16, min(n, tallest)) for n in SIDES),
         dict.fromkeys(cover(product.n, 8, min(n, widest)) for n in SIDES),
-        dict.fromkeys(cover(product.k, 32 // size, n // size // narrow) for n in STEP_BYTES),
+        dict.fromkeys(math.gcd(n, product.scaled_depth) for n in depths),
     )
     return [
         (tm, tn, tk)
         for tm, tn, tk in itertools.product(*sides)
-        if tm * tn <= MOST_SUMS // (2 if size == 1 else 1)
-        and (tk * size <= STEP_BYTES[0] // narrow or (tm + tn) * tk * size <= room)
+        if tm * tn <= MOST_SUMS // (2 if product.is_kept_twice else 1)
+        and (tk * size <= STEP_BYTES[0] // narrow or (tm * size + tn * product.b_size) * tk <= room)
     ]
 
 
@@ -128,7 +140,7 @@ def _ways(product: Product, tile: Shape, target: GpuModel) -> Iterator[Way[Tilin
     (tm, tn, tk), size = tile, product.operand.itemsize
     gathered = {"a": tm, "b": tn, None: 0}[product.gathers] * tk * size
     gathered = 0 if takes_im2col(product, tk) else gathered
-    code = target, product.operand, (tile,), (tm + tn) * tk * size
+    code = target, product.operand, (tile,), int((tm * size + tn * product.b_size) * tk)
     may_share = product.shares and product.aligned and known(Loop(*code)).is_async
     clusters = [(1, 1)]
     # Only pairs: the SMs of a GPC come in numbers that no larger cluster need divide.
@@ -141,6 +153,11 @@ def _ways(product: Product, tile: Shape, target: GpuModel) -> Iterator[Way[Tilin
             clusters.append((1, 2))
     for cluster, persistent in itertools.product(clusters, (False, True)[: 1 + may_share]):
         loop = Loop(*code, persistent, math.prod(cluster), gathered_bytes=gathered)
+        loop = replace(
+            loop,
+            is_kept_twice=product.is_kept_twice,
+            converted=tn * tk if product.weight_bits else 0,
+        )
         if cluster == (2, 1) and tm == 128 and target.has("tcgen05 pairs"):
             loop = replace(loop, stage_bytes=(tm + tn // 2) * tk * size, is_paired=True)
         loop = known(loop)
@@ -155,8 +172,9 @@ def _splits(product: Product, tiling: Tiling, loop: Loop) -> Iterator[Way[Tiling
     if tiling.persistent and tiles <= loop.places:
         return
     rows, cols, step = m / cdiv(m, tm) / down, n / cdiv(n, tn) / across, min(tk, product.k) * size
-    from_l2 = (rows / across + cols / down) * step
-    loads = from_l2 if loop.is_paired else (rows + cols) * step, from_l2
+    of_a, of_b = rows * step, cols * step * product.b_size / size
+    from_l2 = of_a / across + of_b / down
+    loads = from_l2 if loop.is_paired else of_a + of_b, from_l2
     from_dram = _operand_bytes(product, tiling, loop) / tiles
 
     def launch(count: int, ranges: int) -> Launch:
@@ -188,4 +206,4 @@ def _operand_bytes(product: Product, tiling: Tiling, loop: Loop) -> float:
     a = m * (n / width if (height + width) * line > room else 1)
     b = n * (m / height if (n + height) * line > room else 1)
     a, b = (a, b / product.repeats) if product.gathers == "b" else (a / product.repeats, b)
-    return product.batch * (a + b) * line
+    return product.batch * (a + b * product.b_size / product.operand.itemsize) * line

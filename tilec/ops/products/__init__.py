@@ -1,0 +1,9 @@
+"""Matrix products: plain, quantised and grouped.
+
+`functions` reads the user's arguments, and `operands` checks the arrays and gives them one rank.
+`forward` and `backward` plan the launches.
+"""
+
+from tilec.ops.products.forward import plan_matmul
+
+__all__ = ["plan_matmul"]
