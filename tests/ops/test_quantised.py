@@ -130,7 +130,9 @@ def test_scales_and_their_gradients(name, dtype, device):
     ]
     compare(
         device,
-        lambda x, y, c: ops.matmul(a, b, scale_a=x, scale_b=y, bias=c, out_dtype=bf16),
+        lambda x, y, c: ops.matmul(
+            a, b, scale_a=x, scale_b=y, bias=c, out_dtype=bf16, block_size=blocks[1][0]
+        ),
         lambda x, y, c: (
             (a.double() * spread(x, *blocks[0], a)) @ (b.double() * spread(y, *blocks[1], b)) + c
         ),
@@ -249,9 +251,9 @@ def test_groups_along_k(device):
 @long
 @pytest.mark.parametrize("bad", [[50, 7, 20], [2**31 - 1, -3, 5], [2**40, -(2**40), 1]])
 def test_wrong_groups_that_only_the_device_sees_stay_inside_the_arrays(monkeypatch, bad):
-    """The simulator reports any other access."""
+    """The simulator reports any other access. Groups that overlap do race."""
     monkeypatch.setattr(execute, "_is_on_host", lambda _: False)
-    with ct.device("sim:sm_80"):
+    with ct.device("sim:sm_80", check=False):
         tensors = noise(20, 16), noise(3, 16, 16), noise(3, 16)
         outcome(lambda a, b, c: ops.grouped_matmul(a, b, torch.tensor(bad), bias=c), *tensors)
 
