@@ -80,7 +80,7 @@ class Builder:
 
     def require(self, check: Callable[..., None], *inputs: Ref | None) -> None:
         """`check` gets the values of these inputs before each run, if they are on the host."""
-        self.checks.append((check, tuple(x and x.buffer for x in inputs)))
+        self.checks.append((check, tuple(x.buffer if x else None for x in inputs)))
 
     def choose(self, candidates: Sequence[T]) -> T:
         """The first of several tile sizes, unless tuning has found another to be faster.

@@ -144,7 +144,9 @@ def test_strided_backward_data_multiplies_no_inserted_zeros():
     )
     launches = [x.args for x in call.plan().launches if x.kernel.__name__ == "correlate"]
     # As many products as the forward direction has: 9 taps for each of 64 outputs.
-    assert sum(math.prod(window.taps) * y.size // 32 for _, _, y, window, *_ in launches) == 9 * 64
+    assert (
+        sum(math.prod(window.taps) * y.size // 32 for _, _, _, y, window, *_ in launches) == 9 * 64
+    )
 
 
 def test_no_buffer_holds_the_unfolded_input():

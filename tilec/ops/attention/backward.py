@@ -46,8 +46,8 @@ def plan_attention_backward(
         found[n] = indexing.plan_gather_nd_backward(builder, parts, pages, table)
         if not given.cu_seq_q:
             copies.copy(
-                builder, found[n].move(2, 1), result := builder.empty(given[1 + n].shape, own.dtype)
-            )  # type: ignore[union-attr]
+                builder, found[n].move(2, 1), result := builder.empty((k, v)[n].shape, own.dtype)
+            )
             found[n] = result
     return dq, *found
 

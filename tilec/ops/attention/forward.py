@@ -93,7 +93,7 @@ def _describe(q: Ref, pairs: int, keys: int, options: Options, **traits: bool) -
     """To choose tiles. Lengths that only the device knows count as their mean, or their most."""
     (batch, heads, queries, _), ends = q.shape, options.query_ends
     if ends:
-        batch = max(ends.shape[0], 1)
+        batch = int(ends.shape[0]) or 1
         queries, keys = cdiv(queries, batch), keys if options.pages else cdiv(keys, batch)
     is_triangle = options.after is not None and not (options.from_last and keys > 2 * queries)
     if options.before is not None:

@@ -73,7 +73,8 @@ def attention(
     no_arrays = attn_mask is seqused_k is block_table is k_scale is v_scale is None
     if (
         no_arrays
-        and window_size is softcap is None
+        and window_size is None
+        and softcap is None
         and not (dropout_p or return_lse or deterministic)
     ):
         return apply("attention", (q, k, v), **options)

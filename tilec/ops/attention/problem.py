@@ -124,7 +124,7 @@ def list_tiles(
     if mask.shape[3] == 1:
         mask, columns = copies.broadcast(mask, (*mask.shape[:3], steps)), 1
     shape = *mask.shape[:2], cdiv(mask.shape[2], tile[0]), steps + 1
-    arrays: Any = (builder.empty(shape, dtypes.int32) for _ in range(2))
+    arrays = (builder.empty(shape, dtypes.int32) for _ in range(2))
     lists, count = (
         bands.TileLists(*arrays),
         cover(steps + 1, most=max(LISTED_TILE // (rows * columns), 1)),

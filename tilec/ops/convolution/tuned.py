@@ -161,7 +161,7 @@ def _correlate(
             depthwise.correlate, blocks, x, w, bias, _joined(y), window, tile, _unrolled(taps)
         )
     elif matrices := _as_matrices(x, w, y, window):
-        added: Any = bias and Blocks(bias[:, None], (0, 1))  # type: ignore[arg-type]
+        added = Blocks(bias[:, None], (0, 1)) if bias else None
         multiply(builder, *matrices, tf32, Extras(bias=added))
     else:
         _correlate_by_products(builder, x, w, bias, y, window, tf32)

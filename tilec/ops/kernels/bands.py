@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tilec as ct
-from tilec.ops.kernels.common import Index, Shape, broadcast_index, unravel
+from tilec.ops.kernels.common import Held, Index, Shape, broadcast_index, unravel
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,8 @@ class Band:
 class TileLists:
     """Each is (batch, heads, rows of tiles, columns of tiles + 1), and may be broadcast."""
 
-    before: ct.Array
-    tiles: ct.Array
+    before: Held
+    tiles: Held
 
     def row(self, index: Index) -> Listed:
         at = broadcast_index(index, self.tiles)
@@ -111,7 +111,8 @@ class TileLists:
 def list_tiles(mask: ct.Array, lists: TileLists, TILE: Shape) -> None:
     """A block takes a row of tiles. TILE is (rows, tiles side by side, columns)."""
     at, (rows, count, columns) = unravel(ct.bid(0), lists.tiles.shape[:3]), TILE
-    found, shape = 0, (1, 1, rows, count * columns)
+    found: Any = 0
+    shape = 1, 1, rows, count * columns
     for j in range(ct.cdiv(lists.tiles.shape[3], count)):
         if mask.dtype == ct.bool_:
             is_seen = ct.load(mask, (*at, j), shape)

@@ -17,6 +17,7 @@ Flag = ct.Constant[bool]
 DType = ct.Constant[ct.DType]
 Shape = ct.Constant[tuple[int, ...]]
 Index = tuple[Any, ...]  # A scalar or a tile for each axis.
+Held = Any  # An array in a record: a `Ref` in a plan, and an `Array` in the kernel.
 Pieces = Callable[[int], ct.Tile]  # The j-th tile of a row.
 
 

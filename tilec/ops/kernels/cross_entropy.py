@@ -33,7 +33,7 @@ class Targets:
     is_smoothed: Flag
 
 
-def along(axis: int, index: Index, tile: tuple[int, ...]) -> ct.Tile:
+def along(axis: int, index: Index, tile: tuple[int, ...]) -> Any:
     shape = ct.static_eval(tuple(n if d == axis else 1 for d, n in enumerate(tile)))
     return (index[axis] * tile[axis] + ct.arange(tile[axis], dtype=ct.int32)).reshape(shape)
 

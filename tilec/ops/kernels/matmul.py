@@ -58,7 +58,7 @@ def product_tile(
     tile: tuple[int, ...],
     dtype: ct.DType,
     has_bias: Any = True,
-) -> ct.Tile:
+) -> Any:
     """The tile of the result at `index`, summed over a range of steps along K.
 
     A scale that stays the same along K is applied once, at the end. One that changes is applied to

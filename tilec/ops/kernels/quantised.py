@@ -8,6 +8,7 @@ from typing import Any
 
 import tilec as ct
 from tilec.ops.kernels.common import (
+    Held,
     Index,
     Int,
     Shape,
@@ -24,7 +25,7 @@ from tilec.ops.kernels.common import (
 class Blocks:
     """A number for each block of a matrix. A side of 0 spans the whole axis."""
 
-    values: ct.Array
+    values: Held
     sides: Shape
 
     def tile(self, index: Index, shape: tuple[int, ...]) -> ct.Tile:
@@ -61,7 +62,7 @@ class Quantised:
     def varies_along(self, axis: int) -> bool:
         return self.scales is not None and self.scales.sides[axis] != 0
 
-    def load(self, x: ct.Array, index: Index, shape: Any, dtype: ct.DType, scaled: bool) -> ct.Tile:
+    def load(self, x: ct.Array, index: Index, shape: Any, dtype: ct.DType, scaled: bool) -> Any:
         """In `dtype`, if there is anything to work out. Unless `scaled`, it lacks the scales."""
         place = *broadcast_index(index[:-2], x), *index[-2:]
         if self.bits:

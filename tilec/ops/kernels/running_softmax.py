@@ -31,8 +31,8 @@ class RunningSoftmax:
     floor: ct.Constant[float]  # The first peak. As it is finite, a score of -inf weighs 0, not NaN.
     narrow: DType  # That in which the weights meet the values.
     # Where the FMA is used: the next power of two, and the peak from which that is the rate.
-    whole_rate: float | None = None
-    high_peak: float | None = None
+    whole_rate: Any = None
+    high_peak: Any = None
 
     def start(self, rows: int) -> Index:
         zeros = ct.zeros((rows, 1), accumulator(self.narrow))

@@ -36,7 +36,7 @@ class Span:
 def read_count(array: ct.Array, index: Any, most: Any, absent: Any = 0) -> Any:
     """An element, brought within 0 and `most`, and with its dtype."""
     count = ct.where(index < array.shape[0], ct.gather(array, index), absent)
-    return min(max(count, 0), most).astype(most.dtype)
+    return ct.astype(ct.minimum(ct.maximum(count, 0), most), most.dtype)
 
 
 def segment(ends: ct.Array, number: Any, rows: Any) -> Span:
@@ -50,7 +50,8 @@ def count_tiles(segments: Any, rows: Any, side: int) -> Any:
 
 def find_tile(ends: ct.Array, number: Any, rows: Any, side: int) -> tuple[Any, Any]:
     """The segment of the tile with this number, and its place among that segment's tiles."""
-    low, high, first = 0, ends.shape[0].astype(ct.int32), 0
+    high: Any = ends.shape[0].astype(ct.int32)
+    low = first = 0
     while low < high:
         middle = (low + high + 1) // 2
         there = (read_count(ends, middle - 1, rows) // side + middle).astype(ct.int32)

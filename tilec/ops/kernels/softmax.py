@@ -109,7 +109,7 @@ def long_softmax(
     ct.store(out, (i, j, k), normalised(values, peak, total, LOG).astype(out.dtype))
 
 
-def load_both(grad: ct.Array, y: ct.Array, index: Index, tile: tuple[int, ...]) -> Index:
+def load_both(grad: ct.Array, y: ct.Array, index: Index, tile: tuple[int, ...]) -> tuple[Any, Any]:
     return widened(ct.load(grad, index, tile)), widened(ct.load(y, index, tile))
 
 

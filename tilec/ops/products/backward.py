@@ -50,7 +50,7 @@ def plan_matmul_backward(
         if own and scales:
             _dequantise(builder, out, Quantised(scales), own.reshape(*out.shape))
         if (to_scales := results[3 + side]) and scales:
-            terms = replace(kinds[side], scales=Blocks(out, (1, 1)))  # type: ignore[arg-type]
+            terms = replace(kinds[side], scales=Blocks(out, (1, 1)))
             _sum_blocks(
                 builder,
                 operands[side],
@@ -101,8 +101,8 @@ def _product(
     shape = *batch, *out.shape[-2:]
     full = out if shape == out.shape else builder.empty(shape, accumulator(x.dtype))
     if full.size:
-        *arrays, _ = fewest_axes(x, y, full, extras)
-        multiply(builder, *arrays, tf32, extras)
+        x, y, view, _ = fewest_axes(x, y, full, extras)
+        multiply(builder, x, y, view, tf32, extras)
     if full is not out:
         copies.sum_to(builder, full, out)
 

@@ -46,13 +46,19 @@ def plan_matmul(
             builder, found.a, found.b, out, settings.tf32, found.extras, offs, b.ndim == 3
         )
     elif out.size:
-        *arrays, extras = fewest_axes(found.a, found.b, out, found.extras)
-        multiply(builder, *arrays, settings.tf32, extras)
+        left, right, out, extras = fewest_axes(found.a, found.b, out, found.extras)
+        multiply(builder, left, right, out, settings.tf32, extras)
     return (result,)
 
 
 def _describe(
-    builder: Builder, a: Ref, b: Ref, tf32: bool, extras: Extras, *sizes: int, **traits: Any
+    builder: Builder,
+    a: Ref,
+    b: Ref,
+    tf32: bool,
+    extras: Extras,
+    sizes: tuple[int, int, int, int],
+    **traits: Any,
 ) -> tiles.Product:
     return tiles.Product(
         *sizes,
@@ -70,7 +76,7 @@ def multiply(
     """`out = a @ b`, for arrays of one rank."""
     *batch, m, n = out.shape
     sizes = m, n, a.shape[-1], math.prod(batch)
-    product = _describe(builder, a, b, tf32, extras, *sizes, splits="last", shares=True)
+    product = _describe(builder, a, b, tf32, extras, sizes, splits="last", shares=True)
     launch_products(builder, a, b, out, product.operand, tiles.choose(builder, product), extras)
 
 
@@ -108,8 +114,8 @@ def multiply_groups(
     if not (out.size and groups):
         copies.clear(builder, out)
         return
-    sizes = (cdiv(m, groups), n, k) if of_rows else (m, n, cdiv(k, groups))
-    product = _describe(builder, a, b, tf32, extras, *sizes, min(groups, m) if of_rows else groups)
+    sizes = (cdiv(m, groups), n, k, min(groups, m)) if of_rows else (m, n, cdiv(k, groups), groups)
+    product = _describe(builder, a, b, tf32, extras, sizes)
     tiling = tiles.choose(builder, product)
     tm, tn, _ = tile = tiling.tile
     down = segments.count_tiles(groups, m, tm) if of_rows else groups * cdiv(m, tm)
