@@ -13,7 +13,7 @@ from tilec.frontend.evaluator import values
 from tilec.frontend.evaluator.calls import call, special_method
 from tilec.frontend.evaluator.frame import Binding, Frame
 from tilec.frontend.evaluator.tasks import Task
-from tilec.frontend.language import arithmetic, checks, output, products
+from tilec.frontend.language import arithmetic, bitwise, checks, comparison, output, products
 from tilec.frontend.language.arrays import Array, ArrayList
 from tilec.frontend.language.promotion import to_bool
 from tilec.frontend.language.tile import Tile, describe
@@ -31,23 +31,23 @@ BINARY: dict[Any, tuple[str, str, Any]] = {
     ast.Mod: ("mod", "rmod", arithmetic.mod),
     ast.Pow: ("pow", "rpow", arithmetic.pow),
     ast.MatMult: ("matmul", "rmatmul", products.matmul),
-    ast.BitAnd: ("and", "rand", arithmetic.bitwise_and),
-    ast.BitOr: ("or", "ror", arithmetic.bitwise_or),
-    ast.BitXor: ("xor", "rxor", arithmetic.bitwise_xor),
-    ast.LShift: ("lshift", "rlshift", arithmetic.bitwise_lshift),
-    ast.RShift: ("rshift", "rrshift", arithmetic.bitwise_rshift),
-    ast.Lt: ("lt", "gt", arithmetic.less),
-    ast.LtE: ("le", "ge", arithmetic.less_equal),
-    ast.Gt: ("gt", "lt", arithmetic.greater),
-    ast.GtE: ("ge", "le", arithmetic.greater_equal),
-    ast.Eq: ("eq", "eq", arithmetic.equal),
-    ast.NotEq: ("ne", "ne", arithmetic.not_equal),
+    ast.BitAnd: ("and", "rand", bitwise.bitwise_and),
+    ast.BitOr: ("or", "ror", bitwise.bitwise_or),
+    ast.BitXor: ("xor", "rxor", bitwise.bitwise_xor),
+    ast.LShift: ("lshift", "rlshift", bitwise.bitwise_lshift),
+    ast.RShift: ("rshift", "rrshift", bitwise.bitwise_rshift),
+    ast.Lt: ("lt", "gt", comparison.less),
+    ast.LtE: ("le", "ge", comparison.less_equal),
+    ast.Gt: ("gt", "lt", comparison.greater),
+    ast.GtE: ("ge", "le", comparison.greater_equal),
+    ast.Eq: ("eq", "eq", comparison.equal),
+    ast.NotEq: ("ne", "ne", comparison.not_equal),
     divmod: ("divmod", "rdivmod", arithmetic.divmod),
 }
 UNARY: dict[Any, tuple[str, Any]] = {
     ast.USub: ("neg", arithmetic.negative),
     ast.UAdd: ("pos", arithmetic.positive),
-    ast.Invert: ("invert", arithmetic.invert),
+    ast.Invert: ("invert", bitwise.invert),
     abs: ("abs", arithmetic.abs),
 }
 _NUMERIC = Tile | int | float
@@ -75,7 +75,7 @@ def _binary_on_objects(frame: Frame, kind: Any, x: Any, y: Any, in_place: bool) 
     if kind is ast.Eq:
         return (yield _equal(frame, x, y))
     if kind is ast.NotEq:
-        return arithmetic.logical_not((yield binary(frame, ast.Eq, x, y)))
+        return comparison.logical_not((yield binary(frame, ast.Eq, x, y)))
     if kind is ast.Add and isinstance(x, tuple) and isinstance(y, tuple):
         return values.bounded(x + y)
     if kind is ast.Mult and any(isinstance(v, tuple | str) for v in (x, y)):
@@ -130,7 +130,7 @@ def _both(a: Any, b: Any) -> Any:
 def _contains(frame: Frame, container: Any, item: Any, wanted: bool) -> Task:
     absent: Any = True
     if method := special_method(container, "__contains__"):
-        absent = arithmetic.logical_not((yield truth(frame, (yield call(frame, method, [item])))))
+        absent = comparison.logical_not((yield truth(frame, (yield call(frame, method, [item])))))
     elif isinstance(container, dict):
         absent = checks.instance(item, str, "a key") not in container
     elif isinstance(container, tuple):
@@ -141,12 +141,12 @@ def _contains(frame: Frame, container: Any, item: Any, wanted: bool) -> Task:
                 absent = _both(absent, (yield truth(frame, differs)))
     else:
         checks.refuse("what follows `in`", "a tuple", container)
-    return arithmetic.logical_not(absent) if wanted else absent
+    return comparison.logical_not(absent) if wanted else absent
 
 
 def unary(frame: Frame, kind: Any, x: Any) -> Task:
     if kind is ast.Not:
-        return arithmetic.logical_not(x if isinstance(x, Tile) else (yield truth(frame, x)))
+        return comparison.logical_not(x if isinstance(x, Tile) else (yield truth(frame, x)))
     name, builtin = UNARY[kind]
     if method := special_method(x, f"__{name}__"):
         return (yield call(frame, method, ()))

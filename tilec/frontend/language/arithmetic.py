@@ -1,4 +1,4 @@
-"""Elementwise arithmetic, bit operations and comparisons: what the operators of a tile call.
+"""Elementwise arithmetic: what the operators of a tile call.
 
 Operands broadcast as in NumPy, and come to a common dtype unless a function says otherwise.
 """
@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tilec.frontend.language import checks
-from tilec.frontend.language.arrays import ForeignPointer
+from tilec.frontend.language.bitwise import bitwise_and
+from tilec.frontend.language.comparison import not_equal, where
 from tilec.frontend.language.constants import wrap
 from tilec.frontend.language.enums import Mode
 from tilec.frontend.language.promotion import (
@@ -17,11 +18,8 @@ from tilec.frontend.language.promotion import (
     arithmetic_pair,
     broadcast_together,
     cast,
-    common_dtype,
     dtype_of,
     is_loose,
-    promote,
-    to_bool,
 )
 from tilec.frontend.language.tile import Operand, Result, Tile, describe, number_of
 from tilec.ir import dtypes, ops
@@ -54,28 +52,100 @@ def _rounded(op: OpDef, x: Any, y: Any, mode: Mode, flush_to_zero: bool) -> Oper
 def add(
     x: Operand, y: Operand, /, *, rounding_mode: Mode = None, flush_to_zero: bool = False
 ) -> Result:
-    """`x + y`. Integers wrap at run time."""
+    """`x + y`, element by element.
+
+    Integers wrap at run time, but constants that overflow are an error. Two bools are refused. The
+    sum fuses with a product that has no other use, and then rounds once, unless either of the two
+    names a `rounding_mode`.
+
+    Args:
+        x: A tile or a number.
+        y: Another. The two broadcast, and come to a common dtype.
+        rounding_mode: For floats: `RN`, `RZ`, `RM` or `RP`. By default it rounds to the nearest.
+        flush_to_zero: For float32: subnormal operands and results become zero.
+
+    Returns:
+        The sums, in the common dtype.
+
+    Example in a kernel:
+        ```python
+        x = ct.astile((1, 127), dtype=ct.int8)
+        print(ct.add(x, 1))  # [2, -128]
+        print(x + 0.5)  # [1.5, 127.5]
+        ```
+    """
     return _rounded(ops.add, x, y, rounding_mode, flush_to_zero)
 
 
 def sub(
     x: Operand, y: Operand, /, *, rounding_mode: Mode = None, flush_to_zero: bool = False
 ) -> Result:
-    """`x - y`. Integers wrap at run time."""
+    """`x - y`, element by element. It wraps and fuses as `add` does.
+
+    Args:
+        x: A tile or a number.
+        y: Another. The two broadcast, and come to a common dtype.
+        rounding_mode: For floats: `RN`, `RZ`, `RM` or `RP`. By default it rounds to the nearest.
+        flush_to_zero: For float32: subnormal operands and results become zero.
+
+    Returns:
+        The differences, in the common dtype.
+
+    Example in a kernel:
+        ```python
+        print(ct.sub(ct.arange(3, dtype=ct.uint8), 1))  # [255, 0, 1]
+        ```
+    """
     return _rounded(ops.sub, x, y, rounding_mode, flush_to_zero)
 
 
 def mul(
     x: Operand, y: Operand, /, *, rounding_mode: Mode = None, flush_to_zero: bool = False
 ) -> Result:
-    """`x * y`. Integers wrap at run time."""
+    """`x * y`, element by element. It wraps and fuses as `add` does.
+
+    Args:
+        x: A tile or a number.
+        y: Another. The two broadcast, and come to a common dtype.
+        rounding_mode: For floats: `RN`, `RZ`, `RM` or `RP`. By default it rounds to the nearest.
+        flush_to_zero: For float32: subnormal operands and results become zero.
+
+    Returns:
+        The products, in the common dtype. Convert narrow integers first to keep the high bits.
+
+    Example in a kernel:
+        ```python
+        x = ct.astile((1, 2), dtype=ct.int32)
+        print(ct.mul(x[:, None], x))  # [[1, 2], [2, 4]]
+        ```
+    """
     return _rounded(ops.mul, x, y, rounding_mode, flush_to_zero)
 
 
 def truediv(
     x: Operand, y: Operand, /, *, rounding_mode: Mode = None, flush_to_zero: bool = False
 ) -> Result:
-    """`x / y`. Integers and bools are divided as float32."""
+    """`x / y`, element by element.
+
+    At run time a division by zero gives an infinity, or NaN for 0 / 0. Between constants it is an
+    error.
+
+    Args:
+        x: A tile or a number.
+        y: Another. The two broadcast, and come to a common dtype.
+        rounding_mode: `RN`, `RZ`, `RM` or `RP`; by default it rounds to the nearest. For float32,
+            `FULL` and `APPROX` are quicker and may err in the last bits. `APPROX` is not for
+            divisors above 2¹²⁶.
+        flush_to_zero: For float32: subnormal operands and results become zero.
+
+    Returns:
+        The quotients, in the common dtype if that is a float, and otherwise as float32.
+
+    Example in a kernel:
+        ```python
+        print(ct.truediv(3, ct.arange(3, dtype=ct.int32)))  # [inf, 3, 1.5]
+        ```
+    """
     a, b, dtype = arithmetic_pair(x, y, "truediv")
     dtype = dtype if dtype.is_float else dtypes.float32
     modes = "RN RZ RM RP FULL APPROX"
@@ -84,7 +154,24 @@ def truediv(
 
 
 def floordiv(x: Operand, y: Operand, /) -> Result:
-    """`x // y`, which rounds down. For floats it is `floor(x / y)`."""
+    """`x // y`, which rounds down as in Python.
+
+    An integer divided by zero at run time gives 0. For floats this is `floor(x / y)`, so
+    `1.0 // 0.1` is 10, where Python has 9.
+
+    Args:
+        x: A tile or a number.
+        y: Another. The two broadcast, and come to a common dtype.
+
+    Returns:
+        The quotients, in the common dtype.
+
+    Example in a kernel:
+        ```python
+        y = ct.astile((2, -2, 0), dtype=ct.int32)
+        print(ct.floordiv(7, y))  # [3, -4, 0]
+        ```
+    """
     a, b, dtype = _numbers(x, y, "floordiv")
     if dtype.is_float:
         return apply(ops.floor, dtype, apply(ops.div, dtype, a, b))
@@ -92,19 +179,66 @@ def floordiv(x: Operand, y: Operand, /) -> Result:
 
 
 def mod(x: Operand, y: Operand, /) -> Result:
-    """`x % y`, which has the sign of `y`."""
+    """`x % y`, which has the sign of `y` as in Python.
+
+    A divisor of zero at run time gives 0 for integers, and NaN for floats.
+
+    Args:
+        x: A tile or a number.
+        y: Another. The two broadcast, and come to a common dtype.
+
+    Returns:
+        The remainders, in the common dtype.
+
+    Example in a kernel:
+        ```python
+        y = ct.astile((2, -2, 0), dtype=ct.int32)
+        print(ct.mod(7, y))  # [1, -1, 0]
+        print(7.5 % y)  # [1.5, -0.5, nan]
+        ```
+    """
     a, b, dtype = _numbers(x, y, "mod")
     return apply(ops.mod, dtype, a, b)
 
 
 def divmod(x: Operand, y: Operand, /) -> tuple[Result, Result]:
-    """`(x // y, x % y)` for integers."""
+    """`x // y` and `x % y` together. Python's `divmod` does the same in a kernel.
+
+    Args:
+        x: An integer tile or number.
+        y: Another. The two broadcast, and come to a common dtype.
+
+    Returns:
+        The quotients and the remainders. Both are 0 where a run-time `y` is 0.
+
+    Example in a kernel:
+        ```python
+        row, column = ct.divmod(ct.arange(5, dtype=ct.int32), 3)
+        print(row, column)  # [0, 0, 0, 1, 1] [0, 1, 2, 0, 1]
+        ```
+    """
     a, b, dtype = _integers(x, y, "divmod")
     return apply(ops.floordiv, dtype, a, b), apply(ops.mod, dtype, a, b)
 
 
 def cdiv(x: Any, y: Any, /) -> Any:
-    """Integer division that rounds up. It works outside kernels too, as when sizing a grid."""
+    """`x / y`, rounded up: how many tiles of `y` elements cover `x`.
+
+    It works outside kernels too, as when sizing a grid. In a kernel, a run-time divisor of zero
+    gives 0.
+
+    Args:
+        x: An integer tile or number.
+        y: Another. The two broadcast, and come to a common dtype.
+
+    Returns:
+        The quotients, in the common dtype.
+
+    Example:
+        ```python
+        assert ct.cdiv(1000, 256) == 4 and ct.cdiv(-7, 2) == -3
+        ```
+    """
     if type(x) is int and type(y) is int and y:
         return -(-x // y)
     try:
@@ -118,7 +252,24 @@ def cdiv(x: Any, y: Any, /) -> Any:
 
 
 def pow(x: Operand, y: Operand, /) -> Result:
-    """`x ** y`. Unless both are constants, one must be a float."""
+    """`x ** y`, element by element.
+
+    Unless both are constant, one must be a float. A negative base gives NaN if the exponent is not
+    a whole number. The integer constants 2 and 3 cost only multiplications.
+
+    Args:
+        x: The base: a tile or a number.
+        y: The exponent. The two broadcast, and come to a common dtype.
+
+    Returns:
+        The powers, in the common dtype.
+
+    Example in a kernel:
+        ```python
+        x = ct.astile((4, -2), dtype=ct.float32)
+        print(ct.pow(x, 3), x**0.5)  # [64, -8] [2, nan]
+        ```
+    """
     a, b, dtype = _numbers(x, y, "pow")
     if not dtype.is_float and None in (number_of(a), number_of(b)):
         raise TileTypeError(
@@ -153,14 +304,48 @@ def _extreme(op: OpDef, x: Any, y: Any, flush_to_zero: bool, propagate_nan: bool
 def minimum(
     x: Operand, y: Operand, /, *, flush_to_zero: bool = False, propagate_nan: bool = False
 ) -> Result:
-    """The lesser of each pair. A NaN is skipped unless `propagate_nan` is true."""
+    """The lesser of each pair. In a kernel, Python's `min` of two operands is this too.
+
+    Args:
+        x: A tile or a number.
+        y: Another. The two broadcast, and come to a common dtype.
+        flush_to_zero: For float32: subnormal operands and results become zero.
+        propagate_nan: Give NaN if either is NaN. By default that takes both.
+
+    Returns:
+        The lesser values, in the common dtype.
+
+    Example in a kernel:
+        ```python
+        x = ct.astile((-1, 5, float("nan")), dtype=ct.float32)
+        print(ct.minimum(x, 2))  # [-1, 2, 2]
+        print(ct.minimum(x, 2, propagate_nan=True))  # [-1, 2, nan]
+        ```
+    """
     return _extreme(ops.minimum, x, y, flush_to_zero, propagate_nan)
 
 
 def maximum(
     x: Operand, y: Operand, /, *, flush_to_zero: bool = False, propagate_nan: bool = False
 ) -> Result:
-    """The greater of each pair. A NaN is skipped unless `propagate_nan` is true."""
+    """The greater of each pair. In a kernel, Python's `max` of two operands is this too.
+
+    Args:
+        x: A tile or a number.
+        y: Another. The two broadcast, and come to a common dtype.
+        flush_to_zero: For float32: subnormal operands and results become zero.
+        propagate_nan: Give NaN if either is NaN. By default that takes both.
+
+    Returns:
+        The greater values, in the common dtype.
+
+    Example in a kernel:
+        ```python
+        x = ct.astile((-1, 5, float("nan")), dtype=ct.float32)
+        print(ct.maximum(x, 0))  # [0, 5, 0]
+        print(ct.maximum(x, 0, propagate_nan=True))  # [0, 5, nan]
+        ```
+    """
     return _extreme(ops.maximum, x, y, flush_to_zero, propagate_nan)
 
 
@@ -173,13 +358,37 @@ def positive(x: Operand, /) -> Result:
 
 
 def negative(x: Operand, /) -> Result:
-    """`-x`. A bool becomes int32."""
+    """`-x`. Integers wrap, so the least signed integer stays as it is.
+
+    Args:
+        x: A tile or a number.
+
+    Returns:
+        The negated values, in the dtype of `x`. Bools give int32.
+
+    Example in a kernel:
+        ```python
+        print(ct.negative(ct.astile((3, -128), dtype=ct.int8)))  # [-3, -128]
+        ```
+    """
     a = positive(x)
     return apply(ops.neg, dtype_of(a), a)
 
 
 def abs(x: Operand, /) -> Result:
-    """The absolute value. That of the least signed integer is itself."""
+    """The absolute value. That of the least signed integer is itself.
+
+    Args:
+        x: A tile or a number.
+
+    Returns:
+        The magnitudes, in the dtype of `x`.
+
+    Example in a kernel:
+        ```python
+        print(ct.abs(ct.astile((3, -3, -128), dtype=ct.int8)))  # [3, 3, -128]
+        ```
+    """
     a = arithmetic_operand(x, "abs")
     if isinstance(a, Tile) and a.dtype.kind in ("bool", "uint"):
         return a
@@ -203,127 +412,56 @@ def _wrapping(op: OpDef, x: Any, y: Any) -> Tile:
 
 
 def wrapping_add(x: Operand, y: Operand, /) -> Tile:
-    """`x + y` for integers of one dtype. Constants wrap as run-time values do."""
+    """`x + y` for integers, where constants wrap as run-time values do.
+
+    With `+`, constants that overflow are an error. Use this where wrapping is meant, as in a hash.
+
+    Args:
+        x: An integer tile, or a loose integer, which is wrapped to the dtype of `y`.
+        y: The same. At least one is a tile, and two tiles must have one dtype. They broadcast.
+
+    Returns:
+        The low bits of the sums, in that dtype.
+
+    Example in a kernel:
+        ```python
+        print(ct.wrapping_add(ct.uint8(200), 100))  # 44
+        ```
+    """
     return _wrapping(ops.add, x, y)
 
 
 def wrapping_sub(x: Operand, y: Operand, /) -> Tile:
-    """`x - y` for integers of one dtype. Constants wrap as run-time values do."""
+    """`x - y` for integers, where constants wrap as run-time values do.
+
+    Args:
+        x: An integer tile, or a loose integer, which is wrapped to the dtype of `y`.
+        y: The same. At least one is a tile, and two tiles must have one dtype. They broadcast.
+
+    Returns:
+        The low bits of the differences, in that dtype.
+
+    Example in a kernel:
+        ```python
+        print(ct.wrapping_sub(ct.uint8(0), 1))  # 255
+        ```
+    """
     return _wrapping(ops.sub, x, y)
 
 
 def wrapping_mul(x: Operand, y: Operand, /) -> Tile:
-    """`x * y` for integers of one dtype. Constants wrap as run-time values do."""
+    """`x * y` for integers, where constants wrap as run-time values do.
+
+    Args:
+        x: An integer tile, or a loose integer, which is wrapped to the dtype of `y`.
+        y: The same. At least one is a tile, and two tiles must have one dtype. They broadcast.
+
+    Returns:
+        The low bits of the products, in that dtype.
+
+    Example in a kernel:
+        ```python
+        print(ct.wrapping_mul(ct.int32(2), 0x9E3779B9))  # 1013904242
+        ```
+    """
     return _wrapping(ops.mul, x, y)
-
-
-def _bitwise(op: OpDef, x: Any, y: Any) -> Operand:
-    a, b, dtype = arithmetic_pair(x, y, f"bitwise_{op}")
-    mixed = isinstance(a, Tile) and isinstance(b, Tile) and a.dtype is not b.dtype
-    if dtype.is_float or mixed:
-        raise TileTypeError(
-            f"bitwise_{op} needs integers or bools of one dtype, "
-            f"not {describe(a)} and {describe(b)}",
-            hint="tilec.bitcast gives the bits of a float" if dtype.is_float else None,
-        )
-    return apply(op, dtype, a, b)
-
-
-def bitwise_and(x: Operand, y: Operand, /) -> Result:
-    """`x & y` for integers or bools of one dtype."""
-    return _bitwise(ops.and_, x, y)
-
-
-def bitwise_or(x: Operand, y: Operand, /) -> Result:
-    """`x | y` for integers or bools of one dtype."""
-    return _bitwise(ops.or_, x, y)
-
-
-def bitwise_xor(x: Operand, y: Operand, /) -> Result:
-    """`x ^ y` for integers or bools of one dtype."""
-    return _bitwise(ops.xor, x, y)
-
-
-def bitwise_not(x: Operand, /) -> Result:
-    """`~x`, which for bools is their negation."""
-    a = arithmetic_operand(x, "bitwise_not")
-    if dtype_of(a).is_float:
-        checks.refuse("the operand of bitwise_not", "an integer or a bool", a)
-    return apply(ops.not_, dtype_of(a), a)
-
-
-def invert(x: Operand, /) -> Result:
-    """The operator `~`."""
-    if isinstance(x, bool):
-        raise TileTypeError(f"~{x} is ambiguous, as Python makes it {~int(x)}", hint="use `not`")
-    return bitwise_not(x)
-
-
-def logical_not(x: Operand, /) -> Result:
-    """`not x`, element by element."""
-    return apply(ops.not_, dtypes.bool_, to_bool(checks.operand(x, "the operand of not")))
-
-
-def _shift(op: OpDef, x: Any, y: Any) -> Operand:
-    a, b, dtype = arithmetic_pair(x, y, "a shift")
-    if not (dtype_of(a).is_integer and dtype_of(b).is_integer):
-        raise TileTypeError(f"a shift needs integers, not {describe(a)} and {describe(b)}")
-    return apply(op, dtype, a, b)
-
-
-def bitwise_lshift(x: Operand, y: Operand, /) -> Result:
-    """`x << y`, where `y` is less than the width of the common dtype."""
-    return _shift(ops.shl, x, y)
-
-
-def bitwise_rshift(x: Operand, y: Operand, /) -> Result:
-    """`x >> y`, which copies the sign bit of a signed dtype."""
-    return _shift(ops.shr, x, y)
-
-
-def _compare(op: OpDef, x: Any, y: Any) -> Operand:
-    a, b, dtype = arithmetic_pair(x, y, "a comparison")
-    return apply(op, dtype, a, b)
-
-
-def equal(x: Operand, y: Operand, /) -> Result:
-    """`x == y`."""
-    return _compare(ops.eq, x, y)
-
-
-def not_equal(x: Operand, y: Operand, /) -> Result:
-    """`x != y`, the only comparison that is true of a NaN."""
-    return _compare(ops.ne, x, y)
-
-
-def less(x: Operand, y: Operand, /) -> Result:
-    """`x < y`."""
-    return _compare(ops.lt, x, y)
-
-
-def less_equal(x: Operand, y: Operand, /) -> Result:
-    """`x <= y`."""
-    return _compare(ops.le, x, y)
-
-
-def greater(x: Operand, y: Operand, /) -> Result:
-    """`x > y`."""
-    return _compare(ops.lt, y, x)
-
-
-def greater_equal(x: Operand, y: Operand, /) -> Result:
-    """`x >= y`."""
-    return _compare(ops.le, y, x)
-
-
-def where(cond: Operand, x: Operand, y: Operand, /) -> Tile:
-    """`x` where `cond` is not zero, and `y` elsewhere. Both are evaluated."""
-    mask = cast(checks.operand(cond, "cond"), dtypes.bool_)
-    if isinstance(x, ForeignPointer):
-        return x._choose(mask, y)  # type: ignore[no-any-return]
-    a, b = checks.operand(x, "x"), checks.operand(y, "y")
-    dtype = common_dtype(a, b)
-    mask, a, b = broadcast_together(mask, promote(a, dtype), promote(b, dtype))
-    if mask.number is not None:
-        return a if mask.number else b
-    return Tile(ops.where(mask.ir, a.ir, b.ir))

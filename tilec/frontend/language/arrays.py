@@ -28,7 +28,18 @@ class Handle:
 
 
 class Array(Handle):
-    """A strided array in global memory, which kernels read and write a tile at a time."""
+    """A strided array in global memory, which is what an array argument is inside a kernel.
+
+    It takes no subscript and no arithmetic: read it with `load` or `gather`, and write it with
+    `store` or `scatter`. Its dtype and rank are constants, and its extents are run-time values, so
+    one compiled kernel serves many sizes.
+
+    Example in a kernel:
+        ```python
+        # Given a = np.zeros((2, 5), np.float32)
+        print(a.dtype, a.ndim, a.shape[1], a.strides[0])  # float32 2 5 5
+        ```
+    """
 
     @property
     def type(self) -> ArrayType:
@@ -37,10 +48,12 @@ class Array(Handle):
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements."""
         return self.type.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes, as a constant."""
         return self.type.ndim
 
     @property
@@ -62,7 +75,27 @@ class Array(Handle):
         return Tile(TileType(self.type.index_dtype), known)
 
     def slice(self, /, axis: int, start: Operand, stop: Operand) -> Array:
-        """A view of the elements from `start` up to `stop`, as far as the axis has them."""
+        """A view of part of one axis. Nothing is copied.
+
+        What lies past the view's end is outside, for every access, though the array may go on. So a
+        view can hold one sequence of a packed batch.
+
+        Args:
+            axis: A constant. A negative one counts from the last.
+            start: The first element: a signed scalar, from 0 up.
+            stop: The element after the last, which is not less than `start`. The view has only the
+                elements that the array has. With two constant bounds its `shape` is the constant
+                `stop - start` all the same.
+
+        Returns:
+            An array of the same rank, whose indices count from `start`.
+
+        Example in a kernel:
+            ```python
+            # Given a = np.arange(10, dtype=np.int32)
+            print(ct.load(a.slice(0, 3, 6), 0, 4))  # [3, 4, 5, 0]
+            ```
+        """
         at = checks.axis(axis, self.ndim)
         first, last = checks.signed_scalar(start, "start"), checks.signed_scalar(stop, "stop")
         known = [n for n in (0, first.number, last.number) if n is not None]
@@ -82,9 +115,23 @@ class Array(Handle):
         padding_mode: PaddingMode = PaddingMode.UNDETERMINED,
         traversal_steps: Shape | None = None,
     ) -> TiledView:
-        """The array as a grid of tiles, whose origins are `traversal_steps` elements apart.
+        """The array as a grid of tiles, so that their shape and padding are given once.
 
-        By default the steps are the tile's extents; less makes tiles overlap, and more skips.
+        Args:
+            tile_shape: A positive constant for each axis, or `()` for single elements.
+            padding_mode: What a load gives outside the array. By default it is zero.
+            traversal_steps: For each axis, how many elements apart the tiles start. By default
+                these are the tile's extents; less makes tiles overlap, and more skips elements.
+
+        Returns:
+            A `TiledView`.
+
+        Example in a kernel:
+            ```python
+            # Given a = np.arange(10, dtype=np.int32)
+            windows = a.tiled_view(4, traversal_steps=1)
+            print(windows.load(3))  # [3, 4, 5, 6]
+            ```
         """
         shape = checks.shape(tile_shape, "the tile's shape")
         steps = tuple(checks.one_per_axis(shape or (1,) * self.ndim, self.ndim, "the tile's shape"))
@@ -97,7 +144,17 @@ class Array(Handle):
         return TiledView(self, shape, steps, padding_mode)
 
     def get_raw_memory(self, /) -> RawArrayMemory:
-        """The array's memory, addressed by offsets from its first element."""
+        """The array's memory, addressed by offsets from its first element, with no test of bounds.
+
+        Returns:
+            A `RawArrayMemory`.
+
+        Example in a kernel:
+            ```python
+            # Given a = np.arange(6, dtype=np.int32).reshape(2, 3)
+            print(a.get_raw_memory().load_offset(1 * a.strides[0] + 2))  # 5
+            ```
+        """
         return RawArrayMemory(Array(ops.flatten(self.ir), (None,), (1,)))
 
     @property
@@ -107,10 +164,28 @@ class Array(Handle):
 
     @staticmethod
     def from_foreign(pointer: ForeignPointer, shape: Any, strides: Any) -> Array:
-        """An array at `pointer`, whose `shape` and `strides` are tuples of signed scalars.
+        """The memory of an array, with other extents and strides.
 
-        Strides count elements, and none may be negative. The array must lie within the argument
-        from which the pointer came. Its indices are int64 if any of these scalars is.
+        It is a promise that these are not negative, and keep within the argument from which the
+        pointer came. Elements may overlap. Such an array does not use TMA. If its strides may
+        overlap, it has a gradient only if it is never written, and not in deterministic mode.
+
+        Args:
+            pointer: The `foreign_pointer` of an array. A pointer can only be held, and chosen by a
+                branch or by `where`.
+            shape: A tuple of signed scalars.
+            strides: As many more, which count elements.
+
+        Returns:
+            An array with the pointer's element type. Its indices are int64 if any of the scalars
+            is.
+
+        Example in a kernel:
+            ```python
+            # Given a = np.arange(4, dtype=np.int32)
+            windows = ct.Array.from_foreign(a.foreign_pointer, (3, 2), (1, 1))
+            print(ct.load(windows, (0, 0), (3, 2)))  # [[0, 1], [1, 2], [2, 3]]
+            ```
         """
         if not isinstance(pointer, ForeignPointer):
             checks.refuse("pointer", "the foreign_pointer of an array", pointer)
@@ -161,7 +236,20 @@ _POINTER_DTYPES = {x: DType(f"foreign_pointer[{x}]", "ptr", 64, "pointer") for x
 
 
 def foreign_pointer_dtype(pointee_dtype: DType) -> DType:
-    """The `dtype` of the `foreign_pointer` of an array of `pointee_dtype`. No tile can have it."""
+    """The `dtype` of an array's `foreign_pointer`.
+
+    Args:
+        pointee_dtype: The array's dtype.
+
+    Returns:
+        A dtype to compare with. No tile can have it.
+
+    Example in a kernel:
+        ```python
+        # Given a = np.zeros(4, np.float32)
+        ct.static_assert(a.foreign_pointer.dtype == ct.foreign_pointer_dtype(ct.float32))
+        ```
+    """
     return _POINTER_DTYPES[checks.dtype(pointee_dtype)]
 
 
@@ -202,13 +290,31 @@ def _atomic_store(combine: str) -> Callable[[TiledView, Any, Operand], None]:
         access.atomic(combine, self.array.ir, indices, inside, [value], **order)
 
     method.__name__ = method.__qualname__ = f"atomic_store_{combine}"
-    method.__doc__ = f"Apply a relaxed atomic `{combine}` to each element of the tile at `index`."
+    method.__doc__ = f"A relaxed `tilec.atomic_{combine}` on the tile at `index`: see `TiledView`."
     return method
 
 
 @dataclass(frozen=True, eq=False)
 class TiledView(Compound):
-    """An array seen as a grid of tiles; see `Array.tiled_view`. An index counts tiles."""
+    """An array seen as a grid of tiles, which `Array.tiled_view` makes. An index counts tiles.
+
+    Besides the methods below, it has `atomic_store_add(index, update)`, and the same for `min`,
+    `max`, `and`, `or` and `xor`. Each is that atomic on a whole tile, to which `update` broadcasts.
+    It is `RELAXED` at `DEVICE` scope, and gives nothing back.
+
+    Attributes:
+        tile_shape: The extents of a tile.
+        traversal_steps: How many elements apart the tiles start, along each axis.
+
+    Example in a kernel:
+        ```python
+        # Given a = np.zeros(4, np.int32)
+        windows = a.tiled_view(3, traversal_steps=1)
+        for i in range(2):
+            windows.atomic_store_add(i, 1)
+        print(ct.load(a, 0, 4))  # [1, 2, 2, 1]
+        ```
+    """
 
     varying = ("array",)
 
@@ -219,10 +325,24 @@ class TiledView(Compound):
 
     @property
     def dtype(self) -> DType:
+        """The type of the array's elements."""
         return self.array.dtype
 
     def num_tiles(self, axis: int) -> Tile:
-        """How many tiles start within the array along `axis`, as int32."""
+        """How many tiles start within the array along one axis.
+
+        Args:
+            axis: A constant. A negative one counts from the last.
+
+        Returns:
+            An int32 scalar.
+
+        Example in a kernel:
+            ```python
+            # Given a = np.zeros(10, np.int32)
+            print(a.tiled_view(4).num_tiles(0))  # 3
+            ```
+        """
         return cast(self._count(checks.axis(axis, self.array.ndim)), dtypes.int32)
 
     def load(
@@ -234,7 +354,24 @@ class TiledView(Compound):
         allow_tma: bool | None = None,
         eviction_policy: str | None = None,
     ) -> Tile:
-        """The tile at `index`, with padding where it lies outside the array."""
+        """Read one tile, with padding where it lies outside the array.
+
+        Args:
+            index: A signed scalar for each axis, which counts tiles.
+            check_bounds: False promises that every element is inside the array, and saves the test.
+            latency: A hint, as for `tilec.load`.
+            allow_tma: Likewise.
+            eviction_policy: Likewise.
+
+        Returns:
+            A tile of `tile_shape`.
+
+        Example in a kernel:
+            ```python
+            # Given a = np.arange(10, dtype=np.int32)
+            print(a.tiled_view(4).load(2))  # [8, 9, 0, 0]
+            ```
+        """
         return self._load(index, access.options(check_bounds, latency, allow_tma, eviction_policy))
 
     def store(
@@ -247,7 +384,24 @@ class TiledView(Compound):
         allow_tma: bool | None = None,
         eviction_policy: str | None = None,
     ) -> None:
-        """Write the tile at `index`, less what lies outside the array. `tile` broadcasts."""
+        """Write one tile, less what lies outside the array.
+
+        Args:
+            index: A signed scalar for each axis, which counts tiles.
+            tile: A tile or a number that broadcasts to `tile_shape`, and converts as in
+                `tilec.store`.
+            check_bounds: False promises that every element is inside the array, and saves the test.
+            latency: A hint, as for `tilec.load`.
+            allow_tma: Likewise.
+            eviction_policy: Likewise.
+
+        Example in a kernel:
+            ```python
+            # Given a = np.zeros(5, np.int32)
+            a.tiled_view(3).store(1, 7)
+            print(ct.load(a, 0, 5))  # [0, 0, 0, 7, 7]
+            ```
+        """
         self._store(index, tile, access.options(check_bounds, latency, allow_tma, eviction_policy))
 
     atomic_store_add = _atomic_store("add")
@@ -305,13 +459,28 @@ def _atomic_offset(combine: str) -> Callable[..., Tile]:
         return self._atomic(combine, offset, mask, [update], memory_order, memory_scope)
 
     method.__name__ = method.__qualname__ = f"atomic_{combine}_offset"
-    method.__doc__ = f"`tilec.atomic_{combine}` at offsets, where `mask` is true."
+    method.__doc__ = f"`tilec.atomic_{combine}` at `offset`, where `mask` is true."
     return method
 
 
 @dataclass(frozen=True, eq=False)
 class RawArrayMemory(Compound):
-    """An array's memory by element offset. Nothing tests bounds, so only a mask protects."""
+    """An array's memory by element offset, which `Array.get_raw_memory` gives.
+
+    Nothing tests bounds on a GPU, so only a mask protects. The simulator and the interpreter report
+    an offset outside the array.
+
+    Besides the methods below, it has `atomic_add_offset(offset, update)`, and the same for `min`,
+    `max`, `and`, `or`, `xor` and `xchg`. They take the options of `atomic_cas_offset`.
+
+    Example in a kernel:
+        ```python
+        # Given a = np.zeros((2, 2), np.int32)
+        diagonal = ct.arange(2, dtype=ct.int32) * (a.strides[0] + a.strides[1])
+        a.get_raw_memory().atomic_add_offset(diagonal, 1)
+        print(ct.load(a, (0, 0), (2, 2)))  # [[1, 0], [0, 1]]
+        ```
+    """
 
     varying = ("flat",)
 
@@ -319,6 +488,7 @@ class RawArrayMemory(Compound):
 
     @property
     def dtype(self) -> DType:
+        """The type of the array's elements."""
         return self.flat.dtype
 
     def load_offset(
@@ -331,7 +501,25 @@ class RawArrayMemory(Compound):
         latency: int | None = None,
         eviction_policy: str | None = None,
     ) -> Tile:
-        """The elements at `offset` where `mask` is true, and `padding_value` elsewhere."""
+        """Read the elements at some offsets.
+
+        Args:
+            offset: An integer tile or scalar, which counts elements from the array's first.
+            mask: Bools that broadcast to `offset`. Where it is false, nothing is read.
+            padding_value: The result where `mask` is false.
+            latency: A hint, as for `load`.
+            eviction_policy: A hint, as for `load`.
+
+        Returns:
+            A tile in the shape of `offset`.
+
+        Example in a kernel:
+            ```python
+            # Given a = np.arange(3, dtype=np.int32)
+            i = ct.arange(4, dtype=ct.int32)
+            print(a.get_raw_memory().load_offset(i, mask=i < 3, padding_value=9))  # [0, 1, 2, 9]
+            ```
+        """
         values, attrs = (
             {"padding_value": padding_value},
             access.options(False, latency, eviction_policy=eviction_policy),
@@ -348,7 +536,22 @@ class RawArrayMemory(Compound):
         latency: int | None = None,
         eviction_policy: str | None = None,
     ) -> None:
-        """Write `value` at `offset` where `mask` is true."""
+        """Write the elements at some offsets. Of repeated ones, any may win.
+
+        Args:
+            offset: An integer tile or scalar, which counts elements from the array's first.
+            value: A tile or a number that broadcasts to `offset`, and converts as in `store`.
+            mask: Bools that broadcast to `offset`. Where it is false, nothing is written.
+            latency: A hint, as for `load`.
+            eviction_policy: A hint, as for `load`.
+
+        Example in a kernel:
+            ```python
+            # Given a = np.zeros(3, np.int32)
+            a.get_raw_memory().store_offset(1, 7)
+            print(ct.load(a, 0, 3))  # [0, 7, 0]
+            ```
+        """
         attrs = access.options(False, latency, eviction_policy=eviction_policy)
         access.indexed(ops.scatter, self.flat.ir, (offset,), mask, {"value": value}, **attrs)
 
@@ -363,7 +566,25 @@ class RawArrayMemory(Compound):
         memory_order: MemoryOrder = MemoryOrder.ACQ_REL,
         memory_scope: MemoryScope = MemoryScope.DEVICE,
     ) -> Tile:
-        """`tilec.atomic_cas` at offsets, where `mask` is true."""
+        """`tilec.atomic_cas` on the elements at some offsets.
+
+        Args:
+            offset: An integer tile or scalar, which counts elements from the array's first.
+            expected: The bits that an element must have to be replaced.
+            desired: What replaces it.
+            mask: Bools that broadcast to `offset`. Where it is false, nothing is updated.
+            memory_order: Any but `WEAK`.
+            memory_scope: Any but `NONE`.
+
+        Returns:
+            The values before the update, in the shape of `offset`.
+
+        Example in a kernel:
+            ```python
+            # Given a = np.zeros(1, np.int32)
+            print(a.get_raw_memory().atomic_cas_offset(0, 0, 7), ct.load(a, 0, ()))  # 0 7
+            ```
+        """
         return self._atomic("cas", offset, mask, [expected, desired], memory_order, memory_scope)
 
     atomic_add_offset = _atomic_offset("add")

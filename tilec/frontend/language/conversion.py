@@ -29,9 +29,33 @@ def _is_lossless(source: DType, target: DType) -> bool:
 
 
 def astype(x: Operand, dtype: DTypeLike, /, *, rounding_mode: RoundingMode | None = None) -> Tile:
-    """Convert to `dtype`. Integers wrap, floats truncate to integers, and non-zero is True.
+    """Convert each element to another dtype.
 
-    `rounding_mode` is for a conversion between floats, and by default is to nearest.
+    | Conversion | Rule |
+    |---|---|
+    | Integer to integer | The low bits are kept. |
+    | Float to integer | Toward zero. Out of range it gives the nearest limit, and NaN gives 0. |
+    | To a float | To the nearest, with ties to even. Floats of 8 or 4 bits saturate. |
+    | To bool | Whatever is not zero is true. |
+
+    A constant float that no integer of the dtype stands for is an error.
+
+    Args:
+        x: A tile or a number.
+        dtype: A dtype of tilec, NumPy or PyTorch.
+        rounding_mode: Only between floats. Besides `RN`, float32 takes `RZ`, `RM` and `RP`;
+            tfloat32 `RZ` and `RA`; and float16 and bfloat16 `RZ`. float8_e8m0fnu needs `RZ` or
+            `RP`. A conversion that loses nothing takes any of these.
+
+    Returns:
+        A tile of `dtype` with the shape of `x`.
+
+    Example in a kernel:
+        ```python
+        x = ct.astile((-1.7, 500, float("nan")), dtype=ct.float32)
+        print(ct.astype(x, ct.int8))  # [-1, 127, 0]
+        print(x.astype(ct.float8_e4m3fn))  # [-1.75, 448, nan]
+        ```
     """
     a, target = checks.operand(x, "x"), checks.dtype(dtype)
     source = dtype_of(a)
@@ -63,7 +87,21 @@ def _not_bool(dtype: DType, name: str) -> DType:
 
 
 def bitcast(x: Operand, /, dtype: DTypeLike) -> Tile:
-    """The same bits, read as another dtype of the same width."""
+    """The same bits, read as another dtype.
+
+    Args:
+        x: A tile, not of bools. A loose number counts as int32 or float32.
+        dtype: One of the same width. `pack_to_bytes` and `unpack_from_bytes` change the width.
+
+    Returns:
+        A tile of `dtype` with the shape of `x`.
+
+    Example in a kernel:
+        ```python
+        bits = ct.bitcast(ct.float32(1), ct.uint32)
+        print(f"{bits:x}")  # 3f800000
+        ```
+    """
     a, target = checks.tile(x), checks.dtype(dtype)
     if _not_bool(a.dtype, "bitcast").bitwidth != _not_bool(target, "bitcast").bitwidth:
         raise TileTypeError(
@@ -94,14 +132,42 @@ def _regroup(x: Tile, target: DType) -> Tile:
 
 
 def pack_to_bytes(x: Tile, /) -> Tile:
-    """The bytes of a tile in row-major, little-endian order, as a vector of uint8."""
+    """The bytes of a tile, in row-major, little-endian order.
+
+    Args:
+        x: A tile of any shape, not of bools. Two 4-bit floats share a byte, the first in its low
+            half, so their number must be even.
+
+    Returns:
+        A vector of uint8.
+
+    Example in a kernel:
+        ```python
+        print(ct.pack_to_bytes(ct.astile((1, 258), dtype=ct.uint16)))  # [1, 0, 2, 1]
+        ```
+    """
     a = checks.tile(x)
     _not_bool(a.dtype, "pack_to_bytes")
     return _regroup(a, dtypes.uint8)
 
 
 def unpack_from_bytes(x: Tile, /, dtype: DTypeLike) -> Tile:
-    """The vector of `dtype` whose bytes are `x`. It undoes `pack_to_bytes`."""
+    """The elements whose bytes are `x`. It undoes `pack_to_bytes`.
+
+    Args:
+        x: A vector of uint8, which holds a whole number of elements. Reshape a wider tile to -1
+            first.
+        dtype: Any but bool. For `float4_e2m1fn`, each byte gives two elements, the low half first.
+
+    Returns:
+        A vector of `dtype`.
+
+    Example in a kernel:
+        ```python
+        pairs = ct.astile((0x21, 0xF7), dtype=ct.uint8)
+        print(ct.unpack_from_bytes(pairs, ct.float4_e2m1fn))  # [0.5, 1, 6, -6]
+        ```
+    """
     a = checks.tile(x)
     if a.dtype is not dtypes.uint8 or a.ndim != 1:
         checks.refuse("x", "a 1-D tile of uint8", a)

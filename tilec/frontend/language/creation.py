@@ -11,23 +11,85 @@ from tilec.ir import dtypes, ops
 
 
 def full(shape: Shape, fill_value: Operand, dtype: DTypeLike) -> Tile:
-    """A tile filled with one scalar, which is converted as by `astype`."""
+    """A tile filled with one value.
+
+    Args:
+        shape: A tuple of positive constants, or one for a vector. `()` makes a scalar.
+        fill_value: A number or a run-time scalar, which is converted as by `astype`.
+        dtype: A dtype of tilec, NumPy or PyTorch.
+
+    Returns:
+        A tile of that shape and dtype.
+
+    Example in a kernel:
+        ```python
+        print(ct.full((2, 1), float("-inf"), ct.float32))  # [[-inf], [-inf]]
+        ```
+    """
     extents = checks.shape(shape)
     return broadcast(cast(checks.scalar(fill_value, "fill_value"), checks.dtype(dtype)), extents)
 
 
 def zeros(shape: Shape, dtype: DTypeLike) -> Tile:
-    """A tile of zeros."""
+    """A tile of zeros. Start a sum with this, as a loop's variable must keep one type.
+
+    Args:
+        shape: A tuple of positive constants, or one for a vector. `()` makes a scalar.
+        dtype: A dtype of tilec, NumPy or PyTorch.
+
+    Returns:
+        A tile of that shape and dtype.
+
+    Example in a kernel:
+        ```python
+        total = ct.zeros(3, ct.int32)
+        for i in range(4):
+            total += i
+        print(total)  # [6, 6, 6]
+        ```
+    """
     return full(shape, 0, dtype)
 
 
 def ones(shape: Shape, dtype: DTypeLike) -> Tile:
-    """A tile of ones."""
+    """A tile of ones.
+
+    Args:
+        shape: A tuple of positive constants, or one for a vector. `()` makes a scalar.
+        dtype: A dtype of tilec, NumPy or PyTorch.
+
+    Returns:
+        A tile of that shape and dtype.
+
+    Example in a kernel:
+        ```python
+        print(ct.ones((2, 3), ct.int32))  # [[1, 1, 1], [1, 1, 1]]
+        ```
+    """
     return full(shape, 1, dtype)
 
 
 def arange(size: int, /, *, dtype: DTypeLike, start: Operand = 0, step: Operand = 1) -> Tile:
-    """The vector `start + step * i` for `i` below `size`."""
+    """The vector `start + step * i`, for each `i` below `size`.
+
+    Unlike NumPy's, it takes the length, as a tile's shape is constant. Integers wrap. A narrow
+    float is computed as float32 and rounded once.
+
+    Args:
+        size: The length: a positive constant.
+        dtype: A dtype of tilec, NumPy or PyTorch.
+        start: The first value: a number or a run-time scalar.
+        step: The difference between neighbours, likewise.
+
+    Returns:
+        A tile of shape `(size,)`.
+
+    Example in a kernel:
+        ```python
+        print(ct.arange(4, dtype=ct.int32))  # [0, 1, 2, 3]
+        print(ct.arange(3, dtype=ct.float32, start=1, step=-0.5))  # [1, 0.5, 0]
+        ```
+    """
     (count,), target = checks.shape(checks.integer(size, "size"), "size"), checks.dtype(dtype)
     # A narrow float cannot count far, so the sum is taken in a wider one and rounded once.
     work = target if target.is_integer or target is dtypes.float64 else dtypes.float32
@@ -40,7 +102,21 @@ def arange(size: int, /, *, dtype: DTypeLike, start: Operand = 0, step: Operand 
 
 
 def astile(value: Any, /, *, dtype: DTypeLike) -> Tile:
-    """A tile from a scalar, or from nested tuples of scalars with the tile's shape."""
+    """A tile of the given elements.
+
+    Args:
+        value: A scalar, or nested tuples with one length at each depth. The elements may be numbers
+            or run-time scalars, up to 65,536 of them.
+        dtype: What each is converted to, as by `astype`.
+
+    Returns:
+        A tile with an axis for each depth of the tuples.
+
+    Example in a kernel:
+        ```python
+        print(ct.astile(((1, 2), (3, ct.bid(0))), dtype=ct.int32))  # [[1, 2], [3, 0]]
+        ```
+    """
     shape: list[int] = []
     level = [value]
     while isinstance(level[0], tuple):

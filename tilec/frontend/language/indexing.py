@@ -17,7 +17,21 @@ from tilec.ir.core import Value
 
 
 def flip(x: Tile, /, axis: Shape | None = None) -> Tile:
-    """The elements in reverse order along one axis, along several, or by default along all."""
+    """The elements in reverse order.
+
+    Args:
+        x: A tile.
+        axis: An axis, a tuple of axes, or None for all. A negative one counts from the last.
+
+    Returns:
+        A tile with the shape and the dtype of `x`.
+
+    Example in a kernel:
+        ```python
+        x = ct.arange(4, dtype=ct.int32).reshape((2, 2))
+        print(ct.flip(x, 1), ct.flip(x))  # [[1, 0], [3, 2]] [[3, 2], [1, 0]]
+        ```
+    """
     a = checks.tile(x)
     value = a.ir
     for i in range(a.ndim) if axis is None else checks.axes(axis, a.ndim, "axis"):
@@ -44,9 +58,23 @@ def _positions(indices: Any, what: str, extent: int) -> Value:
 def take_along_axis(x: Tile, /, indices: Tile, axis: int | None = -1) -> Tile:
     """For each of `indices`, the element of `x` at that position along `axis`.
 
-    The two tiles have one rank, and broadcast on every other axis. With `axis=None`, the indices
-    may have any shape and count through `x` in row-major order, which makes `x` a lookup table.
     A negative index counts from the end, and one that is still outside gives zero.
+
+    Args:
+        x: A tile.
+        indices: An integer tile of the rank of `x`. The two broadcast on every axis but `axis`.
+        axis: A constant. With None, the indices may have any shape and count through `x` in
+            row-major order, which makes `x` a lookup table.
+
+    Returns:
+        Elements of `x`, as many along `axis` as there are indices.
+
+    Example in a kernel:
+        ```python
+        table = ct.astile((10, 20, 30), dtype=ct.int32)
+        chosen = ct.astile((1, 1, -1, 7), dtype=ct.int32)
+        print(ct.take_along_axis(table, chosen))  # [20, 20, 30, 0]
+        ```
     """
     table, chosen = checks.tile(x), checks.tile(indices, "indices")
     if axis is None:
@@ -68,13 +96,24 @@ def take_along_axis(x: Tile, /, indices: Tile, axis: int | None = -1) -> Tile:
 
 
 def bincount(x: Tile, /, weights: Operand | None = None, minlength: int | None = None) -> Tile:
-    """How often each of 0 to `minlength - 1` occurs in the integers `x`, as an int32 vector.
+    """How often each of 0 to `minlength - 1` occurs in `x`.
 
-    A tile's shape is constant, so `minlength` is needed and is the exact length. Values outside
-    that range are not counted: mask an element by making it -1. `x` may have any shape.
+    Values outside that range are not counted, so mask an element by making it -1.
 
-    With `weights`, which broadcast to `x`, each bin is their sum, in their dtype; bools count as
-    int32. Floats are added in an order that may change from run to run.
+    Args:
+        x: An integer or bool tile of any shape.
+        weights: What each element adds to its bin, in place of 1. They broadcast to `x`. Floats are
+            added in an order that may change from run to run.
+        minlength: The number of bins. A tile's shape is constant, so it is needed, and is exact.
+
+    Returns:
+        A vector of int32, or of the dtype of `weights`; bools count as int32.
+
+    Example in a kernel:
+        ```python
+        x = ct.astile((2, 0, 2, -1, 9), dtype=ct.int32)
+        print(ct.bincount(x, minlength=3), ct.bincount(x, 0.5, 3))  # [1, 0, 2] [0.5, 0, 1]
+        ```
     """
     if minlength is None:
         checks.refuse("minlength", "a constant integer", None, "give the number of bins")

@@ -14,27 +14,46 @@ from tilec.ir.ops.inline import PACKS
 def inline_ptx(
     text: str, dtype: DTypeLike | tuple[DTypeLike, ...], /, *tiles: Operand, pack: int = 1
 ) -> Any:
-    """Run the PTX `text` on each element of `tiles`, which broadcast together.
-
-    The result is a tile of `dtype`, or a tuple of tiles for a tuple of dtypes. In the text, `%0`,
-    `%1` and so on are the registers of the results, and then those of `tiles`:
-
-        high = inline_ptx("mul.hi.u32 %0, %1, %2;", uint32, x, y)
-
-    A bool is a predicate. Any other element has a register of its own width, or the low half of 16
-    bits if it is a byte. A loose number is int32 or float32.
-
-    With `pack`, a power of two up to 16, the text takes and gives so many neighbours along the last
-    axis at once. Elements of 8 or 16 bits then share registers of 32 bits, lowest first, or one of
-    16 bits for two bytes. Other elements take `pack` registers in a row:
-
-        pairs = inline_ptx("cvt.rn.f16x2.f32 %0, %2, %1;", float16, x, pack=2)
+    """Run PTX of your own on each element.
 
     The text may only compute: any thread may run it, more than once, and on values that the kernel
-    then discards. It may declare registers with `.reg` and branch to its own labels, if it always
-    ends. Memory, other threads, and special registers such as `%laneid` are refused. `%%` is `%`.
+    then discards. Memory, other threads, calls, `ret` and directives other than `.reg` are refused.
+    So is every name that it does not declare, special registers such as `%laneid` included. Its
+    registers and labels are its own in each copy, and a loop in it must end for any operands.
 
-    The simulator runs it. The interpreter does not, and it has no gradient.
+    `ptxas` checks it for the target, and the kernel's PTX version rises if it must. Without
+    `ptxas`, only the instructions that the simulator knows pass. The simulator runs it. The
+    interpreter refuses it, and so does a gradient that would pass through it.
+
+    Args:
+        text: Instructions in which `%0`, `%1` and so on are the registers of the results, and then
+            those of `tiles`. `%%` stands for `%`. A bool is a predicate. Any other element has a
+            register of its own width, or the low half of 16 bits if it is a byte.
+        dtype: That of the result, or a tuple for several results.
+        *tiles: One operand or more, which broadcast together. A loose number is int32 or float32.
+        pack: How many neighbours along the last axis the text takes and gives at once: a power of
+            two up to 16 that divides that extent. Elements of 8 or 16 bits then share registers of
+            32 bits, lowest first, or one of 16 bits for two bytes. Other elements take `pack`
+            registers in a row.
+
+    Returns:
+        A tile in the operands' shape, or a tuple of them for a tuple of dtypes.
+
+    Example:
+        ```python
+        @ct.kernel
+        def square(x, high, halves):
+            t = ct.load(x, 0, 4)
+            ct.store(high, 0, ct.inline_ptx("mul.hi.u32 %0, %1, %1;", ct.uint32, t))
+            h = ct.load(halves, 0, 4)
+            ct.store(halves, 0, ct.inline_ptx("mul.f16x2 %0, %1, %1;", ct.float16, h, pack=2))
+
+        x, high = np.full((2, 4), 2**17, np.uint32)
+        halves = np.arange(4, dtype=np.float16)
+        with ct.device("sim"):
+            ct.launch(None, (1,), square, (x, high, halves))
+        assert high[0] == 4 and halves.tolist() == [0, 1, 4, 9]
+        ```
     """
     checks.instance(text, str, "text")
     made = tuple(map(checks.dtype, checks.items(dtype)))

@@ -1,4 +1,4 @@
-"""Reading and writing arrays: by tile, by element, and atomically.
+"""Reading and writing arrays: by tile and by element.
 
 Every access tests its bounds unless told not to. What lies outside the array, a negative index
 included, reads as padding and is not written.
@@ -6,7 +6,7 @@ included, reads as padding and is not written.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from tilec.frontend.language import access, checks
 from tilec.frontend.language.arrays import Array, checked_array
@@ -54,11 +54,38 @@ def load(
     memory_scope: MemoryScope = MemoryScope.NONE,
     eviction_policy: str | None = None,
 ) -> Tile:
-    """Cut the array into tiles of `shape`, and read the one at `index`, which counts tiles.
+    """Cut an array into tiles of `shape`, and read the one at `index`.
 
-    `order` permutes the array's axes first, and "F" reverses them. A `shape` of () reads one
-    element. `latency`, from 1 to 10, asks for deeper prefetching. `eviction_policy` is a hint to
-    the L2 cache: "evict_first" for data that is used once, and "evict_last" for data to keep there.
+    Elements outside the array read as padding, also where the whole tile is outside. A negative
+    index is outside: it never counts from the end. The load sees the block's own earlier stores.
+
+    Args:
+        array: An array argument, or a view of one.
+        index: A signed scalar for each axis, which counts tiles, not elements. For a vector it need
+            not be in a tuple.
+        shape: A positive constant for each axis. `()` reads one element, as a scalar.
+        order: Permutes the array's axes first: axis `i` of the tile, and of `index`, runs along the
+            array's axis `order[i]`. "C" keeps them, and "F" reverses them.
+        padding_mode: What lies outside the array. By default it is zero.
+        check_bounds: False promises that every element is inside the array, and saves the test.
+        latency: A hint from 1 to 10. A higher one asks for deeper prefetching.
+        allow_tma: A hint. False keeps this access from using TMA.
+        memory_order: `WEAK`, or `RELAXED` or `ACQUIRE` to read what another block writes.
+        memory_scope: Any but `NONE` if there is such an order, and otherwise `NONE`.
+        eviction_policy: A hint to the L2 cache: "evict_first" for data that is used once, or
+            "evict_last" for data that should stay.
+
+    Returns:
+        A tile of `shape`, with the array's dtype.
+
+    Example in a kernel:
+        ```python
+        # Given a = np.arange(10, dtype=np.int32).reshape(2, 5)
+        print(ct.load(a, (0, 1), (2, 2)))  # [[2, 3], [7, 8]]
+        print(ct.load(a, (0, 2), (2, 2)))  # [[4, 0], [9, 0]]
+        print(ct.load(a, (1, 0), (2, 2), order="F"))  # [[2, 7], [3, 8]]
+        print(ct.load(a, (1, 3), ()))  # 8
+        ```
     """
     axes = _axis_order(order, checked_array(array).ndim)
     view = array.tiled_view(_array_shape(shape, axes), padding_mode=padding_mode)
@@ -82,7 +109,32 @@ def store(
     memory_scope: MemoryScope = MemoryScope.NONE,
     eviction_policy: str | None = None,
 ) -> None:
-    """Write a tile where `load` would read one of its shape. A scalar is one element."""
+    """Write a tile where `load` would read one of its shape.
+
+    Elements outside the array are not written. Two blocks that write one element race, unless a
+    memory order says otherwise; the simulator reports that.
+
+    Args:
+        array: An array argument, or a view of one.
+        index: A signed scalar for each axis, which counts tiles, not elements.
+        tile: A tile of the array's rank, or a scalar, which is one element. It is converted only if
+            the array's dtype is the common dtype of the two: float32 needs `astype` to go into
+            float16.
+        order: Permutes the array's axes first, as for `load`.
+        check_bounds: False promises that every element is inside the array, and saves the test.
+        latency: A hint, as for `load`.
+        allow_tma: A hint, as for `load`.
+        eviction_policy: A hint, as for `load`.
+        memory_order: `WEAK`, or `RELAXED` or `RELEASE` to write what another block reads.
+        memory_scope: Any but `NONE` if there is such an order, and otherwise `NONE`.
+
+    Example in a kernel:
+        ```python
+        # Given a = np.zeros(5, np.int32)
+        ct.store(a, 1, ct.astile((7, 8, 9), dtype=ct.int32))
+        print(ct.load(a, 0, 5))  # [0, 0, 0, 7, 8]
+        ```
+    """
     axes = _axis_order(order, checked_array(array).ndim)
     value = cast_implicitly(tile, array.dtype, "tile")
     view = array.tiled_view(_array_shape(value.shape, axes))
@@ -94,7 +146,23 @@ def store(
 
 
 def num_tiles(array: Array, /, axis: int, shape: Shape, order: Order = "C") -> Tile:
-    """How many tiles of `shape` cover the array along `axis` of the tile, as int32."""
+    """How many tiles cover an array along one axis, counting a last one that hangs over.
+
+    Args:
+        array: An array argument, or a view of one.
+        axis: An axis of the tile.
+        shape: The tile's, as for `load`.
+        order: Permutes the array's axes first, as for `load`.
+
+    Returns:
+        An int32 scalar.
+
+    Example in a kernel:
+        ```python
+        # Given a = np.zeros((4, 100), np.float32)
+        print(ct.num_tiles(a, 1, (4, 32)))  # 4
+        ```
+    """
     axes = _axis_order(order, checked_array(array).ndim)
     view = array.tiled_view(_array_shape(shape, axes))
     return view.num_tiles(axes[checks.axis(axis, array.ndim)])
@@ -111,9 +179,31 @@ def gather(
     latency: int | None = None,
     eviction_policy: str | None = None,
 ) -> Tile:
-    """The elements at `indices`: an integer tile for each axis, which broadcast together.
+    """Read the elements at any indices.
 
-    The result is `padding_value` where an index is outside the array or `mask` is false.
+    A negative index is outside the array: it never counts from the end. Indices that the compiler
+    can see to be consecutive give wide accesses.
+
+    Args:
+        array: An array argument, or a view of one.
+        indices: An integer tile or scalar for each axis, which count elements and broadcast
+            together. For a vector it need not be in a tuple.
+        mask: Bools that broadcast to the indices. Where it is false, nothing is read.
+        padding_value: The result where `mask` is false or an index is outside. It broadcasts to the
+            indices, and converts as in `store`.
+        check_bounds: False promises that every index that `mask` leaves is inside the array.
+        latency: A hint, as for `load`.
+        eviction_policy: A hint, as for `load`.
+
+    Returns:
+        A tile in the shape of the indices, with the array's dtype.
+
+    Example in a kernel:
+        ```python
+        # Given a = np.arange(6, dtype=np.int32).reshape(3, 2)
+        rows, cols = ct.astile((2, 0, -1), dtype=ct.int32), ct.arange(2, dtype=ct.int32)
+        print(ct.gather(a, (rows[:, None], cols), padding_value=9))  # [[4, 5], [0, 1], [9, 9]]
+        ```
     """
     source, values = checked_array(array).ir, {"padding_value": padding_value}
     attrs = access.options(check_bounds, latency, eviction_policy=eviction_policy)
@@ -131,7 +221,27 @@ def scatter(
     latency: int | None = None,
     eviction_policy: str | None = None,
 ) -> None:
-    """Write `value` to the elements that `gather` would read. Of repeated indices, any may win."""
+    """Write the elements that `gather` would read.
+
+    Indices outside the array are skipped. Of repeated ones any may win: `atomic_add` sums them.
+
+    Args:
+        array: An array argument, or a view of one.
+        indices: An integer tile or scalar for each axis, as for `gather`.
+        value: A tile or a number that broadcasts to the indices, and converts as in `store`.
+        mask: Bools that broadcast to the indices. Where it is false, nothing is written.
+        check_bounds: False promises that every index that `mask` leaves is inside the array.
+        latency: A hint, as for `load`.
+        eviction_policy: A hint, as for `load`.
+
+    Example in a kernel:
+        ```python
+        # Given a = np.zeros(5, np.int32)
+        i = ct.arange(4, dtype=ct.int32)
+        ct.scatter(a, 2 * i, i + 1, mask=i != 1)
+        print(ct.load(a, 0, 5))  # [1, 0, 0, 0, 3]
+        ```
+    """
     target, attrs = (
         checked_array(array).ir,
         access.options(check_bounds, latency, eviction_policy=eviction_policy),
@@ -141,7 +251,18 @@ def scatter(
 
 @dataclass(frozen=True, init=False)
 class Slice(Compound):
-    """For advanced indexing: `length` elements, a positive constant, from element `start`."""
+    """A run of elements along one axis, for `load_advanced_indexing` and its store.
+
+    Args:
+        start: The first element: a signed scalar, which may be a run-time value.
+        length: How many there are: a positive constant.
+
+    Example in a kernel:
+        ```python
+        columns = ct.Slice(ct.bid(0) + 3, 16)
+        print(columns.start, columns.length)  # 3 16
+        ```
+    """
 
     varying = ("start",)
 
@@ -181,7 +302,27 @@ def load_advanced_indexing(
     allow_tma: bool | None = None,
     eviction_policy: str | None = None,
 ) -> Tile:
-    """Read chosen rows: one axis has a vector of indices, and each other axis has a `Slice`."""
+    """Read chosen rows: one axis has a vector of indices, and each other axis a `Slice`.
+
+    Args:
+        array: An array of rank 2 or more.
+        indices: A tuple of one integer vector, in any place, and a `Slice` for each other axis.
+            Both count elements.
+        padding_mode: What lies outside the array. By default it is zero.
+        latency: A hint, as for `load`.
+        allow_tma: A hint, as for `load`.
+        eviction_policy: A hint, as for `load`.
+
+    Returns:
+        A tile whose extents are the lengths of the vector and of the slices.
+
+    Example in a kernel:
+        ```python
+        # Given a = np.arange(12, dtype=np.int32).reshape(3, 4)
+        rows = ct.astile((2, 0), dtype=ct.int32)
+        print(ct.load_advanced_indexing(a, (rows, ct.Slice(2, 3))))  # [[10, 11, 0], [2, 3, 0]]
+        ```
+    """
     lines = _outer_indices(array, indices)
     access.options(allow_tma=allow_tma)
     padding = cast(access.padding(padding_mode, array.dtype), array.dtype)
@@ -200,74 +341,29 @@ def store_advanced_indexing(
     allow_tma: bool | None = None,
     eviction_policy: str | None = None,
 ) -> None:
-    """Write the elements that `load_advanced_indexing` would read."""
+    """Write the elements that `load_advanced_indexing` would read.
+
+    What lies outside the array is skipped, and of repeated indices any may win.
+
+    Args:
+        array: An array of rank 2 or more.
+        indices: A tuple of one integer vector, in any place, and a `Slice` for each other axis.
+        tile: The values, in exactly the shape that the indices give. It converts as in `store`.
+        latency: A hint, as for `load`.
+        allow_tma: A hint, as for `load`.
+        eviction_policy: A hint, as for `load`.
+
+    Example in a kernel:
+        ```python
+        # Given a = np.zeros((3, 2), np.int32)
+        rows = ct.astile((2, 0), dtype=ct.int32)
+        ct.store_advanced_indexing(a, (rows, ct.Slice(1, 1)), ct.ones((2, 1), ct.int32))
+        print(ct.load(a, (0, 0), (3, 2)))  # [[0, 1], [0, 0], [0, 1]]
+        ```
+    """
     lines = _outer_indices(array, indices)
     access.options(allow_tma=allow_tma)
     shape = common_shape(*(line.shape for line in lines))
     if checks.tile(tile, "tile").shape != shape:
         checks.refuse("tile", f"of the indices' shape, {shape}", tile)
     scatter(array, lines, tile, latency=latency, eviction_policy=eviction_policy)
-
-
-def atomic_cas(
-    array: Array,
-    indices: Any,
-    expected: Operand,
-    desired: Operand,
-    /,
-    *,
-    check_bounds: bool = True,
-    memory_order: MemoryOrder = MemoryOrder.ACQ_REL,
-    memory_scope: MemoryScope = MemoryScope.DEVICE,
-) -> Tile:
-    """Atomically write `desired` to each element that equals `expected`; give the old values."""
-    attrs = access.options(check_bounds) | access.ordering("an atomic", memory_order, memory_scope)
-    target = checked_array(array).ir
-    return access.atomic("cas", target, indices, None, [expected, desired], **attrs)
-
-
-class _Atomic(Protocol):
-    def __call__(
-        self,
-        array: Array,
-        indices: Any,
-        update: Operand,
-        /,
-        *,
-        check_bounds: bool = ...,
-        memory_order: MemoryOrder = ...,
-        memory_scope: MemoryScope = ...,
-    ) -> Tile:
-        """Atomically combine `update` into the elements at `indices`; give the old values."""
-
-
-def _atomic(combine: str, new_value: str) -> _Atomic:
-    def function(
-        array: Array,
-        indices: Any,
-        update: Operand,
-        /,
-        *,
-        check_bounds: bool = True,
-        memory_order: MemoryOrder = MemoryOrder.ACQ_REL,
-        memory_scope: MemoryScope = MemoryScope.DEVICE,
-    ) -> Tile:
-        attrs = access.options(check_bounds)
-        attrs |= access.ordering("an atomic", memory_order, memory_scope)
-        return access.atomic(combine, checked_array(array).ir, indices, None, [update], **attrs)
-
-    function.__name__ = function.__qualname__ = f"atomic_{combine}"
-    function.__doc__ = (
-        f"Atomically set each element `x` at `indices` to `{new_value}`, and give the old values.\n"
-        "\nIndices are as for `gather`. Repeated ones all take effect, in any order."
-    )
-    return function
-
-
-atomic_add = _atomic("add", "x + update")
-atomic_min = _atomic("min", "minimum(x, update)")
-atomic_max = _atomic("max", "maximum(x, update)")
-atomic_and = _atomic("and", "x & update")
-atomic_or = _atomic("or", "x | update")
-atomic_xor = _atomic("xor", "x ^ update")
-atomic_xchg = _atomic("xchg", "update")

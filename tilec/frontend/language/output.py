@@ -138,14 +138,48 @@ def _write(values: Iterable[Any]) -> None:
 
 
 def print(*args: Any, sep: str = " ", end: str = "\n") -> None:
-    """Print tiles, strings and f-strings once from each block. Python's `print` does the same."""
+    """Print once from each block, in program order. In a kernel, Python's `print` is this too.
+
+    Bools print as 0 and 1, and floats with six decimals. In an f-string, a format such as
+    `{x:8.2f}` applies to each element. It may hold `<` or `>`, a sign, `#`, `0`, a width, a
+    precision and one of `diuoxXeEfFgGaA`.
+
+    On a GPU, output appears when the stream is next synchronised, and the driver keeps only the
+    latest megabyte or so. A tile is printed one element at a time, so print from one block, or the
+    blocks' elements will mix. On sm_90, a kernel that prints runs its tensor-core instructions one
+    at a time, so remove the call before timing it.
+
+    Args:
+        *args: Tiles, numbers, strings and f-strings. Text may be in any script, but holds no NUL.
+        sep: A constant string to put between them.
+        end: One to put after them.
+
+    Example in a kernel:
+        ```python
+        x = ct.arange(2, dtype=ct.float32) / 3
+        if ct.bid(0) == 0:
+            ct.print("thirds:", f"{x:.2f}")  # thirds: [0.00, 0.33]
+        ```
+    """
     between, last = checks.instance(sep, str, "sep"), checks.instance(end, str, "end")
     separated = [item for value in args for item in (between, value)]
     _write([*separated[1:], last])
 
 
 def printf(format: str, *args: Operand) -> None:
-    """Print with a C format. Each conversion, one of `diuoxXeEfFgGaA`, formats a whole tile."""
+    r"""Print with a C format, once from each block. See `print` for how a GPU's output arrives.
+
+    Args:
+        format: A constant string. Each conversion is one of `diuoxXeEfFgGaA`, with C's flags, width
+            and precision, and formats a whole tile. `%%` is a `%`. No newline is added.
+        *args: A tile or a number for each conversion. Floats need a float's conversion, and
+            integers and bools an integer's.
+
+    Example in a kernel:
+        ```python
+        ct.printf("block %d: %x\n", ct.bid(0), ct.arange(2, dtype=ct.int32) + 10)  # block 0: [a, b]
+        ```
+    """
     parts: list[str | Field] = []
     position, used = 0, 0
     for match in _C_SPEC.finditer(checks.instance(format, str, "format")):
@@ -165,7 +199,29 @@ def printf(format: str, *args: Operand) -> None:
 
 
 def assert_(cond: Operand, /, message: str | None = None) -> None:
-    """Stop the kernel, and report `message`, unless every element of a bool tile is true."""
+    """Stop the kernel unless every element is true. Python's `assert` does the same in a kernel.
+
+    Nothing after a scalar's failed check runs in that block. The simulator and the interpreter
+    raise `TileRuntimeError` with the line. On a GPU the launch faults, and CUDA then fails every
+    call until the process ends. On sm_90 it slows tensor cores as `print` does.
+
+    Args:
+        cond: A bool tile or scalar.
+        message: A constant string to report. That of an `assert` statement may be an f-string, in
+            which a run-time number shows as `?`.
+
+    Example:
+        ```python
+        @ct.kernel
+        def check(x):
+            ct.assert_(ct.load(x, 0, 4) >= 0, "a negative length")
+
+        try:
+            ct.launch(None, (1,), check, (np.array([1, -1], np.int32),))
+        except ct.TileRuntimeError as error:
+            print(error.message)  # assertion failed: a negative length (in block (0, 0, 0))
+        ```
+    """
     tile = checks.tile(cond, "cond")
     if tile.dtype is not dtypes.bool_:
         checks.refuse("cond", "of dtype bool_", tile)

@@ -33,11 +33,34 @@ def _accumulators(dtype: DType) -> tuple[DType, ...]:
 
 
 def mma(x: Tile, y: Tile, /, acc: Tile, *, use_fast_acc: bool = False) -> Tile:
-    """`x @ y + acc` in the dtype of `acc`, on tensor cores where they apply.
+    """`x @ y + acc`, on tensor cores where they apply.
 
-    Nothing is promoted; convert float32 to tfloat32 to trade precision for speed. The two have one
-    dtype, or are int8 and uint8, or float8_e4m3fn and float8_e5m2, in either order. `use_fast_acc`
-    allows, for 8-bit floats, a sum with less precision.
+    Nothing is promoted, and float32 is multiplied in full precision: convert it to tfloat32 to use
+    tensor cores. Any extents work, down to 1x1, and multiples of 16 waste nothing. The order of the
+    sum is not specified.
+
+    | `x` and `y` | `acc` |
+    |---|---|
+    | float16 | float16 or float32 |
+    | float8_e4m3fn and float8_e5m2, which may be mixed | float16 or float32 |
+    | bfloat16, tfloat32 or float32 | float32 |
+    | float64 | float64 |
+    | int8 and uint8, which may be mixed | int32 |
+
+    Args:
+        x: A tile of (M, K), or a batch of (B, M, K).
+        y: A tile of (K, N), or (B, K, N). The batch axis broadcasts.
+        acc: What the product is added to, of exactly the result's shape.
+        use_fast_acc: For 8-bit floats: allow a sum with less precision, which is quicker on sm_90.
+
+    Returns:
+        A tile with the shape and the dtype of `acc`.
+
+    Example in a kernel:
+        ```python
+        x = ct.astile(((1, 2), (3, 4)), dtype=ct.float16)
+        print(ct.mma(x, x, ct.full((2, 2), 0.5, ct.float32)))  # [[7.5, 10.5], [15.5, 22.5]]
+        ```
     """
     a, b, total = checks.tile(x, "x"), checks.tile(y, "y"), checks.tile(acc, "acc")
     shape = _product_shape(a, b)
@@ -58,7 +81,26 @@ def mma(x: Tile, y: Tile, /, acc: Tile, *, use_fast_acc: bool = False) -> Tile:
 
 
 def matmul(x: Tile, y: Tile, /) -> Tile:
-    """`x @ y` for vectors, matrices or batches, with a result in their common dtype."""
+    """`x @ y`, for vectors, matrices or batches of matrices.
+
+    It sums in the first dtype that `mma` allows, so float16 is summed in float16, and converts the
+    result back, so int8 wraps. In a loop, `mma` into float32 is more accurate, and faster than
+    `acc + x @ y`.
+
+    Args:
+        x: A tile of (K,), (M, K) or (B, M, K).
+        y: A tile of (K,), (K, N) or (B, K, N). The two come to a common dtype, which `mma` must
+            take, and the batch axis broadcasts.
+
+    Returns:
+        The product, in the common dtype. As in NumPy, a vector adds no axis to it.
+
+    Example in a kernel:
+        ```python
+        x = ct.astile(((1, 2), (3, 4)), dtype=ct.float32)
+        print(ct.matmul(x, x[0]), x[0] @ x[0])  # [5, 11] 5
+        ```
+    """
     left, right = checks.tile(x, "x"), checks.tile(y, "y")
     dtype = common_dtype(left, right)
     a = cast(expand_dims(left, 0) if left.ndim == 1 else left, dtype)
@@ -81,7 +123,36 @@ def _check_scale(x: Tile, scale: Tile, axis: int, name: str) -> None:
 
 
 def mma_scaled(x: Tile, x_scale: Tile, y: Tile, y_scale: Tile, /, acc: Tile) -> Tile:
-    """`mma` of 8-bit or 4-bit floats, where each run of 16 or 32 along K has its own scale."""
+    """`mma` of 8-bit or 4-bit floats, in which each block along K has a scale of its own.
+
+    Blackwell has instructions for it, which are fastest on 4-bit floats that `unpack_from_bytes`
+    gives along K. There, a float8_e4m3fn scale with its sign set stops the kernel. Other GPUs scale
+    the operands to bfloat16 first.
+
+    | Elements | Scales | Block |
+    |---|---|---|
+    | float8_e4m3fn or float8_e5m2 | float8_e8m0fnu | 32 |
+    | float4_e2m1fn | float8_e8m0fnu | 16 or 32 |
+    | float4_e2m1fn | float8_e4m3fn or float8_e5m3fnu | 16 |
+
+    Args:
+        x: A tile of (M, K), or a batch of (B, M, K).
+        x_scale: The same shape, with K / block in place of K.
+        y: A tile of (K, N) or (B, K, N), with the dtype of `x`.
+        y_scale: The same shape, with K / block in place of K, and with the dtype of `x_scale`.
+        acc: A float32 tile of the result's shape.
+
+    Returns:
+        `acc` plus the product of the scaled operands, as float32.
+
+    Example in a kernel:
+        ```python
+        x = ct.ones((1, 64), ct.float8_e4m3fn)
+        scale = ct.astile(((1, 0.5),), dtype=ct.float8_e8m0fnu)
+        acc = ct.zeros((1, 1), ct.float32)
+        print(ct.mma_scaled(x, scale, x.transpose(), scale.transpose(), acc))  # [[40]]
+        ```
+    """
     a, b = checks.tile(x, "x"), checks.tile(y, "y")
     p, q = checks.tile(x_scale, "x_scale"), checks.tile(y_scale, "y_scale")
     shape = _product_shape(a, b)

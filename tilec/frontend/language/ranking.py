@@ -23,10 +23,25 @@ MOST_ONE_BY_ONE = 4
 
 
 def argsort(x: Tile, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tile:
-    """The int32 positions along `axis` that would put the elements in rising or falling order.
+    """The positions that would put the elements in order.
 
-    NaN counts as the greatest, and -0.0 as equal to 0.0. Equal elements keep their order, in either
-    direction and whatever `stable` says. `take_along_axis` applies the result to any tile.
+    NaN counts as the greatest, and -0.0 as equal to 0.0. `take_along_axis` applies the result to
+    any tile.
+
+    Args:
+        x: A tile.
+        axis: A constant. A negative one counts from the last.
+        descending: Put the greatest first.
+        stable: It has no effect: equal elements always keep their order, in either direction.
+
+    Returns:
+        An int32 tile with the shape of `x`.
+
+    Example in a kernel:
+        ```python
+        x = ct.astile((3, 1, 3), dtype=ct.int32)
+        print(ct.argsort(x), ct.argsort(x, descending=True))  # [1, 0, 2] [0, 2, 1]
+        ```
     """
     a = checks.tile(arithmetic_operand(x, "argsort"))
     along = checks.axis(axis, a.ndim)
@@ -44,13 +59,26 @@ def topk(
     *,
     dim: int | None = None,
 ) -> tuple[Tile, Tile]:
-    """The `k` greatest elements along `axis`, greatest first, and their int32 positions.
+    """The `k` greatest elements, greatest first, and their positions.
 
-    With `largest=False` they are the least, least first. NaN counts as the greatest, and of equal
-    elements the earlier comes first. `k` is a constant, from 1 up to the axis's extent, and the
-    smaller it is the less this costs. The result is in order whatever `sorted` says.
+    NaN counts as the greatest, and of equal elements the earlier comes first.
 
-    The axis is the last by default. `dim`, which is torch's name for it, works too.
+    Args:
+        x: A tile.
+        k: A constant from 1 to the axis's extent. The smaller it is, the less this costs.
+        axis: A constant. By default it is the last.
+        largest: With False, they are the least elements, least first.
+        sorted: It has no effect: the result is always in order.
+        dim: torch's name for `axis`. Give only one of the two.
+
+    Returns:
+        The values and their int32 positions, each with extent `k` along `axis`.
+
+    Example in a kernel:
+        ```python
+        values, positions = ct.topk(ct.astile((4, 9, 1, 9, 7), dtype=ct.int32), 3)
+        print(values, positions)  # [9, 9, 7] [1, 3, 4]
+        ```
     """
     a, count = checks.tile(arithmetic_operand(x, "topk")), checks.integer(k, "k")
     if axis is not None and dim is not None:

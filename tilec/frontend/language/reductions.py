@@ -74,7 +74,27 @@ def sum(
     rounding_mode: Mode = None,
     flush_to_zero: bool = False,
 ) -> Tile:
-    """The sum along some axes, or all. It is kept in the dtype of `x`; bools count as int32."""
+    """The sum of the elements, in an order that is not specified.
+
+    It is kept in the dtype of `x`, so narrow integers wrap and float16 loses accuracy. Convert them
+    first.
+
+    Args:
+        x: A tile. Bools count as int32.
+        axis: An axis, a tuple of axes, or None for all. A negative one counts from the last.
+        keepdims: Keep each reduced axis, with extent 1, so that the result broadcasts with `x`.
+        rounding_mode: For floats: `RN`, `RZ`, `RM` or `RP`. By default it rounds to the nearest.
+        flush_to_zero: For float32: subnormal operands and results become zero.
+
+    Returns:
+        The sums. With no `axis` it is a scalar.
+
+    Example in a kernel:
+        ```python
+        x = ct.astile(((1, 2), (3, 4)), dtype=ct.int32)
+        print(ct.sum(x), ct.sum(x > 1), ct.sum(x, 1, keepdims=True))  # 10 3 [[3], [7]]
+        ```
+    """
     return _reduce("sum", ops.add, x, axis, keepdims, rounding_mode, flush_to_zero)
 
 
@@ -87,7 +107,24 @@ def prod(
     rounding_mode: Mode = None,
     flush_to_zero: bool = False,
 ) -> Tile:
-    """The product along some axes, or all. It is kept in the dtype of `x`."""
+    """The product of the elements, in an order that is not specified. Integers wrap.
+
+    Args:
+        x: A tile. Bools count as int32.
+        axis: An axis, a tuple of axes, or None for all. A negative one counts from the last.
+        keepdims: Keep each reduced axis, with extent 1, so that the result broadcasts with `x`.
+        rounding_mode: For floats: `RN`, `RZ`, `RM` or `RP`. By default it rounds to the nearest.
+        flush_to_zero: For float32: subnormal operands and results become zero.
+
+    Returns:
+        The products, in the dtype of `x`. With no `axis` it is a scalar.
+
+    Example in a kernel:
+        ```python
+        x = ct.astile(((1, 2), (3, 4)), dtype=ct.int32)
+        print(ct.prod(x), ct.prod(x, 0))  # 24 [3, 8]
+        ```
+    """
     return _reduce("prod", ops.mul, x, axis, keepdims, rounding_mode, flush_to_zero)
 
 
@@ -100,7 +137,27 @@ def min(
     flush_to_zero: bool = False,
     propagate_nan: bool = False,
 ) -> Tile:
-    """The least element along some axes, or all. NaN is skipped unless `propagate_nan` is true."""
+    """The least element. `minimum` compares two operands.
+
+    A tile that hangs over the end of its array is padded with zeros, which count. Load floats with
+    `PaddingMode.POS_INF` to keep them out.
+
+    Args:
+        x: A tile. Bools count as int32.
+        axis: An axis, a tuple of axes, or None for all. A negative one counts from the last.
+        keepdims: Keep each reduced axis, with extent 1, so that the result broadcasts with `x`.
+        flush_to_zero: For float32: subnormal operands and results become zero.
+        propagate_nan: Give NaN if any element is NaN. By default that takes all of them.
+
+    Returns:
+        The least values, in the dtype of `x`. With no `axis` it is a scalar.
+
+    Example in a kernel:
+        ```python
+        x = ct.astile(((1, 2), (float("nan"), 4)), dtype=ct.float32)
+        print(ct.min(x, 1), ct.min(x, 1, propagate_nan=True))  # [1, 4] [1, nan]
+        ```
+    """
     return _reduce("min", ops.minimum, x, axis, keepdims, None, flush_to_zero, propagate_nan)
 
 
@@ -113,7 +170,27 @@ def max(
     flush_to_zero: bool = False,
     propagate_nan: bool = False,
 ) -> Tile:
-    """The greatest element along some axes, or all. NaN is skipped unless `propagate_nan` is."""
+    """The greatest element. `maximum` compares two operands.
+
+    A tile that hangs over the end of its array is padded with zeros, which count. Load floats with
+    `PaddingMode.NEG_INF` to keep them out.
+
+    Args:
+        x: A tile. Bools count as int32.
+        axis: An axis, a tuple of axes, or None for all. A negative one counts from the last.
+        keepdims: Keep each reduced axis, with extent 1, so that the result broadcasts with `x`.
+        flush_to_zero: For float32: subnormal operands and results become zero.
+        propagate_nan: Give NaN if any element is NaN. By default that takes all of them.
+
+    Returns:
+        The greatest values, in the dtype of `x`. With no `axis` it is a scalar.
+
+    Example in a kernel:
+        ```python
+        x = ct.astile(((1, 2), (float("nan"), 4)), dtype=ct.float32)
+        print(ct.max(x, 1), ct.max(x, 1, propagate_nan=True))  # [2, 4] [2, nan]
+        ```
+    """
     return _reduce("max", ops.maximum, x, axis, keepdims, None, flush_to_zero, propagate_nan)
 
 
@@ -141,14 +218,46 @@ def _find(name: str, x: Any, axis: int | None, keepdims: bool, propagate_nan: bo
 def argmin(
     x: Tile, /, axis: int | None = None, *, keepdims: bool = False, propagate_nan: bool = False
 ) -> Tile:
-    """The int32 index of the first least element along `axis`, or in row-major order."""
+    """The position of the least element. Of equal ones, the first wins.
+
+    Args:
+        x: A tile.
+        axis: One axis, or None to count through all of `x` in row-major order.
+        keepdims: Keep each reduced axis, with extent 1, so that the result broadcasts with `x`.
+        propagate_nan: Let the first NaN win. By default NaN loses to every number.
+
+    Returns:
+        The positions, as int32.
+
+    Example in a kernel:
+        ```python
+        x = ct.astile(((5, 1, 1), (0, 7, 2)), dtype=ct.int32)
+        print(ct.argmin(x, 1), ct.argmin(x))  # [1, 0] 3
+        ```
+    """
     return _find("argmin", x, axis, keepdims, propagate_nan)
 
 
 def argmax(
     x: Tile, /, axis: int | None = None, *, keepdims: bool = False, propagate_nan: bool = False
 ) -> Tile:
-    """The int32 index of the first greatest element along `axis`, or in row-major order."""
+    """The position of the greatest element. Of equal ones, the first wins.
+
+    Args:
+        x: A tile.
+        axis: One axis, or None to count through all of `x` in row-major order.
+        keepdims: Keep each reduced axis, with extent 1, so that the result broadcasts with `x`.
+        propagate_nan: Let the first NaN win. By default NaN loses to every number.
+
+    Returns:
+        The positions, as int32.
+
+    Example in a kernel:
+        ```python
+        x = ct.astile((3, float("nan"), 3), dtype=ct.float32)
+        print(ct.argmax(x), ct.argmax(x, propagate_nan=True))  # 0 1
+        ```
+    """
     return _find("argmax", x, axis, keepdims, propagate_nan)
 
 
@@ -169,7 +278,26 @@ def cumsum(
     rounding_mode: Mode = None,
     flush_to_zero: bool = False,
 ) -> Tile:
-    """The running sums along `axis`, each including its own element."""
+    """The running sums, each of which includes its own element.
+
+    They are kept in the dtype of `x`, and floats may round otherwise than in a loop.
+
+    Args:
+        x: A tile. Bools count as int32.
+        axis: A constant. By default it is the first, and the tile is never flattened.
+        reverse: Sum from the end.
+        rounding_mode: For floats: `RN`, `RZ`, `RM` or `RP`. By default it rounds to the nearest.
+        flush_to_zero: For float32: subnormal operands and results become zero.
+
+    Returns:
+        A tile with the shape of `x`.
+
+    Example in a kernel:
+        ```python
+        x = ct.astile((1, 2, 3), dtype=ct.int32)
+        print(ct.cumsum(x), ct.cumsum(x, reverse=True))  # [1, 3, 6] [6, 5, 3]
+        ```
+    """
     return _scan("cumsum", ops.add, x, axis, reverse, rounding_mode, flush_to_zero)
 
 
@@ -182,7 +310,25 @@ def cumprod(
     rounding_mode: Mode = None,
     flush_to_zero: bool = False,
 ) -> Tile:
-    """The running products along `axis`, each including its own element."""
+    """The running products, each of which includes its own element.
+
+    They are kept in the dtype of `x`, and floats may round otherwise than in a loop.
+
+    Args:
+        x: A tile. Bools count as int32.
+        axis: A constant. By default it is the first, and the tile is never flattened.
+        reverse: Multiply from the end.
+        rounding_mode: For floats: `RN`, `RZ`, `RM` or `RP`. By default it rounds to the nearest.
+        flush_to_zero: For float32: subnormal operands and results become zero.
+
+    Returns:
+        A tile with the shape of `x`.
+
+    Example in a kernel:
+        ```python
+        print(ct.cumprod(ct.arange(4, dtype=ct.int32, start=1)))  # [1, 2, 6, 24]
+        ```
+    """
     return _scan("cumprod", ops.mul, x, axis, reverse, rounding_mode, flush_to_zero)
 
 
@@ -233,9 +379,25 @@ def _purify(combiner: Block) -> Block:
 
 
 def reduce(x: Any, /, axis: int, func: Any, identity: Any, *, keepdims: bool = False) -> Any:
-    """Combine elements along `axis` with `func(a, b)`, which is associative and commutative.
+    """Combine the elements along an axis with a function of your own.
 
-    For a tuple of N tiles, `func` takes two groups of N scalars and returns a tuple of N.
+    Args:
+        x: A tile, or a tuple of N tiles that broadcast together.
+        axis: A constant. A negative one counts from the last.
+        func: An associative and commutative function of two scalars. For a tuple, it takes two
+            groups of N scalars and returns a tuple of N. It may read outer scalars, but not branch
+            at run time or touch memory: choose with `where`.
+        identity: The constant that `func` leaves any value unchanged by, or a tuple of N.
+        keepdims: Keep each reduced axis, with extent 1, so that the result broadcasts with `x`.
+
+    Returns:
+        A tile with the dtype of `x`, or a tuple of them.
+
+    Example in a kernel:
+        ```python
+        flags = ct.astile((1, 4, 5), dtype=ct.int32)
+        print(ct.reduce(flags, 0, lambda a, b: a | b, 0))  # 5
+        ```
     """
     tiles, combiner = _custom(x, func, identity)
     along = checks.axis(axis, tiles[0].ndim)
@@ -245,7 +407,27 @@ def reduce(x: Any, /, axis: int, func: Any, identity: Any, *, keepdims: bool = F
 
 
 def scan(x: Any, /, axis: int, func: Any, identity: Any, *, reverse: bool = False) -> Any:
-    """The running results of an associative `func(earlier, later)`. Tuples work as in `reduce`."""
+    """The running results of a function of your own, each of which includes its own element.
+
+    Args:
+        x: A tile, or a tuple of N tiles that broadcast together.
+        axis: A constant. A negative one counts from the last.
+        func: As for `reduce`, but it need not be commutative. Its first arguments stand for the
+            elements that the scan meets first.
+        identity: The constant that `func` leaves any value unchanged by, or a tuple of N.
+        reverse: Scan from the end.
+
+    Returns:
+        A tile with the shape and the dtype of `x`, or a tuple of them.
+
+    Example in a kernel:
+        ```python
+        # h[t] = 0.5 * h[t - 1] + x[t], as a scan over pairs of a factor and a sum.
+        pairs = ct.full(3, 0.5, ct.float32), ct.astile((4, 0, 1), dtype=ct.float32)
+        _, h = ct.scan(pairs, 0, lambda a, b, c, d: (a * c, b * c + d), (1, 0))
+        print(h)  # [4, 2, 2]
+        ```
+    """
     tiles, combiner = _custom(x, func, identity)
     along, backwards = checks.axis(axis, tiles[0].ndim), checks.flag(reverse, "reverse")
     op = ops.scan.emit(*(t.ir for t in tiles), blocks=[combiner], axis=along, reverse=backwards)

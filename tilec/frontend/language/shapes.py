@@ -16,12 +16,41 @@ from tilec.ir.types import TileType
 
 
 def broadcast_to(x: Operand, /, shape: Shape) -> Tile:
-    """Repeat `x` along new leading axes and along axes of extent 1."""
+    """Repeat `x` along new leading axes, and along axes of extent 1.
+
+    Args:
+        x: A tile or a number.
+        shape: Constant extents. Counted from the last axis, each of `x` must be the same or 1.
+
+    Returns:
+        A tile of that shape.
+
+    Example in a kernel:
+        ```python
+        print(ct.broadcast_to(ct.arange(2, dtype=ct.int32), (2, 2)))  # [[0, 1], [0, 1]]
+        ```
+    """
     return broadcast(checks.tile(x), checks.shape(shape))
 
 
 def reshape(x: Operand, /, shape: Shape) -> Tile:
-    """The same elements, in row-major order, in another shape. One extent may be -1."""
+    """The same elements, in row-major order, in another shape.
+
+    Adding or dropping axes of extent 1 is free. Where extents are not powers of two, merging or
+    splitting axes may move elements between threads.
+
+    Args:
+        x: A tile or a number.
+        shape: Constant extents with the same product. One may be -1, which takes what is left.
+
+    Returns:
+        A tile of that shape.
+
+    Example in a kernel:
+        ```python
+        print(ct.reshape(ct.arange(6, dtype=ct.int32), (2, -1)))  # [[0, 1, 2], [3, 4, 5]]
+        ```
+    """
     a, asked = checks.tile(x), checks.integers(shape, "shape")
     rest = math.prod(checks.shape(tuple(n for n in asked if n != -1)))
     extents = tuple(a.type.size // rest if n == -1 else n for n in asked)
@@ -33,21 +62,61 @@ def reshape(x: Operand, /, shape: Shape) -> Tile:
 
 
 def expand_dims(x: Operand, /, axis: int) -> Tile:
-    """Add an axis of extent 1, which is `axis` of the result."""
+    """Add an axis of extent 1, as a subscript such as `x[:, None]` does.
+
+    Args:
+        x: A tile or a number.
+        axis: The new axis's place in the result. A negative one counts from the last.
+
+    Returns:
+        A tile with one more axis.
+
+    Example in a kernel:
+        ```python
+        print(ct.expand_dims(ct.arange(2, dtype=ct.int32), -1))  # [[0], [1]]
+        ```
+    """
     a = checks.tile(x)
     at = checks.axis(axis, a.ndim + 1)
     return reshape(a, (*a.shape[:at], 1, *a.shape[at:]))
 
 
 def permute(x: Operand, /, axes: tuple[int, ...]) -> Tile:
-    """Reorder the axes: axis `i` of the result is axis `axes[i]` of `x`."""
+    """Reorder the axes.
+
+    Args:
+        x: A tile.
+        axes: Each axis of `x` once. Axis `i` of the result is axis `axes[i]` of `x`.
+
+    Returns:
+        A tile with the same elements.
+
+    Example in a kernel:
+        ```python
+        print(ct.permute(ct.zeros((2, 3, 4), ct.int32), (2, 0, 1)).shape)  # (4, 2, 3)
+        ```
+    """
     a = checks.tile(x)
     order = checks.permutation(axes, a.ndim, "axes")
     return a if order == tuple(range(a.ndim)) else Tile(ops.permute(a.ir, axes=order))
 
 
 def transpose(x: Operand, /, axis0: int | None = None, axis1: int | None = None) -> Tile:
-    """Swap two axes, which need not be named if there are only two."""
+    """Swap two axes.
+
+    Args:
+        x: A tile with two axes or more.
+        axis0: One axis. If `x` has only two, both may be left out.
+        axis1: The other. A negative one counts from the last.
+
+    Returns:
+        A tile with the same elements.
+
+    Example in a kernel:
+        ```python
+        print(ct.transpose(ct.astile(((1, 2), (3, 4)), dtype=ct.int32)))  # [[1, 3], [2, 4]]
+        ```
+    """
     a = checks.tile(x)
     if a.ndim < 2:
         checks.refuse("x", "of rank 2 or more", a)
@@ -60,7 +129,21 @@ def transpose(x: Operand, /, axis0: int | None = None, axis1: int | None = None)
 
 
 def cat(tiles: tuple[Tile, ...], /, axis: int) -> Tile:
-    """Join any number of tiles along `axis`. They have one dtype, and agree on every other axis."""
+    """Join tiles end to end.
+
+    Args:
+        tiles: A tuple of one tile or more. They have one dtype, and agree on every axis but `axis`.
+        axis: A constant. A negative one counts from the last.
+
+    Returns:
+        A tile whose extent along `axis` is the sum of theirs.
+
+    Example in a kernel:
+        ```python
+        x = ct.arange(3, dtype=ct.int32)
+        print(ct.cat((x[1:], x[:1], -x), 0))  # [1, 2, 0, 0, -1, -2]
+        ```
+    """
     if not isinstance(tiles, tuple) or not tiles:
         checks.refuse("tiles", "a tuple of one tile or more", tiles)
     parts = [checks.tile(x, "each tile") for x in tiles]
@@ -108,9 +191,24 @@ def _part(x: Tile, index: Any, shape: tuple[int, ...]) -> tuple[list[Tile], tupl
 
 
 def extract(x: Tile, /, index: Any, shape: Shape) -> Tile:
-    """Cut `x` into parts of `shape`, and take the one at `index`, which counts parts.
+    """Cut a tile into parts, and take one, as `load` does with an array.
 
-    Where `shape` does not divide the shape of `x`, the last part is filled up with zeros.
+    Where `shape` does not divide the shape of `x`, the last part is filled up with zeros. A
+    run-time index outside the tile gives zeros, and a constant one is an error.
+
+    Args:
+        x: A tile.
+        index: A signed scalar for each axis, which counts parts and may be a run-time value.
+        shape: That of a part, no larger than `x`. `()` takes one element, as a scalar.
+
+    Returns:
+        A tile of `shape`.
+
+    Example in a kernel:
+        ```python
+        x = ct.arange(5, dtype=ct.int32)
+        print(ct.extract(x, 1, 2), ct.extract(x, 2, 2))  # [2, 3] [4, 0]
+        ```
     """
     a, asked = checks.tile(x), checks.shape(shape)
     cell, extents = _part(a, index, asked)
@@ -120,7 +218,24 @@ def extract(x: Tile, /, index: Any, shape: Shape) -> Tile:
 
 
 def insert(x: Tile, /, index: Any, value: Operand) -> Tile:
-    """A copy of `x` with `value` in place of the part that `extract` would take at `index`."""
+    """Replace the part of a tile that `extract` would take.
+
+    A run-time index outside the tile replaces nothing, and a constant one is an error.
+
+    Args:
+        x: A tile, which stays as it is.
+        index: A signed scalar for each axis, which counts parts and may be a run-time value.
+        value: The new part, with the dtype and the rank of `x`. A scalar replaces one element.
+
+    Returns:
+        A tile with the shape of `x`.
+
+    Example in a kernel:
+        ```python
+        x = ct.arange(6, dtype=ct.int32)
+        print(ct.insert(x, 1, ct.full(2, 9, ct.int32)))  # [0, 1, 9, 9, 4, 5]
+        ```
+    """
     a, part = checks.tile(x), checks.tile(value, "value")
     if part.dtype is not a.dtype:
         checks.refuse("value", f"of the tile's dtype, {a.dtype}", value)

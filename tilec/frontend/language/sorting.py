@@ -12,9 +12,23 @@ from tilec.ir.core import Value
 
 
 def sort(x: Tile, /, axis: int = -1, *, descending: bool = False) -> Tile:
-    """The elements in rising order along `axis`, or in falling order with `descending=True`.
+    """The elements in order. NaN counts as the greatest, as in NumPy.
 
-    NaN counts as the greatest, as in NumPy. `argsort` gives the positions, and `topk` a few.
+    `argsort` gives the positions, and `topk` only the first few, which costs less.
+
+    Args:
+        x: A tile.
+        axis: A constant. A negative one counts from the last.
+        descending: Put the greatest first.
+
+    Returns:
+        A tile with the shape and the dtype of `x`.
+
+    Example in a kernel:
+        ```python
+        x = ct.astile((3, float("nan"), 1), dtype=ct.float32)
+        print(ct.sort(x), ct.sort(x, descending=True))  # [1, 3, nan] [nan, 3, 1]
+        ```
     """
     a = checks.tile(arithmetic_operand(x, "sort"))
     along, falling = checks.axis(axis, a.ndim), checks.flag(descending, "descending")

@@ -16,6 +16,7 @@ from tilec.ir.errors import TileTypeError
 from tilec.ir.types import TileType
 
 Scalar = int | float
+"""A Python number. In a kernel it is loose: it has no dtype until it meets one."""
 Shape = SupportsIndex | tuple[SupportsIndex, ...]  # Typed constants serve as extents too.
 DTypeLike: TypeAlias = DType | Any  # NumPy's and PyTorch's dtypes are accepted too.
 
@@ -36,9 +37,21 @@ def _reflected(name: str, module: str = "arithmetic") -> Callable[[Tile, Any], T
 
 
 class Tile:
-    """An immutable block of elements with one dtype. Each extent is a positive constant.
+    """An immutable block of elements, with one dtype and a constant shape.
 
-    A scalar is a tile of shape (). Tiles exist only inside kernels.
+    Tiles exist only inside kernels, where built-ins such as `load` and `zeros` make them. A scalar
+    is a tile of shape `()`, and only a scalar can be the condition of an `if`.
+
+    Python's arithmetic, bit and comparison operators work element by element, and `@` is `matmul`.
+    A subscript may hold `None`, `...`, constant integers and constant slices, as in NumPy.
+    `extract` and `take_along_axis` take run-time positions.
+
+    Example in a kernel:
+        ```python
+        x = ct.arange(6, dtype=ct.int32).reshape((2, 3))
+        print(x.shape, x.dtype, x.ndim)  # (2, 3) int32 2
+        print(x[1, ::-1] * 2, x[:, 0, None])  # [10, 8, 6] [[0], [3]]
+        ```
     """
 
     __slots__ = ("_value", "number", "type")
@@ -63,42 +76,130 @@ class Tile:
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements."""
         return self.type.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The extents, as loose constants."""
         return self.type.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes, which is 0 for a scalar."""
         return len(self.type.shape)
 
     def astype(self, /, dtype: DTypeLike, *, rounding_mode: RoundingMode | None = None) -> Tile:
-        """See `tilec.astype`."""
+        """Convert each element, as `tilec.astype` does.
+
+        Args:
+            dtype: The new dtype.
+            rounding_mode: For a conversion between floats.
+
+        Returns:
+            A tile of `dtype`.
+
+        Example in a kernel:
+            ```python
+            print(ct.full(2, 1.7, ct.float32).astype(ct.int32))  # [1, 1]
+            ```
+        """
         return _builtin("astype", "conversion")(self, dtype, rounding_mode=rounding_mode)
 
     def extract(self, /, index: Any, shape: Shape) -> Tile:
-        """See `tilec.extract`."""
+        """Take one part, as `tilec.extract` does.
+
+        Args:
+            index: A signed scalar for each axis, which counts parts.
+            shape: That of a part.
+
+        Returns:
+            A tile of `shape`.
+
+        Example in a kernel:
+            ```python
+            print(ct.arange(4, dtype=ct.int32).extract(1, 2))  # [2, 3]
+            ```
+        """
         return _builtin("extract", "shapes")(self, index, shape)
 
     def insert(self, /, index: Any, value: Operand) -> Tile:
-        """See `tilec.insert`."""
+        """Replace one part, as `tilec.insert` does.
+
+        Args:
+            index: A signed scalar for each axis, which counts parts.
+            value: The new part, of this tile's dtype.
+
+        Returns:
+            A new tile of this one's shape.
+
+        Example in a kernel:
+            ```python
+            print(ct.zeros(3, ct.int32).insert(1, 7))  # [0, 7, 0]
+            ```
+        """
         return _builtin("insert", "shapes")(self, index, value)
 
     def item(self, /) -> Tile:
-        """The only element, as a scalar."""
+        """The only element of a tile whose extents are all 1.
+
+        Returns:
+            A scalar, which can be an index or a condition. It is no Python number.
+
+        Example in a kernel:
+            ```python
+            print(ct.full((1, 1), 7, ct.int32).item())  # 7
+            ```
+        """
         return self.reshape(())
 
     def permute(self, /, axes: tuple[int, ...]) -> Tile:
-        """See `tilec.permute`."""
+        """Reorder the axes, as `tilec.permute` does.
+
+        Args:
+            axes: For each axis of the result, the axis of this tile that it is.
+
+        Returns:
+            A tile with the same elements.
+
+        Example in a kernel:
+            ```python
+            print(ct.zeros((2, 3, 4), ct.int32).permute((2, 0, 1)).shape)  # (4, 2, 3)
+            ```
+        """
         return _builtin("permute", "shapes")(self, axes)
 
     def reshape(self, /, shape: Shape) -> Tile:
-        """See `tilec.reshape`."""
+        """Give the elements another shape, as `tilec.reshape` does.
+
+        Args:
+            shape: A tuple of constants, of which one may be -1.
+
+        Returns:
+            A tile of that shape.
+
+        Example in a kernel:
+            ```python
+            print(ct.arange(4, dtype=ct.int32).reshape((2, -1)))  # [[0, 1], [2, 3]]
+            ```
+        """
         return _builtin("reshape", "shapes")(self, shape)
 
     def transpose(self, /, axis0: int | None = None, axis1: int | None = None) -> Tile:
-        """See `tilec.transpose`."""
+        """Swap two axes, as `tilec.transpose` does.
+
+        Args:
+            axis0: One axis. If there are only two, both may be left out.
+            axis1: The other.
+
+        Returns:
+            A tile with the same elements.
+
+        Example in a kernel:
+            ```python
+            print(ct.zeros((2, 3, 4), ct.int32).transpose(-1, -2).shape)  # (2, 4, 3)
+            ```
+        """
         return _builtin("transpose", "shapes")(self, axis0, axis1)
 
     __getitem__ = _operator("subscript", "shapes")
@@ -112,14 +213,19 @@ class Tile:
     __rdivmod__: ClassVar[Callable[[Tile, Any], Any]] = _reflected("divmod")
     __pow__, __rpow__ = _operator("pow"), _reflected("pow")
     __matmul__, __rmatmul__ = _operator("matmul", "products"), _reflected("matmul", "products")
-    __and__, __rand__ = _operator("bitwise_and"), _reflected("bitwise_and")
-    __or__, __ror__ = _operator("bitwise_or"), _reflected("bitwise_or")
-    __xor__, __rxor__ = _operator("bitwise_xor"), _reflected("bitwise_xor")
-    __lshift__, __rlshift__ = _operator("bitwise_lshift"), _reflected("bitwise_lshift")
-    __rshift__, __rrshift__ = _operator("bitwise_rshift"), _reflected("bitwise_rshift")
-    __lt__, __le__ = _operator("less"), _operator("less_equal")
-    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __and__ = _operator("bitwise_and", "bitwise")
+    __rand__ = _reflected("bitwise_and", "bitwise")
+    __or__ = _operator("bitwise_or", "bitwise")
+    __ror__ = _reflected("bitwise_or", "bitwise")
+    __xor__ = _operator("bitwise_xor", "bitwise")
+    __rxor__ = _reflected("bitwise_xor", "bitwise")
+    __lshift__ = _operator("bitwise_lshift", "bitwise")
+    __rlshift__ = _reflected("bitwise_lshift", "bitwise")
+    __rshift__ = _operator("bitwise_rshift", "bitwise")
+    __rrshift__ = _reflected("bitwise_rshift", "bitwise")
+    __lt__, __le__ = _operator("less", "comparison"), _operator("less_equal", "comparison")
+    __gt__, __ge__ = _operator("greater", "comparison"), _operator("greater_equal", "comparison")
+    __eq__, __ne__ = _operator("equal", "comparison"), _operator("not_equal", "comparison")  # type: ignore[assignment]
     __hash__ = object.__hash__
     __iter__ = None  # Otherwise Python would iterate through `__getitem__`.
 
@@ -133,7 +239,7 @@ class Tile:
         return _builtin("abs")(self)
 
     def __invert__(self) -> Tile:
-        return _builtin("bitwise_not")(self)
+        return _builtin("bitwise_not", "bitwise")(self)
 
     # With these, the Python of `static_eval` can use a typed constant as a number.
     def __bool__(self) -> bool:
