@@ -1,5 +1,7 @@
 """`mma_scaled` on the block-scaled instructions, and emulated where there are none."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -30,7 +32,7 @@ def scaled_matmul(a, of_a, b, of_b, out, TM: Int, TN: Int, TK: Int, BLOCK: Int):
     ct.store(out, (0, 0), acc)
 
 
-def multiply(name, sm, tiles=(128, 128, 128), *, packs=True, sign=1, steps=4):
+def multiply(name, sm, tiles=(128, 128, 128), *, packs=True, sign=1, steps=4, blocks=None):
     (dtype, scale_dtype, block), depth = FORMATS[name], int(steps * tiles[2])
     args, exact = [], []
     for seed, rows in enumerate(tiles[:2]):
@@ -43,7 +45,9 @@ def multiply(name, sm, tiles=(128, 128, 128), *, packs=True, sign=1, steps=4):
             x[...] = bits[:, ::2] | bits[:, 1::2] << 4
         args += [x, scales]
     out = whole_numbers(*tiles[:2], dtype=np.float32)
-    compiled, _ = run(scaled_matmul, *args, out, *tiles, block, sm=sm, seed=1)
+    compiled, _ = run(
+        scaled_matmul.replace_hints(num_ctas=blocks), *args, out, *tiles, block, sm=sm, seed=1
+    )
     np.testing.assert_array_equal(out, exact[0] @ exact[1].T)
     return compiled
 
@@ -71,6 +75,14 @@ def test_other_tiles(name, packs, tiles, sm):
 def test_scales_past_the_end_of_k_are_numbers_and_come_through_the_pipeline(sm):
     compiled = multiply("mxfp4", sm, (128, 128, 256), steps=2.5)
     assert "padding is not zero" not in compiled.report()
+
+
+@long
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_pair_of_blocks_shares_a_scaled_product(name):
+    compiled = multiply(name, 100, (256, 128, 256), blocks=2)
+    assert re.search(r"mma.cta_group::2\S*block_scale", compiled.ptx)
+    assert not compiled.assembly.notes and not compiled.assembly.spill_bytes
 
 
 def test_an_older_target_emulates_it():

@@ -102,7 +102,7 @@ def _is_outdone(
 
     others = [x for x in feeds if _can_feed(info, x, families)]
     if any(tile.multicast for tile in feed.staged.values()):
-        return any(tile.swizzled.absent for x in others for tile in x.staged.values())
+        return any(tile.in_pairs for x in others for tile in x.staged.values())
     return bool(families) and not feed.has_producer and rank(feed) < max(map(rank, others))
 
 
@@ -210,7 +210,7 @@ def _can_feed(info: KernelInfo, feed: _Feed, families: dict[Op, Family]) -> bool
         return False
     issued = [op for op, family in families.items() if family is TCGEN05]
     if not issued:
-        return not any(tile.swizzled.absent for tile in feed.staged.values())
+        return not any(tile.in_pairs for tile in feed.staged.values())
     # The warp that multiplies must find its own way to each product, as a producer does.
     deciding = info.flow.sources(x for op in issued for x in info.deciders(op))
     if any(map(info.producer_obstacle, issued)) or any(op.result in deciding for op in feed.staged):

@@ -19,17 +19,17 @@ def from_a_producer(info: KernelInfo, tiles: Tiles) -> list[Pipeline]:
 
     A producer's pipelines last the whole kernel, so fills that never overlap take turns in one.
     """
-    groups: dict[Op, Tiles] = {}
+    groups: dict[tuple[Op, bool], Tiles] = {}
     for load, tile in tiles.items():
         reader = _dequantised_for(info, load) or _readers(info, [load])[0]
-        groups.setdefault(_started_with(info, reader), {})[load] = tile
+        groups.setdefault((_started_with(info, reader), tile.in_pairs), {})[load] = tile
     found: list[Pipeline] = []
     for group in groups.values():
         own = _pipeline(info, group, "load", streams=False)
         (fill,), waits_once = own.fills, not any(map(is_loop, _readers(info, list(group))))
         for i, earlier in enumerate(found):
             is_idle = info.end_of(earlier.fills[-1].last) < info.position[fill.loads[0]]
-            if is_idle and earlier.methods == own.methods:
+            if is_idle and (earlier.methods, earlier.in_pairs) == (own.methods, own.in_pairs):
                 found[i] = _joined(earlier, own, replace(fill, streams=waits_once))
                 break
         else:

@@ -63,6 +63,7 @@ class StageTile:
     boxes: Boxes | None = None  # If TMA copies it.
     offset: int = 0
     padding: float = 0  # Only a pipeline that its readers fill can have another.
+    in_pairs: bool = False  # Whether the first block of a pair awaits it for both.
 
     @property
     def method(self) -> CopyMethod:
@@ -114,6 +115,10 @@ class Pipeline:
     def multicast(self) -> int:
         """The bits of the rank in which the blocks that fill each other's stages differ."""
         return reduce(or_, (x.multicast for fill in self.fills for x in fill.tiles.values()), 0)
+
+    @property
+    def in_pairs(self) -> bool:
+        return any(tile.in_pairs for fill in self.fills for tile in fill.tiles.values())
 
     @property
     def loads(self) -> list[Op]:

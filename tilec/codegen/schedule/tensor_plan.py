@@ -85,7 +85,7 @@ class _Planner:
         self, info: KernelInfo, products: Products, staged: dict[Op, StageTile], which: Which
     ) -> None:
         self.info, self.products, self.staged, self.which = info, products, staged, which
-        self.pair = any(tile.swizzled.absent for tile in staged.values())
+        self.pair = any(tile.in_pairs for tile in staged.values())
         self.rings: list[_Ring] = []
 
     def plan(self, room: int) -> TensorPlan | None:
@@ -220,15 +220,14 @@ def for_a_pair(info: KernelInfo, staged: dict[Op, StageTile]) -> dict[Op, StageT
     """The stages with which two blocks do each product together, if they have the same B.
 
     Each then holds only half of B's columns, and neither may need the operands for anything else.
+    Other loads, such as scales, stay each block's own.
     """
     if info.split.blocks != 2 or info.split.are_neighbours or not info.target.has("tcgen05 pairs"):
         return None
     found = {}
     for op in info.products:
         atom = next(iter(info.atoms[op]), None)
-        if op.rest or not (
-            atom and atom.rows == 128 and 32 <= op.result.shape[-1] <= WARPGROUP_COLUMNS
-        ):
+        if not (atom and atom.rows == 128 and 32 <= op.result.shape[-1] <= WARPGROUP_COLUMNS):
             return None
         for name in "ab":
             root, views = through_views(op[name])
@@ -243,5 +242,5 @@ def for_a_pair(info: KernelInfo, staged: dict[Op, StageTile]) -> dict[Op, StageT
                 op, name, atom, viewed(boxes.swizzled.layout, views), True
             ):
                 return None
-            found[load] = replace(tile, swizzled=boxes.swizzled, boxes=boxes)
-    return {load: found[load] for load in staged} if found.keys() == staged.keys() else None
+            found[load] = replace(tile, swizzled=boxes.swizzled, boxes=boxes, in_pairs=True)
+    return staged | found if found else None

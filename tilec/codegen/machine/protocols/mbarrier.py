@@ -30,10 +30,7 @@ MBARRIER_BYTES = 8
 class Mbarriers(Stages):
     def __init__(self, pipeline: Pipeline, schedule: Schedule, consumers: set[Job]) -> None:
         super().__init__(pipeline, schedule, unit=pipeline.stage_bytes)
-        self.consumers, self.in_pairs = (
-            consumers,
-            bool(schedule.tensor and schedule.tensor.in_pairs),
-        )
+        self.consumers, self.in_pairs = consumers, pipeline.in_pairs
         self.buffer.from_start = True
         size = 2 * pipeline.stages * MBARRIER_BYTES  # The `full` ones, then the `empty` ones.
         self.mbarriers = Buffer(size, MBARRIER_BYTES, from_start=True, to_end=True)

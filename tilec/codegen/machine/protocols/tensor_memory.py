@@ -69,6 +69,7 @@ class Transfers(Mbarriers):
     def __init__(self, pipeline: Pipeline, schedule: Schedule, allocation: Allocation) -> None:
         super().__init__(pipeline, schedule, {pipeline.consumer})
         self.allocation, self.in_shared = allocation, pipeline.column is None
+        self.in_pairs = allocation.in_pairs
 
     def arrivals(self) -> tuple[int, ...]:
         warps = self.schedule.partition("compute").warps * (2 if self.in_pairs else 1)
