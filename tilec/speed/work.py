@@ -114,7 +114,7 @@ class _Reader:
     def _role(self, code: Code, stretch: Stretch) -> Role:
         looped = (run.region for loop, run in self.runs.items() if code and code[0] is loop.path[0])
         if stretch.loaded and any(x and x.flops for x in looped):
-            return "in step"
+            return "unpacks" if _has(code, "LDS", "LDSM") else "in step"
         return "reads" if _has(code, "LDTM") else "other"
 
     def _stores(self, pieces: list[tuple[Code, Stretch]]) -> list[Stretch]:

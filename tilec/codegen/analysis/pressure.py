@@ -59,7 +59,12 @@ class Pressure:
         lasts = is_yielded and (user.kind is not ops.if_ or born > info.position[user])
         return info.end_of(user) if lasts else info.position[user]
 
-    def words(self, staged: Collection[Op], take_all_of_a: Collection[Op]) -> int:
+    def words(
+        self,
+        staged: Collection[Op],
+        take_all_of_a: Collection[Op],
+        elsewhere: Collection[Value] = (),
+    ) -> int:
         """The most for the whole block, if the `staged` loads stay in shared memory.
 
         Most uses make a rematerialised tile a few elements at a time; `take_all_of_a` do not.
@@ -73,7 +78,7 @@ class Pressure:
             and len(self.info.real_users(root)) == 1
         }
         for value, (born, last, whole) in self.lives.items():
-            if value.producer not in staged:
+            if value.producer not in staged and value not in elsewhere:
                 words = whole // 2 if value in passing else whole
                 changes[born] += words
                 changes[last] -= words  # A result may take the place of an operand.

@@ -97,7 +97,7 @@ def _anchors(flow: Flow, threads: int) -> Iterator[tuple[Value, Layout]]:
     for op in products:
         yield op.result, op.attrs["choice"].accumulator
     for op in flow.ops:
-        if op.kind in (machine.from_tensor, machine.to_tensor):
+        if op.kind in machine.TENSOR_MOVES:
             yield [*op.operands, *op.results][-1], op.attrs["layout"]
     for op in products:
         for name in "ab":

@@ -173,6 +173,9 @@ tcgen05_mma = _statement("tcgen05_mma(a, b, acc, begun, *scales; choice, in_pair
 tcgen05_commit = _statement("tcgen05_commit(mbarrier; in_pairs, to_both)")
 from_tensor = OpDef("from_tensor(x; layout)", _plain, effect=Effect.OTHER, defaults=_UNPADDED)
 to_tensor = _statement("to_tensor(target, x; layout)")
+# Multiplies a sum by `x`, a few registers at a time, or unless it `scales`, sets it to `x`.
+update_sum = _statement("update_sum(target, x; layout, extents, scales)")
+TENSOR_MOVES = (from_tensor, to_tensor, update_sum)
 # Every warp writes all the scales, as each quarter of the lanes needs them.
 scales_to_tensor = _statement("scales_to_tensor(target, x; layout)")
 tensor_tile = OpDef("tensor_tile(address; type)", _given)

@@ -123,7 +123,7 @@ class _Placer:
             return [chosen or self._for_writing(op)], [None]
         if op.kind is machine.write_stage:
             return [None, self._own_layout([op["x"]]) or self._for_writing(op)], []
-        if op.kind in (machine.from_tensor, machine.to_tensor, machine.scales_to_tensor):
+        if op.kind in (*machine.TENSOR_MOVES, machine.scales_to_tensor):
             return [None, op.attrs["layout"]], [op.attrs["layout"]]
         if op.kind is machine.locate_gather:
             return [op.attrs["layout"]] * count, [None]

@@ -2,13 +2,18 @@
 
 While a sum lives in tensor memory, the value that named it says only whether it has begun: the
 first product discards what its stage held. Any tile that the sum starts from is added in registers.
+
+A rescaled sum is set to its start instead, so it has always begun. For that and for each factor,
+its stage passes to the warps that compute and back.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from tilec.codegen.analysis.info import KernelInfo
+from tilec.codegen.analysis.sums import RescaledSum
 from tilec.codegen.analysis.values import through_views
 from tilec.codegen.layout.atoms import TCGEN05, Product
 from tilec.codegen.layout.linear import LANE_BITS, thread_layout
@@ -44,6 +49,10 @@ class TensorStager(Stager):
         for handoff, pipeline in self.plan.handoffs:
             self.writes[handoff.first].append((handoff, pipeline))
             self.releases[handoff.last].append(pipeline)
+        kept = [(x.sum, (x, y)) for x, y in self.plan.totals if isinstance(x.sum, RescaledSum)]
+        self.always_begun = {x for one, _ in kept for x in one.values}
+        self.factors = {op: (*pair, x) for one, pair in kept for op, x in one.factors.items()}
+        self.owners = {block: op for op in info.flow.ops for block in op.blocks}
         self.handed: dict[tuple[Op, str], Value] = {}
         self.operands_of = defaultdict[Total, dict[Pipeline, None]](dict)
 
@@ -58,7 +67,15 @@ class TensorStager(Stager):
         self.ops(old.ops)
         for pair in self.reads.get(old, ()):
             self._read(*pair)
-        return [in_registers(self[x]) for x in old.results]
+        results = [in_registers(self[x]) for x in old.results]
+        return self._begun(self.owners[old], results) if old in self.owners else results
+
+    def _begun(self, op: Op, given: list[Value]) -> list[Value]:
+        """For the values that become the results of a loop or a branch."""
+        if self.always_begun.isdisjoint(op.results):
+            return given
+        pairs = zip(op.results, given, strict=True)
+        return [_true() if result in self.always_begun else x for result, x in pairs]
 
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         for pair in self.reads.get(op, ()):
@@ -73,9 +90,17 @@ class TensorStager(Stager):
             self._hand_over(handoff, pipeline)
         for total, pipeline in self.starts.get(op, ()):
             machine.acquire.emit(pipeline=pipeline)
-            operands[total.sum.operand] = build.full(False, dtypes.bool_)
+            if isinstance(total.sum, RescaledSum):
+                self._update(total, pipeline, total.sum.start, scales=False)
+            else:
+                operands[total.sum.operand] = build.full(False, dtypes.bool_)
+        if op in self.factors:
+            self._update(*self.factors[op], scales=True)
+            return [_true()]
         if op in self.totals:
-            return [self._multiply(op, begun=operands[2])]
+            return [self._multiply(op, _true() if op.result in self.always_begun else operands[2])]
+        if op.kind is ops.for_:
+            operands[3:] = self._begun(op, operands[3:])
         if self.flags.isdisjoint(op.results):
             return super().translate(op, operands)
         loop = self.copy(op, list(map(in_registers, operands)))
@@ -136,20 +161,37 @@ class TensorStager(Stager):
             in_pairs=self.plan.in_pairs,
             extents=op.attrs["extents"],
         )
-        return build.full(True, dtypes.bool_)
+        return _true()
 
-    def _read(self, total: Total, pipeline: Pipeline) -> None:
+    def _await_sum(self, total: Total, pipeline: Pipeline) -> tuple[Value, dict[str, Any]]:
+        """Its stage, and the attributes of an op that moves it."""
         one, choice = total.sum, total.choice
         assert choice.atom is not None
         machine.wait.emit(pipeline=pipeline, pending=None)
+        type = _in_tensor_memory(one.total, choice.atom.rows)
+        extents = min(Product(op).extents(choice.atom, "c") for op in one.products)
+        attrs = {
+            "layout": choice.accumulator,
+            "extents": None if extents == type.shape else extents,
+        }
+        return machine.stage_tile(pipeline=pipeline, type=type), attrs
+
+    def _update(self, total: Total, pipeline: Pipeline, x: Value, *, scales: bool) -> None:
+        machine.commit.emit(pipeline=pipeline)
+        stage, attrs = self._await_sum(total, pipeline)
+        machine.update_sum.emit(stage, in_registers(self[x]), scales=scales, **attrs)
+        machine.release.emit(pipeline=pipeline)
+        machine.acquire.emit(pipeline=pipeline)
+
+    def _read(self, total: Total, pipeline: Pipeline) -> None:
+        one, (stage, attrs) = total.sum, self._await_sum(total, pipeline)
         for operands in self.operands_of[total]:
             machine.idle.emit(pipeline=operands)
-        stage = machine.stage_tile(
-            pipeline=pipeline, type=_in_tensor_memory(one.total, choice.atom.rows)
-        )
-        extents = min(Product(op).extents(choice.atom, "c") for op in one.products)
-        trimmed = None if extents == stage.shape else extents
-        read = partial(machine.from_tensor, stage, layout=choice.accumulator, extents=trimmed)
+        read = partial(machine.from_tensor, stage, **attrs)
+        if isinstance(one, RescaledSum):
+            self.values[one.total] = read()
+            machine.release.emit(pipeline=pipeline)
+            return
         if (begun := self[one.total]).constant:
             found = read()
         else:
@@ -177,6 +219,10 @@ class TensorStager(Stager):
         if begun.constant:
             return first + products
         return ops.where(build.broadcast(begun, first.shape), first + products, first)
+
+
+def _true() -> Value:
+    return build.full(True, dtypes.bool_)
 
 
 def _in_tensor_memory(tile: Value, rows: int) -> TensorType:

@@ -10,10 +10,12 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.pressure import Pressure
 from tilec.codegen.analysis.products import is_only_accumulated
+from tilec.codegen.analysis.sums import rescaled_sums
 from tilec.codegen.layout.atoms import (
     FMA,
     TCGEN05,
@@ -25,7 +27,7 @@ from tilec.codegen.layout.atoms import (
 )
 from tilec.codegen.schedule import copies, pipelines, streams
 from tilec.codegen.schedule.cost import GREATEST_DEPTH, Cost, Prices, wanted_depth
-from tilec.codegen.schedule.resources import may_fit
+from tilec.codegen.schedule.resources import has_registers, may_fit
 from tilec.codegen.schedule.schedule import MmaChoice, Pipeline, Schedule
 from tilec.codegen.schedule.tensor_plan import for_a_pair, tensor_plan
 from tilec.codegen.schedule.warps import divide_block, has_room, legal_warps, usual_warps
@@ -48,6 +50,13 @@ class _Feed:
     by_depth: dict[int, tuple[Pipeline, ...]]
 
 
+class _Words(NamedTuple):
+    """Those of the live tiles."""
+
+    usual: int
+    least: int  # If sums are rescaled in tensor memory.
+
+
 def candidates(info: KernelInfo) -> Iterator[Schedule]:
     return (schedule for _, schedule in priced_candidates(info))
 
@@ -60,13 +69,23 @@ def priced_candidates(info: KernelInfo) -> Iterator[tuple[Cost, Schedule]]:
         families = {op: atom.family if atom else FMA for op, atom in atoms.items()}
         if not _can_feed(info, feed, families):
             continue
-        words = pressure.words(feed.staged, [op for op in atoms if families[op].async_proxy])
+        words = _live_words(info, pressure, feed, families)
         is_outdone = _is_outdone(info, feed, feeds, families)
         for warps, is_usual in _warps(info, feed, families, words):
             is_last = is_outdone or prices.is_last_resort(families.values(), is_usual)
             tiers[is_last].append(_series(info, atoms, feed, warps, words))
     for is_last in (False, True):
         yield from _cheapest_first(prices, itertools.chain(*tiers[is_last]), is_last)
+
+
+def _live_words(
+    info: KernelInfo, pressure: Pressure, feed: _Feed, families: dict[Op, Family]
+) -> _Words:
+    in_background = [op for op, family in families.items() if family.async_proxy]
+    usual = pressure.words(feed.staged, in_background)
+    issued = [op for op, family in families.items() if family is TCGEN05]
+    kept = issued and {x for one in rescaled_sums(info, issued) for x in one.values[:-1]}
+    return _Words(usual, pressure.words(feed.staged, in_background, kept) if kept else usual)
 
 
 def _cheapest_first(
@@ -152,11 +171,11 @@ def _feeds(info: KernelInfo) -> Iterator[_Feed]:
 
 
 def _warps(
-    info: KernelInfo, feed: _Feed, families: dict[Op, Family], words: int
+    info: KernelInfo, feed: _Feed, families: dict[Op, Family], words: _Words
 ) -> Iterator[tuple[int, bool]]:
     """Each number that may compute, and whether it is the usual one."""
     legal = legal_warps(families.values(), has_producer=feed.has_producer)
-    usual = usual_warps(info, families.values(), words, legal)
+    usual = usual_warps(info, families.values(), words.usual, legal)
     more = (4, 8) if set(families.values()) - {FMA} else ()
     # A narrower `wgmma` reads all of A for little work, and cannot read B as TMA has laid it out.
     sums = [_divisible_size(op) for op, family in families.items() if family is WGMMA]
@@ -165,7 +184,7 @@ def _warps(
         if (
             warps in legal
             and warps <= max(most, usual)
-            and (warps >= usual or has_room(warps, words))
+            and (warps >= usual or has_room(warps, words.least))
         ):
             yield warps, warps == usual
 
@@ -177,7 +196,7 @@ def _divisible_size(op: Op) -> int:
 
 
 def _series(
-    info: KernelInfo, atoms: Atoms, feed: _Feed, warps: int, words: int
+    info: KernelInfo, atoms: Atoms, feed: _Feed, warps: int, words: _Words
 ) -> Iterator[Series]:
     """One for each choice of turns, of stores and of blocks."""
     products = {op: _choice(info, op, atom, warps) for op, atom in atoms.items()}
@@ -189,8 +208,12 @@ def _series(
     def by_depth(takes_turns: bool, stores: frozenset[Op], blocks: int) -> Series:
         for depth, staging in sorted(feed.by_depth.items(), reverse=True):
             partitions, entry = divide_block(warps, staging, blocks, multiplies=multiplies)
-            found = Schedule(partitions, products, staging, depth, words, stores, blocks, entry)
+            found = Schedule(
+                partitions, products, staging, depth, words.usual, stores, blocks, entry
+            )
             found = replace(found, cluster=cluster, takes_turns=takes_turns)
+            if words.least < words.usual and not has_registers(found):
+                found = replace(found, live_words=words.least, rescales=True)
             if multiplies:
                 found = replace(found, tensor=tensor_plan(info, found))
             if (found.tensor or not multiplies) and may_fit(info, found):

@@ -69,6 +69,8 @@ def explain(info: KernelInfo, schedule: Schedule) -> Iterator[Remark]:
     yield remark(f"{counted(compute.warps, 'warp')}: {reason}")
     if plan := schedule.tensor:
         yield remark(f"one warp multiplies, in {plan.columns} columns of tensor memory")
+    if schedule.rescales:
+        yield remark("sums are rescaled in tensor memory, which spares their registers")
     if schedule.tensor and schedule.tensor.in_pairs:
         yield remark("the two blocks do each product together, and hold half of its B each")
     if schedule.takes_turns:

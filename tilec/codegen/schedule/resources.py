@@ -12,12 +12,12 @@ def may_fit(info: KernelInfo, schedule: Schedule) -> bool:
     """A lone block may spill. It is never worth spilling to make room for another."""
     chip, blocks = info.target.chip, schedule.blocks_per_sm
     has_warps = blocks * schedule.threads <= WARP * chip.resident_warps
-    if blocks > 1 and not (has_warps and _has_registers(schedule)):
+    if blocks > 1 and not (has_warps and has_registers(schedule)):
         return False
     return least_shared_bytes(info, schedule) <= chip.shared_bytes(blocks)
 
 
-def _has_registers(schedule: Schedule) -> bool:
+def has_registers(schedule: Schedule) -> bool:
     compute = schedule.partition("compute")
     spare = min((x.spare_registers for x in schedule.families), default=FMA.spare_registers)
     if schedule.live_words // compute.threads + spare > compute.registers:

@@ -167,6 +167,7 @@ class Schedule:
     entry_registers: int | None = None
     cluster: int = 1  # Its blocks, which lie along x.
     takes_turns: bool = False  # Whether two warpgroups start their products one after the other.
+    rescales: bool = False  # Whether a sum stays in tensor memory even where a loop rescales it.
     tensor: TensorPlan | None = None  # With `tcgen05`.
 
     @property

@@ -11,6 +11,7 @@ from tilec.codegen import timing
 from tilec.codegen.analysis.cluster import all_gather
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.products import is_only_accumulated
+from tilec.codegen.analysis.sums import RescaledSum
 from tilec.codegen.analysis.values import size_of, through_views
 from tilec.codegen.layout.atoms import TCGEN05, WGMMA, Product
 from tilec.codegen.layout.linear import LANE_BITS
@@ -241,4 +242,6 @@ class Pass:
         self.tensor_free = max(self.tensor_free, self.now) + max(cycles, read)
         if not is_only_accumulated(self.info.flow, op) or op["acc"].producer is not None:
             self._issue(None, self._each(op.result) / 8)
+            if any(isinstance(x.sum, RescaledSum) and op in x.sum.products for x, _ in plan.totals):
+                self.now += self._each(op.result) + STAGE_WAIT  # It is written back.
             self.now += WGMMA_WAIT

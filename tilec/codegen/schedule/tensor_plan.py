@@ -6,14 +6,18 @@ Attention has three such pipelines, beside those of its loads:
 
     mma -> compute    the scores          compute -> mma    the weights
     mma -> compute    weights @ values, which the warps add to the rescaled sum in their registers
+
+Where registers are short, that last sum stays in its one stage instead, and the warps rescale it
+there. Two blocks then fit on an SM, and the softmax of each runs beside the other's products.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from tilec.codegen.analysis.info import KernelInfo
-from tilec.codegen.analysis.sums import Sum, sums_of
+from tilec.codegen.analysis.sums import RescaledSum, Sum, rescaled_sums, sums_of
 from tilec.codegen.analysis.values import size_of, through_views, viewed
 from tilec.codegen.layout.atoms import TCGEN05, WARPGROUP_COLUMNS, Atom, Product
 from tilec.codegen.layout.descriptors import describe_operand
@@ -50,6 +54,7 @@ class _Ring:
     busy_until: float
     is_refilled: bool
     stages: int = 1
+    keeps_its_sum: bool = False  # From one use to the next, so it has just one stage.
 
 
 def tensor_plan(info: KernelInfo, schedule: Schedule) -> TensorPlan | None:
@@ -57,12 +62,14 @@ def tensor_plan(info: KernelInfo, schedule: Schedule) -> TensorPlan | None:
     own = {op: choice for op, choice in schedule.products.items() if choice.family is TCGEN05}
     staged = {op: tile for op, (_, tile) in schedule.staged.items() if op}
     room = TENSOR_COLUMNS >> (schedule.blocks_per_sm - 1).bit_length()
-    plans = (_Planner(info, own, staged, x).plan(room) for x in ("computed", "none"))
+    kept = rescaled_sums(info, own) if schedule.rescales else []
+    sums = [*kept, *sums_of(info, own.keys() - {op for one in kept for op in one.products})]
+    plans = (_Planner(info, own, staged, x).plan(sums, room) for x in ("computed", "none"))
     plan = next(filter(None, plans), None)
     # Shared memory is the busier, so an A that a loop reads again and again leaves it, if the sums
     # lose no stage by that.
     if plan and any(_is_reread(info, op) for op in own):
-        other = _Planner(info, own, staged, "reread too").plan(room)
+        other = _Planner(info, own, staged, "reread too").plan(sums, room)
         if other and [x.stages for _, x in other.totals] == [x.stages for _, x in plan.totals]:
             return other
     return plan
@@ -88,8 +95,8 @@ class _Planner:
         self.pair = any(tile.in_pairs for tile in staged.values())
         self.rings: list[_Ring] = []
 
-    def plan(self, room: int) -> TensorPlan | None:
-        totals = [self._total(one) for one in sums_of(self.info, self.products)]
+    def plan(self, sums: list[Sum], room: int) -> TensorPlan | None:
+        totals = [self._total(one) for one in sums]
         handoffs = sorted(self._handoffs(), key=lambda pair: self.info.position[pair[0].first])
         handed = [
             (x, self._ring("compute", x.swizzled is None, n, x.first, self.info.end_of(x.last)))
@@ -101,7 +108,7 @@ class _Planner:
             return None
         for ring in self.rings:  # With a second stage, each side can be one use ahead.
             size = ring.size * ring.in_tensor_memory
-            if ring.is_refilled and size <= free:
+            if ring.is_refilled and size <= free and not ring.keeps_its_sum:
                 ring.stages, free = 2, free - size
         pipelines, column = {}, 0
         for ring in self.rings:
@@ -140,6 +147,9 @@ class _Planner:
         reader = min(users, key=info.position.__getitem__, default=None)
         end = info.position[reader] - 0.5 if reader else info.end_of(block.ops[-1]) + 0.5
         columns = columns_of(one.total.shape, 4, choice.atom.rows)
+        if isinstance(one, RescaledSum):
+            self.rings.append(_Ring("mma", True, columns, math.inf, True, keeps_its_sum=True))
+            return Total(one, reader, choice), self.rings[-1]
         return Total(one, reader, choice), self._ring("mma", True, columns, one.first, end)
 
     def _handoffs(self) -> Iterator[tuple[Handoff, int]]:

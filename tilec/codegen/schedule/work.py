@@ -155,7 +155,14 @@ class Sketch:
         """One trip of each piece with its loads at hand, which the depth does not change."""
         warps = schedule.partition("compute").warps
         feeds = tuple((x.producer, x.methods, len(x.loads)) for x in schedule.pipelines)
-        key = warps, frozenset(schedule.families), feeds, schedule.tma_stores, schedule.cluster
+        key = (
+            warps,
+            frozenset(schedule.families),
+            feeds,
+            schedule.tma_stores,
+            schedule.cluster,
+            schedule.rescales,
+        )
         if key not in self._computed:
             found = self._computed[key] = []
             for piece in self.pieces:

@@ -110,18 +110,41 @@ def _strips(
     return start, bits, trim.kept(sum(held) - sum(bits))
 
 
+def _strip(cx: Context, tile: Value, start: Reg, bits: list[int], first: int) -> dict[int, Reg]:
+    """Starts to load it."""
+    count = 1 << len(bits)
+    name = f"tcgen05.ld.sync.aligned.16x256b.x{count // 4}.b32"
+    code = f"{name} {packing.operand_list(0, count)}, [${count}];"
+    words = cx.f.asm(
+        code, start + _addresses(tile)(first), gives=[register_type(tile.dtype)] * count
+    )
+    return dict(zip((first | key for key in span(tuple(bits))), words, strict=True))
+
+
+@lowers(machine.update_sum)
+def _update(cx: Context, op: Op) -> None:
+    f, x, tile = cx.f, cx.tile(op["x"]), op["target"]
+    trim = Trim.of(tile.shape, op.attrs["extents"])
+    start, bits, firsts = _strips(cx, tile, x.layout, x.size, trim)
+    loads = (_strip(cx, tile, start, bits, first) for first in firsts if op.attrs["scales"])
+    loading = next(loads, None)
+    for first in firsts:
+        words = [x.regs[first | key] for key in span(tuple(bits))]
+        if loading:  # The next strip is on its way while this one is multiplied.
+            old = f.asm("tcgen05.wait::ld.sync.aligned;", updates=list(loading.values()))
+            loading, pairs = next(loads, None), zip(old, words, strict=True)
+            words = [f.compute("float", "mul.rn.f32 $0, $1, $2;", *pair) for pair in pairs]
+        name = f"tcgen05.st.sync.aligned.16x256b.x{len(words) // 4}.b32"
+        code = f"{name} [$0], {packing.operand_list(1, len(words))};"
+        f.asm(code, start + _addresses(tile)(first), *words)
+    f.asm("tcgen05.wait::st.sync.aligned;")
+
+
 @lowers(machine.from_tensor)
 def _load(cx: Context, op: Op) -> Fragment:
     layout, tile, size = op.attrs["layout"], op["x"], op.result.type.size  # type: ignore[union-attr]
     start, bits, firsts = _strips(cx, tile, layout, size, Trim.of(tile.shape, op.attrs["extents"]))
-    count, regs = 1 << len(bits), dict[int, Reg]()
-    for first in firsts:
-        name = f"tcgen05.ld.sync.aligned.16x256b.x{count // 4}.b32"
-        code = f"{name} {packing.operand_list(0, count)}, [${count}];"
-        words = cx.f.asm(
-            code, start + _addresses(tile)(first), gives=[register_type(tile.dtype)] * count
-        )
-        regs.update(zip((first | key for key in span(tuple(bits))), words, strict=True))
+    regs = {key: x for first in firsts for key, x in _strip(cx, tile, start, bits, first).items()}
     landed = cx.f.asm("tcgen05.wait::ld.sync.aligned;", updates=list(regs.values()))
     padding = dict.fromkeys(layout.registers(size), cx.f.const(landed[0].type, 0))
     return Fragment(layout, size, padding | dict(zip(regs, landed, strict=True)))
