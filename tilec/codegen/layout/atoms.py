@@ -16,7 +16,7 @@ so the instruction computes some rows or columns twice.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilec.codegen.layout.linear import LANE_BITS, Layout, thread_layout
 from tilec.codegen.layout.trim import Trim
@@ -92,6 +92,13 @@ C64 = "n1 n2 m0 m1 m2 m4 m5 / n0 m3"  # The four warps of a group are bits m4 an
 C128 = "n1 n2 m0 m1 m2 m5 m6 / n0 m3"
 VOLTA = "m0 m1 m3 - m2 / k0 k1", "n0 n1 - n3 n2 / k0 k1", "m0 n1 m3 n3 m2 / n0 m1 n2"
 HALVES, BYTES, FLOAT8 = ("f16", "bf16"), ("s8", "u8"), ("e4m3", "e5m2")
+
+
+def with_a_row_for_each_thread(atom: Atom) -> Atom:
+    """A `tcgen05` of 128 rows, whose warps take all 32 of their lanes with each instruction."""
+    depth = " ".join(f"k{i}" for i in range(log2(atom.depth)))
+    return replace(atom, a=f"m0 m1 m2 m3 m4 / {depth}", c="m0 m1 m2 m3 m4 m5 m6 / n0 n1 n2")
+
 
 # Best first.
 ATOMS = (

@@ -24,6 +24,7 @@ from tilec.codegen.layout.atoms import (
     Atom,
     Family,
     Product,
+    with_a_row_for_each_thread,
 )
 from tilec.codegen.schedule import copies, pipelines, streams
 from tilec.codegen.schedule.cost import GREATEST_DEPTH, Cost, Prices, wanted_depth
@@ -258,6 +259,9 @@ def _choice(info: KernelInfo, op: Op, atom: Atom | None, warps: int) -> MmaChoic
     of_a, of_b = (info.is_dequantised(op[name]) for name in "ab")
     whole_rows = op.result.shape in info.needs_whole_rows or (of_a and not of_b and n <= m)
     whole_columns = of_b and not of_a and m <= n
+    has_rows = atom and atom.family is TCGEN05 and m >= WARP * warps and not op.rest
+    if atom and has_rows and op.result.shape in info.needs_whole_rows:  # Then none needs a shuffle.
+        atom = with_a_row_for_each_thread(atom)
     layout = Product(op).accumulator_layout(atom, WARP * warps, whole_rows, whole_columns)
     return MmaChoice(atom, layout)
 

@@ -122,7 +122,9 @@ class Pass:
         self._issue(timing.INTEGER, self._each(x) * len(op.blocks[0].ops), 1.5)
         products = [p for p in self.schedule.products if p.result.shape == x.shape]
         if products and op.attrs["axis"] == len(x.shape) - 1:
-            shuffles, across = 2, self._splits(products[0])["n"] > 1
+            lanes = self.schedule.products[products[0]].accumulator.columns[:LANE_BITS]
+            shuffles = 2 if lanes[0] < x.shape[-1] else 0
+            across = self._splits(products[0])["n"] > 1
         else:
             shuffles, across = (
                 LANE_BITS,

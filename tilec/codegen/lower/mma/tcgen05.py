@@ -1,6 +1,8 @@
 """Products by `tcgen05.mma`, and the tensor memory in which they are summed."""
 
 from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import product as combinations
 from itertools import takewhile
 
@@ -90,75 +92,90 @@ def _addresses(value: Value) -> Layout:
     return value.type.layout
 
 
-def _strips(
-    cx: Context, tile: Value, layout: Layout, size: int, trim: Trim
-) -> tuple[Reg, list[int], list[int]]:
-    """For loads or stores: the warp's address, the bits of each in its order, and their keys.
+@dataclass(frozen=True)
+class _Strips:
+    """How a warp loads or stores a tile, with one instruction for each strip."""
 
-    An instruction takes 16 lanes. Its registers count through the part of a word or of a pair of
-    words, then through the two halves of those lanes, and then along the columns.
+    shape: str
+    addresses: dict[int, Reg]  # By the key of each strip's first register.
+    keys: tuple[int, ...]  # Of an instruction's registers, from its first.
+
+
+def _strips(cx: Context, tile: Value, layout: Layout, size: int, trim: Trim) -> _Strips:
+    """An instruction takes 32 lanes if each thread has one, and then counts along the columns.
+
+    Otherwise it takes 16. Its registers count through the part of a word or of a pair of words,
+    then through the two halves of those lanes, and then along the columns.
     """
     place, held = _addresses(tile), bits_of(layout.register_mask(size))
     start = cx.scalar(tile) + apply(Layout(layout.columns[LANE_BITS:]).then(place), cx.warp)
-    bits = [bit for bit in held if bit < layout.columns[0]]
-    bits += [bit for bit in held if place(bit) == 8 * LANE]
-    further = (4 * layout.columns[0] << i for i in range(log2(MOST_WORDS)))
+    bits, first, itemsize = [], 1, tile.dtype.itemsize
+    if not (by_rows := place(layout.columns[0]) == LANE):
+        bits = [bit for bit in held if bit < layout.columns[0]]
+        bits += [bit for bit in held if place(bit) == 8 * LANE]
+        first = 4 * layout.columns[0]
+    further = (first << i for i in range(log2(4 * MOST_WORDS)))
     bits += takewhile(
         lambda bit: bit in held and bit < tile.shape[-1] and not bit & trim.cut, further
     )
-    bits = bits[: log2(MOST_WORDS * 4 // tile.dtype.itemsize)]
-    return start, bits, trim.kept(sum(held) - sum(bits))
+    bits = bits[: log2(MOST_WORDS * 4 // itemsize)]
+    words, width = (itemsize << len(bits)) // 4, 32 * first * itemsize // 4
+    shape = f"32x32b.x{words}" if by_rows else f"16x{width}b.x{words * 64 // width}"
+    firsts = trim.kept(sum(held) - sum(bits))
+    return _Strips(shape, {key: start + place(key) for key in firsts}, span(tuple(bits)))
 
 
-def _strip(cx: Context, tile: Value, start: Reg, bits: list[int], first: int) -> dict[int, Reg]:
-    """Starts to load it."""
-    count = 1 << len(bits)
-    name = f"tcgen05.ld.sync.aligned.16x256b.x{count // 4}.b32"
+def _start_load(cx: Context, tile: Value, strips: _Strips, first: int) -> dict[int, Reg]:
+    count, name = len(strips.keys), f"tcgen05.ld.sync.aligned.{strips.shape}.b32"
     code = f"{name} {packing.operand_list(0, count)}, [${count}];"
-    words = cx.f.asm(
-        code, start + _addresses(tile)(first), gives=[register_type(tile.dtype)] * count
+    words = cx.f.asm(code, strips.addresses[first], gives=[register_type(tile.dtype)] * count)
+    return dict(zip((first | key for key in strips.keys), words, strict=True))
+
+
+def _await_loads(cx: Context, regs: dict[int, Reg]) -> dict[int, Reg]:
+    landed = cx.f.asm("tcgen05.wait::ld.sync.aligned;", updates=list(regs.values()))
+    return dict(zip(regs, landed, strict=True))
+
+
+def _start_store(cx: Context, strips: _Strips, first: int, regs: Mapping[int, Reg]) -> None:
+    words = packing.operand_words([regs[first | key] for key in strips.keys])
+    name = f"tcgen05.st.sync.aligned.{strips.shape}.b32"
+    cx.f.asm(
+        f"{name} [$0], {packing.operand_list(1, len(words))};", strips.addresses[first], *words
     )
-    return dict(zip((first | key for key in span(tuple(bits))), words, strict=True))
-
-
-@lowers(machine.update_sum)
-def _update(cx: Context, op: Op) -> None:
-    f, x, tile = cx.f, cx.tile(op["x"]), op["target"]
-    trim = Trim.of(tile.shape, op.attrs["extents"])
-    start, bits, firsts = _strips(cx, tile, x.layout, x.size, trim)
-    loads = (_strip(cx, tile, start, bits, first) for first in firsts if op.attrs["scales"])
-    loading = next(loads, None)
-    for first in firsts:
-        words = [x.regs[first | key] for key in span(tuple(bits))]
-        if loading:  # The next strip is on its way while this one is multiplied.
-            old = f.asm("tcgen05.wait::ld.sync.aligned;", updates=list(loading.values()))
-            loading, pairs = next(loads, None), zip(old, words, strict=True)
-            words = [f.compute("float", "mul.rn.f32 $0, $1, $2;", *pair) for pair in pairs]
-        name = f"tcgen05.st.sync.aligned.16x256b.x{len(words) // 4}.b32"
-        code = f"{name} [$0], {packing.operand_list(1, len(words))};"
-        f.asm(code, start + _addresses(tile)(first), *words)
-    f.asm("tcgen05.wait::st.sync.aligned;")
 
 
 @lowers(machine.from_tensor)
 def _load(cx: Context, op: Op) -> Fragment:
     layout, tile, size = op.attrs["layout"], op["x"], op.result.type.size  # type: ignore[union-attr]
-    start, bits, firsts = _strips(cx, tile, layout, size, Trim.of(tile.shape, op.attrs["extents"]))
-    regs = {key: x for first in firsts for key, x in _strip(cx, tile, start, bits, first).items()}
-    landed = cx.f.asm("tcgen05.wait::ld.sync.aligned;", updates=list(regs.values()))
-    padding = dict.fromkeys(layout.registers(size), cx.f.const(landed[0].type, 0))
-    return Fragment(layout, size, padding | dict(zip(regs, landed, strict=True)))
+    strips = _strips(cx, tile, layout, size, Trim.of(tile.shape, op.attrs["extents"]))
+    started = [_start_load(cx, tile, strips, first) for first in strips.addresses]
+    regs = _await_loads(cx, {key: x for strip in started for key, x in strip.items()})
+    padding = dict.fromkeys(layout.registers(size), cx.f.const(register_type(tile.dtype), 0))
+    return Fragment(layout, size, padding | regs)
 
 
 @lowers(machine.to_tensor)
 def _store(cx: Context, op: Op) -> None:
     x = cx.tile(op["x"])
-    start, bits, firsts = _strips(cx, op["target"], x.layout, x.size, UNTRIMMED)
-    for first in firsts:
-        words = packing.operand_words([x.regs[first | key] for key in span(tuple(bits))])
-        name = f"tcgen05.st.sync.aligned.16x128b.x{len(words) // 2}.b32"
-        code = f"{name} [$0], {packing.operand_list(1, len(words))};"
-        cx.f.asm(code, start + _addresses(op["target"])(first), *words)
+    strips = _strips(cx, op["target"], x.layout, x.size, UNTRIMMED)
+    for first in strips.addresses:
+        _start_store(cx, strips, first, x.regs)
+    cx.f.asm("tcgen05.wait::st.sync.aligned;")
+
+
+@lowers(machine.update_sum)
+def _update(cx: Context, op: Op) -> None:
+    x, tile = cx.tile(op["x"]), op["target"]
+    strips = _strips(cx, tile, x.layout, x.size, Trim.of(tile.shape, op.attrs["extents"]))
+    loads = (_start_load(cx, tile, strips, x) for x in strips.addresses if op.attrs["scales"])
+    loading, regs = next(loads, None), x.regs
+    for first in strips.addresses:
+        if loading:  # The next strip is on its way while this one is multiplied.
+            old, loading = _await_loads(cx, loading), next(loads, None)
+            code = "mul.rn.f32 $0, $1, $2;"
+            regs = {key: cx.f.compute("float", code, old[key], x.regs[key]) for key in old}
+        _start_store(cx, strips, first, regs)
     cx.f.asm("tcgen05.wait::st.sync.aligned;")
 
 
