@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import tilec as ct
-from tests.codegen.helpers import grids_as, matmul, run, run_matmul, whole_numbers
-from tests.workloads import WORKLOADS
+from tests.codegen.helpers import grids_as, machine_kernel, matmul, run, run_matmul, whole_numbers
+from tests.workloads import WORKLOADS, attention_workload
 from tilec.codegen.program import GridSize
+from tilec.codegen.schedule import candidates
 
 long = pytest.mark.long
 
@@ -75,6 +76,45 @@ def test_the_weights_of_attention_stay_in_tensor_memory():
     # So do the queries, after the eight instructions of the first product.
     assert set(re.findall(r"tcgen05.mma\S* \[%r\d+\], (.)", compiled.ptx)[8:]) == {"["}
     assert "take turns at the special functions" in compiled.report()
+
+
+@pytest.mark.parametrize("d", [128, pytest.param(112, marks=long)])
+def test_attention_that_is_short_of_registers_rescales_in_tensor_memory(d):
+    workload = attention_workload(64, heads=1, d=d).filled()
+    kernel = workload.kernel.replace_hints(occupancy=2)
+    compiled, _ = run(kernel, *workload.args, sm=100, grid=workload.grid, seed=1)
+    workload.check()
+    assert "rescaled in tensor memory" in compiled.report() and not compiled.assembly.spill_bytes
+    assert machine_kernel(compiled).schedule.blocks_per_sm == 2
+
+
+@ct.kernel
+def gated(a, b, start, gates, out, trips, SPIES: ct.Constant[bool]):
+    for i in range(2):
+        acc = ct.load(start, (i, 0), (128, 256))
+        for k in range(trips + i):
+            acc *= ct.load(gates, (0, k), (128, 1))
+            if SPIES:
+                ct.store(out, (2, 0), acc)
+            if k != 1:
+                acc = ct.mma(ct.load(a, (0, k), (128, 32)), ct.load(b, (k, 0), (32, 256)), acc)
+        ct.store(out, (i, 0), acc)
+
+
+@long
+@pytest.mark.parametrize(("trips", "spies"), [(0, False), (3, False), (3, True)])
+def test_a_rescaled_sum_keeps_its_start_and_its_nans(monkeypatch, trips, spies):
+    monkeypatch.setattr(candidates, "has_registers", lambda schedule: False)
+    a, b = whole_numbers(128, 128), whole_numbers(128, 256)
+    start, gates, out = (whole_numbers(*x, dtype="f4") for x in [(256, 256), (128, 4), (384, 256)])
+    start[5], gates[5, 0] = 0, np.inf
+    compiled, _ = run(gated, a, b, start, gates, out, trips, spies, sm=100, seed=1)
+    for i, acc in enumerate(np.split(start, 2)):
+        for k, part in enumerate(np.split(np.arange(128), 4)[: trips + i]):
+            with np.errstate(invalid="ignore"):
+                acc = acc * gates[:, [k]] + (k != 1) * (a[:, part].astype("f4") @ b[part])
+        np.testing.assert_array_equal(out[128 * i :][:128], acc)
+    assert ("rescaled in tensor memory" in compiled.report()) != spies
 
 
 @long

@@ -55,7 +55,7 @@ class _Words(NamedTuple):
     """Those of the live tiles."""
 
     usual: int
-    least: int  # If sums are rescaled in tensor memory.
+    least: int | None  # If sums can be rescaled in tensor memory.
 
 
 def candidates(info: KernelInfo) -> Iterator[Schedule]:
@@ -86,7 +86,7 @@ def _live_words(
     usual = pressure.words(feed.staged, in_background)
     issued = [op for op, family in families.items() if family is TCGEN05]
     kept = issued and {x for one in rescaled_sums(info, issued) for x in one.values[:-1]}
-    return _Words(usual, pressure.words(feed.staged, in_background, kept) if kept else usual)
+    return _Words(usual, pressure.words(feed.staged, in_background, kept) if kept else None)
 
 
 def _cheapest_first(
@@ -176,7 +176,9 @@ def _warps(
 ) -> Iterator[tuple[int, bool]]:
     """Each number that may compute, and whether it is the usual one."""
     legal = legal_warps(families.values(), has_producer=feed.has_producer)
-    usual = usual_warps(info, families.values(), words.usual, legal)
+    least = words.least or words.usual
+    needed = least if info.options.num_worker_warps else words.usual
+    usual = usual_warps(info, families.values(), needed, legal)
     more = (4, 8) if set(families.values()) - {FMA} else ()
     # A narrower `wgmma` reads all of A for little work, and cannot read B as TMA has laid it out.
     sums = [_divisible_size(op) for op, family in families.items() if family is WGMMA]
@@ -185,7 +187,7 @@ def _warps(
         if (
             warps in legal
             and warps <= max(most, usual)
-            and (warps >= usual or has_room(warps, words.least))
+            and (warps >= usual or has_room(warps, least))
         ):
             yield warps, warps == usual
 
@@ -213,7 +215,7 @@ def _series(
                 partitions, products, staging, depth, words.usual, stores, blocks, entry
             )
             found = replace(found, cluster=cluster, takes_turns=takes_turns)
-            if words.least < words.usual and not has_registers(found):
+            if words.least is not None and not has_registers(found):
                 found = replace(found, live_words=words.least, rescales=True)
             if multiplies:
                 found = replace(found, tensor=tensor_plan(info, found))

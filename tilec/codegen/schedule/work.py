@@ -30,6 +30,7 @@ REUSE = 8  # Blocks that run at once share each operand, if their tiles have so 
 REUSED_ROWS = 64
 SPILL_CYCLES = 30  # For each register too many, on each trip.
 MOST_HINTED_DEPTH = 8
+HELD_BESIDE_A_SOFTMAX = 0.4  # The share of a trip for which `tcgen05` products then need a stage.
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,7 +218,8 @@ class Sketch:
         if pipeline.producer == "load" and not piece.loop:
             return 0, 0
         fills = sum(fill.loads[0] in piece.accesses for fill in pipeline.fills)
-        ahead = (pipeline.stages - 1) / max(fills, 1)
+        held = HELD_BESIDE_A_SOFTMAX if schedule.rescales and pipeline.stages > 1 else 1
+        ahead = (pipeline.stages - held) / max(fills, 1)
         if ahead:  # The same warps start their copies some way into a trip.
             return 1 / ahead, 0 if pipeline.producer == "load" else 0.4 / max(ahead, 2)
         rings = sum(
