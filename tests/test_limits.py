@@ -97,7 +97,7 @@ SLOW_REFUSALS = [
     (unrolled("ct.load(out, 0, 2**24)", "x = ct.sort(x)"), STEPS),
     (unrolled("ct.load(out, 0, 2**15)", "x = x + x * ct.cumsum(x)") + KEEP, INSTRUCTIONS),
     (unrolled("ct.load(out, 0, 2**14).reshape((128, 128))", "x = x @ x") + KEEP, INSTRUCTIONS),
-    (unrolled("ct.load(out, 0, 2**24)", "x = x + ct.sum(x)") + KEEP, INSTRUCTIONS),
+    (unrolled("ct.load(out, 0, 2**24)", "x = x / ct.sum(x)") + KEEP, INSTRUCTIONS),
 ]
 
 CAPPED = """
