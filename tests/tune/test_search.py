@@ -137,3 +137,9 @@ def test_an_operation_s_search_passes_over_candidates_that_cannot_run(
         assert (ops.matmul(a, a.T) == 64).all()
     assert len(tried) > 1 and len(cache.entries(["tuning"])) == (failing == 1)
     assert any("tuned nothing" in str(x.message) for x in recwarn) == (failing != 1)
+
+
+def test_a_time_that_the_model_cannot_give_is_shown_as_unknown():
+    guess = Measurement(config=64, mean_us=float("inf"), num_samples=0, error_margin_us=0.0)
+    row = str(TuningResult(best=guess, successes=[guess], failures=[])).splitlines()[-1]
+    assert row.split() == ["1", "unknown", "64"]

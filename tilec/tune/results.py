@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -46,14 +47,15 @@ class TuningResult(Generic[T]):
         for rank, m in enumerate(ranked):
             if rank < top_k or rank >= len(ranked) - bottom_k:
                 margin = "" if estimated else f" +/- {m.error_margin_us:.2f}"
-                table.add_row(str(rank + 1), f"{m.mean_us:.2f}{margin}", Text(str(m.config)))
+                figure = "unknown" if m.mean_us == math.inf else f"{m.mean_us:.2f}{margin}"
+                table.add_row(str(rank + 1), figure, Text(str(m.config)))
             elif rank == top_k:
                 table.add_row("...")
         Console(file=(page := io.StringIO()), width=120, color_system=None).print(table)
 
         lines = [f"{len(self.successes)} succeeded, {len(self.failures)} failed"]
         if estimated:
-            lines.append("No GPU was used: these are estimates from a simulation, not timings.")
+            lines.append("No GPU was used: these are estimates by a model, not timings.")
         lines += [line.rstrip() for line in page.getvalue().splitlines()]
         for config, kind, message in self.failures:
             lines.append(
