@@ -7,17 +7,18 @@ row, so that the softmax needs only one pass.
 import math
 
 import numpy as np
-from harness import blank, check, noise, print_rate, size
 
 import tilec as ct
 
+# The sizes are heads, their length and their features.
+# A problem that fills a GPU would take the simulator hours.
+ON_GPU, ON_CPU = (32, 2048, 128), (2, 200, 64)
 Int = ct.Constant[int]
 LOG2_E = math.log2(math.e)
 
 
 def rows_of(x, head, i, ROWS: Int, D: Int):
-    tile = ct.load(x, (head, i, 0), (1, ROWS, D), padding_mode=ct.PaddingMode.ZERO)
-    return tile.reshape((ROWS, D))
+    return ct.load(x, (head, i, 0), (1, ROWS, D))[0]
 
 
 @ct.kernel
@@ -43,10 +44,10 @@ def attention(q, k, v, out, scale, CAUSAL: ct.Constant[bool], TM: Int, TN: Int, 
         decay = ct.exp2(peak - higher, flush_to_zero=True)
         peak, total = higher, total * decay + ct.sum(weights, axis=1, keepdims=True)
         acc = ct.mma(weights.astype(v.dtype), rows_of(v, head, j, TN, D), acc * decay)
-    ct.store(out, (head, i, 0), (acc * (1 / total)).astype(out.dtype).reshape((1, TM, D)))
+    ct.store(out, (head, i, 0), (acc * (1 / total)).astype(out.dtype)[None])
 
 
-def attention_reference(q, k, v, causal):
+def reference(q, k, v, causal):
     q, k, v = (x.astype(np.float32) for x in (q, k, v))
     scores = q @ k.mT / math.sqrt(q.shape[-1])
     if causal:
@@ -55,20 +56,33 @@ def attention_reference(q, k, v, causal):
     return weights @ v / weights.sum(axis=-1, keepdims=True)
 
 
-def main():
-    heads, length, d = shape = size(gpu=(32, 2048, 128), cpu=(2, 200, 64))
-    tm, tn = 128, 64
-    q, k, v = noise(*shape), noise(*shape), noise(*shape)
+def configure(q, k, v, out, causal, tm=128, tn=64):
+    """The grid and the arguments of a launch."""
+    heads, length, d = q.shape
+    return (ct.cdiv(length, tm), heads), (q, k, v, out, d**-0.5, causal, tm, tn, d)
 
-    for causal in (False, True):
-        out, grid = blank(*shape), (ct.cdiv(length, tm), heads)
-        args = q, k, v, out, d**-0.5, causal, tm, tn, d
-        ct.launch(None, grid, attention, args)
 
-        title = f"{'causal' if causal else 'full'} attention, {heads} heads of {length}x{d}"
-        check(title, out, attention_reference(q, k, v, causal), tolerance=3e-3)
-        print_rate(grid, attention, args, flops=(2 if causal else 4) * heads * length**2 * d)
+def run(heads, length, d, causal):
+    shape = 3, heads, length, d
+    q, k, v = np.random.default_rng(0).standard_normal(shape, np.float32).astype(np.float16)
+    out = np.full_like(q, np.nan)
+
+    grid, args = configure(q, k, v, out, causal)
+    ct.launch(None, grid, attention, args)
+
+    np.testing.assert_allclose(out, reference(q, k, v, causal), rtol=3e-3, atol=3e-3)
+    title = f"{'causal' if causal else 'full'} attention, {heads} heads of {length}x{d}"
+    flops = (2 if causal else 4) * heads * length**2 * d
+    print(f"{title}: matches NumPy, on {ct.current_device().name}")
+    if ct.current_device().name == "cuda":
+        seconds = ct.benchmark(None, grid, attention, args)
+        print(f"  {seconds * 1e6:.1f} us, {flops / seconds / 1e12:.1f} TFLOP/s")
+
+
+def main(heads, length, d):
+    run(heads, length, d, causal=False)
+    run(heads, length, d, causal=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(*(ON_GPU if ct.current_device().name == "cuda" else ON_CPU))

@@ -4,9 +4,12 @@ Both the load and the store touch whole rows of memory. The compiler turns the t
 them, through shared memory.
 """
 
-from harness import blank, check, noise, print_rate, size
+import numpy as np
 
 import tilec as ct
+
+# The sizes are rows and columns. A problem that fills a GPU would take the simulator hours.
+ON_GPU, ON_CPU = (8192, 8192), (200, 136)
 
 
 @ct.kernel
@@ -15,16 +18,24 @@ def transpose(x, out, TILE: ct.Constant[int]):
     ct.store(out, (j, i), ct.transpose(ct.load(x, (i, j), (TILE, TILE))))
 
 
-def main():
-    (m, n), tile = size(gpu=(8192, 8192), cpu=(200, 136)), 64
-    x, out = noise(m, n), blank(n, m)
+def configure(x, out, tile=64):
+    """The grid and the arguments of a launch."""
+    return (ct.cdiv(x.shape[0], tile), ct.cdiv(x.shape[1], tile)), (x, out, tile)
 
-    grid, args = (ct.cdiv(m, tile), ct.cdiv(n, tile)), (x, out, tile)
+
+def main(m, n):
+    x = np.random.default_rng(0).standard_normal((m, n), np.float32).astype(np.float16)
+    out = np.full((n, m), np.nan, np.float16)
+
+    grid, args = configure(x, out)
     ct.launch(None, grid, transpose, args)
 
-    check(f"transpose of {m}x{n}", out, x.T, tolerance=0)
-    print_rate(grid, transpose, args, bytes_moved=2 * x.nbytes)
+    np.testing.assert_array_equal(out, x.T)
+    print(f"transpose of {m}x{n}: matches NumPy, on {ct.current_device().name}")
+    if ct.current_device().name == "cuda":
+        seconds = ct.benchmark(None, grid, transpose, args)
+        print(f"  {seconds * 1e6:.1f} us, {2 * x.nbytes / seconds / 1e9:.1f} GB/s")
 
 
 if __name__ == "__main__":
-    main()
+    main(*(ON_GPU if ct.current_device().name == "cuda" else ON_CPU))

@@ -4,12 +4,12 @@ The programs run as usual, but each launch is compiled and recorded instead of s
 """
 
 import contextlib
-import importlib
 import itertools
 import runpy
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -38,9 +38,8 @@ OPERATIONS = {
 
 
 def run_sample(path):
-    sys.path.insert(0, str(SAMPLES))
-    importlib.import_module("harness").check = lambda *_, **__: None  # Nothing is computed.
-    with contextlib.redirect_stdout(None):
+    checks = dict.fromkeys(("assert_allclose", "assert_array_equal"), mock.Mock())
+    with contextlib.redirect_stdout(None), mock.patch.multiple(np.testing, **checks):  # None runs.
         runpy.run_path(str(path), run_name="__main__")
 
 

@@ -8,7 +8,6 @@ every stage of a pipeline is filled again.
 import itertools
 import re
 from collections import Counter
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -16,8 +15,8 @@ import pytest
 import tilec as ct
 from tests.codegen.helpers import grids_as
 from tilec import sim
-from tilec.cli import main
-from tilec.cli.sample import folder, samples
+from tilec.cli.sample import samples
+from tilec.cli.scripts import executed
 from tilec.codegen.program import GridSize
 from tilec.sim import run_ptx
 
@@ -28,13 +27,16 @@ SYNCHRONISATION = re.compile(
 )
 CAUGHT = "race|deadlock|between them|wgmma.fence|exits while|nothing has written|mbarrier"
 
-# A sample's own sizes, and the others that stand in for them.
+# The sizes that stand in for a sample's own.
 OTHER_SIZES = {
-    (200, 176, 272): [(72, 48, 832)],
-    (3, 136, 96, 144): [(2, 72, 96, 832)],
-    (328, 176, 144): [(1096, 48, 464)],
-    (1, 2, 200, 64): [(1, 1, 64, 64), (1, 1, 1160, 64)],
-    (1, 1, 136, 64): [(1, 1, 712, 64)],
+    "matmul": [(72, 48, 832)],
+    "batched_matmul": [(2, 72, 96, 832)],
+    "persistent_matmul": [(1096, 48, 464)],
+    "int4_matmul": [(10, 144, 1664)],
+    "scaled_matmul": [(72, 48, 1280)],
+    "fmha": [(1, 64, 64), (1, 1160, 64)],
+    "autotuned_fmha": [(1, 712, 64)],
+    "paged_decoding": [(2, 13, 2, 64)],
 }
 
 # The samples, the target, an opcode, the most drops of it that one kernel may survive, and why they
@@ -81,21 +83,9 @@ def passes(ptx, launch):
     return True
 
 
-def launch_the_short_tiles(space, stream, grid_for, kernel, args_for):
-    """Stands in for the search, which picks one of these. The `fmha` sample has the tall tile."""
-    for config in space:
-        if config["TM"] == 64:
-            ct.launch(stream, grid_for(config), kernel, args_for(config))
-    return SimpleNamespace(best=SimpleNamespace(config=space[0]))
-
-
 def survivors(name, sm):
     """For the PTX of each kernel that a sample launches, the drops that no run noticed."""
-    launched, sizes, left = [], [], {}
-
-    def own_size(gpu, cpu):
-        sizes.append(cpu)
-        return cpu
+    launched, left = [], {}
 
     def own_ptx(ptx, **launch):
         launched.append(ptx)
@@ -106,23 +96,19 @@ def survivors(name, sm):
         left[ptx] = [found for found in drops if passes(without(ptx, found), launch)]
         return run_ptx(ptx, **launch)  # The sample checks this result.
 
-    def run_sample(size, run):
-        with (
-            ct.device(f"sim:sm_{sm}"),
-            mock.patch("tilec.tune.exhaustive_search", launch_the_short_tiles),
-            mock.patch("harness.size", size),
-            grids_as(GridSize.WHOLE if sm == 90 else GridSize.LARGE),  # Neither is persistent.
-            mock.patch.object(sim, "run_ptx", run),
-        ):
-            assert main(["sample", name]) == 0
-
-    run_sample(own_size, own_ptx)
-    again = itertools.cycle(launched)
-    for other in OTHER_SIZES.get(sizes[0], ()):
-        run_sample(
-            lambda gpu, cpu, other=other: other if cpu == sizes[0] else cpu,
-            lambda _, **launch: with_drops(next(again), launch),
-        )
+    with (
+        executed(samples()[name], name) as sample,
+        ct.device(f"sim:sm_{sm}"),
+        grids_as(GridSize.WHOLE if sm == 90 else GridSize.LARGE),  # Neither is persistent.
+    ):
+        if name == "autotuned_fmha":  # Its short tile, as the `fmha` sample has the tall one.
+            sample.attention = ct.autotune(sample.attention.configs[:1])(sample.attention.kernel)
+        with mock.patch.object(sim, "run_ptx", own_ptx):
+            sample.main(*sample.ON_CPU)
+        again = itertools.cycle(launched)
+        with mock.patch.object(sim, "run_ptx", lambda _, **launch: with_drops(next(again), launch)):
+            for sizes in OTHER_SIZES.get(name, ()):
+                sample.main(*sizes)
     return left
 
 
@@ -133,8 +119,7 @@ def cases():
 
 
 @pytest.mark.parametrize(("name", "sm"), list(cases()))
-def test_every_drop_is_caught_or_explained(monkeypatch, name, sm):
-    monkeypatch.syspath_prepend(folder())
+def test_every_drop_is_caught_or_explained(name, sm):
     allowed = Counter()
     for names, target, opcode, most, _ in NEEDLESS:
         allowed[opcode] += most * bool(target == sm and re.fullmatch(names, name))

@@ -1,4 +1,4 @@
-"""Run a sample, or save it as one file to start from. With no name, list the samples."""
+"""Run a sample, or save a copy to start from. With no name, list the samples."""
 
 import argparse
 import ast
@@ -6,7 +6,6 @@ import contextlib
 from pathlib import Path
 
 from tilec.cli.scripts import executed
-from tilec.cli.single_file import self_contained
 from tilec.runtime import TileArgumentError, current_device, profile
 
 
@@ -17,7 +16,7 @@ def folder() -> Path:
 
 
 def samples() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(folder().glob("*.py")) if path.stem != "harness"}
+    return {path.stem: path for path in sorted(folder().glob("*.py"))}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +56,7 @@ def _simulator() -> profile:
 
 
 def _save(sample: Path, options: argparse.Namespace) -> None:
-    text, file = self_contained(sample), options.save
+    text, file = sample.read_text("utf-8"), options.save
     present = file.read_text("utf-8", "replace") if file.exists() else None
     if present == text:
         print(f"{file} is up to date")
