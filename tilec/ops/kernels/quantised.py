@@ -30,24 +30,31 @@ class Blocks:
 
     def tile(self, index: Index, shape: tuple[int, ...]) -> ct.Tile:
         """For the matrix's tile at `index`. An axis that lies within one block has extent 1."""
-        (down, rows), (across, columns) = (
+        batch = broadcast_index(index[:-2], self.values)
+        (i, down, rows), (j, across, columns) = (
             blocks_along(index[-2], shape[0], self.sides[0]),
             blocks_along(index[-1], shape[1], self.sides[1]),
         )
-        place = *broadcast_index(index[:-2], self.values), down[:, None], across[None, :]
-        few, full = ct.gather(self.values, place), (down.shape[0], rows, across.shape[0], columns)
-        return ct.broadcast_to(few[:, None, :, None], full).reshape((full[0] * rows, -1))
+        if not (rows and columns):
+            lines = tuple(
+                (index[d] * shape[d] + ct.arange(shape[d], dtype=ct.int32)) // self.sides[d]
+                if self.sides[d]
+                else ct.zeros((1,), ct.int32)
+                for d in ct.static_iter((-2, -1))
+            )
+            return ct.gather(self.values, (*batch, lines[0][:, None], lines[1][None, :]))
+        few = load_matrix(self.values, (*batch, i, j), down, across)[:, None, :, None]
+        return ct.broadcast_to(few, (down, rows, across, columns)).reshape((down * rows, -1))
 
 
-def blocks_along(i: Any, length: int, side: int) -> tuple[ct.Tile, int]:
-    """The blocks that the i-th tile meets on one axis, and how often each is then repeated."""
-    if side == 0:
-        return ct.zeros((1,), ct.int32), 1
+def blocks_along(i: Any, length: int, side: int) -> tuple[Any, int, int]:
+    """The index and the length of the i-th tile's blocks on one axis, and how often each repeats.
+
+    That is 0 if neither the tile nor a block divides the other.
+    """
     if side % length == 0:
-        return ct.zeros((1,), ct.int32) + i // (side // length), 1
-    if length % side == 0:
-        return i * (length // side) + ct.arange(length // side, dtype=ct.int32), side
-    return (i * length + ct.arange(length, dtype=ct.int32)) // side, 1
+        return i // (side // length) if side else 0, 1, 1
+    return i, length // side, 0 if length % side else side
 
 
 @dataclass(frozen=True)
