@@ -119,18 +119,14 @@ def _norm_rows(x: Ref, centre: bool, **vectors: Ref | None) -> tuple[int, int]:
     return math.prod(x.shape[:-1]), x.shape[-1]
 
 
-def _or_empty(vector: Ref | None, x: Ref) -> Ref:
-    return vector or Ref(x.buffer, x.dtype, (0,), (1,))
-
-
 def _measure_ranges(
-    builder: Builder, x: Ref, tiling: Tiling, constants: tuple[Any, ...], *gradient: Ref
+    builder: Builder, x: Ref, tiling: Tiling, constants: tuple[Any, ...], *gradient: Ref | None
 ) -> tuple[Ref, int, int]:
     """The moments, and the span and number of the ranges. `gradient` has grad and the weight."""
     shape = 5 if gradient else 3, x.shape[0], tiling.ranges
     moments, grid = builder.empty(shape, accumulator(x.dtype)), (tiling.blocks, tiling.ranges)
-    arrays = x, *(gradient or [_or_empty(None, x)] * 2), moments
-    rest = *constants, tiling.tile, tiling.pieces, bool(gradient)
+    arrays = x, *(gradient or (None, None)), moments
+    rest = *constants, tiling.tile, tiling.pieces
     builder.launch(long_norm.range_moments, grid, *arrays, *rest)
     return moments, tiling.tile[1] * tiling.pieces, cover(tiling.ranges)
 
@@ -145,7 +141,7 @@ def plan_norm(
     rows, result = copies.reshaped(builder, x, *shape), out.reshape(*shape)
     kind = Kind(1, 1.6, 13 + 6 * centre, 1 + centre, vectors=bool(weight) + bool(bias))
     tiling = tiles.choose(rows, kind, builder.target)
-    inputs = rows, _or_empty(weight, x), _or_empty(bias, x)
+    inputs = rows, weight, bias
     constants = epsilon(eps, x.dtype), centre, tiling.tile
     if tiling.ranges == 1:
         builder.launch(
@@ -178,7 +174,7 @@ def plan_norm_backward(
             copies.clear(builder, total)
         return dx, *totals
     grad, rows = copies.reshaped(builder, grad, *shape), copies.reshaped(builder, x, *shape)
-    inputs, result = (grad, rows, _or_empty(weight, x)), dx.reshape(*shape)
+    inputs, result = (grad, rows, weight), dx.reshape(*shape)
     kind = Kind(2, 3.2 + len(totals), 18 + 8 * centre, 2 + centre, bool(weight), len(totals))
     tiling = tiles.choose(rows, kind, builder.target)
     kernel, arrays = _hinted(norm_kernels.norm_backward, tiling), [*inputs, result]
@@ -186,7 +182,7 @@ def plan_norm_backward(
     sizes: list[Any] = [tiling.tile]
     constants, launch = (epsilon(eps, x.dtype), centre), builder.launch
     if tiling.ranges > 1:
-        moments, *ranges = _measure_ranges(builder, rows, tiling, constants, grad, inputs[2])
+        moments, *ranges = _measure_ranges(builder, rows, tiling, constants, grad, weight)
         tile = fill((shape[0], min(shape[1], COLUMNS)), (1, 0), COLUMN_TILE)
         blocks = cdiv(shape[1], tile[1])
         grid = [blocks, count_splits(blocks, cdiv(shape[0], tile[0]), builder.target)]
@@ -198,8 +194,8 @@ def plan_norm_backward(
     if grid[-1] > 1:
         shares = [builder.empty((grid[-1], shape[1]), accumulator(x.dtype)) for _ in totals]
     given = iter(shares)
-    both = [next(given) if flag else _or_empty(None, x) for flag in wanted]
-    launch(kernel, tuple(grid), *arrays, *both, *constants, *sizes, wanted)
+    both = [next(given) if flag else None for flag in wanted]
+    launch(kernel, tuple(grid), *arrays, *both, *constants, *sizes)
     if grid[-1] > 1 and totals:
         copies.add_up_vectors(builder, shares, totals)
     return dx, *totals

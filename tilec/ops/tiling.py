@@ -23,6 +23,11 @@ def cover(n: int, least: int = 1, most: int = 2**62) -> int:
     return max(min(1 << max(n - 1, 0).bit_length(), most), least)
 
 
+def round_up(n: int, unit: int) -> int:
+    """To a positive multiple."""
+    return max(cdiv(n, unit), 1) * unit
+
+
 def count_tiles(shape: Iterable[int], tile: Iterable[int]) -> int:
     return math.prod(cdiv(n, side) for n, side in zip(shape, tile, strict=True))
 

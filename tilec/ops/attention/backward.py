@@ -91,8 +91,9 @@ def _plan(
     # With atomics in the loop, two small blocks on an SM fill each other's waits.
     is_small = not repeats and not (is_async and width > 64)
     tile = builder.choose(sides[::-1] if is_small else sides)
-    most_queries = min(tile[1], (8192 if is_async and not repeats else 4096) // cover(width))
-    tn, tm = fit_scores((tile[0], most_queries), k.shape[2], q.shape[2], width, q.dtype)
+    tn, tm = fit_scores(tile, k.shape[2], q.shape[2], width, q.dtype)
+    room = (16384 if is_async and not repeats else 8192) // (cover(width) * q.dtype.itemsize)
+    tm = min(tm, max(room, 16))
     tiles = problem.count_blocks(q, options.query_ends, tm)
     padded = *q.shape[:2], tiles // math.prod(q.shape[:2]) * tm, options.features
     dq_sums, deltas = (

@@ -12,7 +12,7 @@ from tilec.ops.kernels.attention_heads import Options, Pages
 from tilec.ops.kernels.common import as_number
 from tilec.ops.kernels.running_softmax import running_softmax
 from tilec.ops.plan import Builder
-from tilec.ops.tiling import cdiv, cover
+from tilec.ops.tiling import cdiv, cover, round_up
 from tilec.runtime.refs import Ref
 
 LEAST_LISTED_STEPS = 8  # In a shorter loop, a launch that finds the hidden tiles cannot pay.
@@ -85,8 +85,8 @@ def options_of(builder: Builder, given: Inputs, settings: Settings, mask: Ref | 
 
     table: Any = given.block_table
     return Options(
-        cover(q.shape[-1], 16),
-        cover(given.v.shape[-1], 16),
+        round_up(q.shape[-1], 16),
+        round_up(given.v.shape[-1], 16),
         softmax,
         as_number(scale),
         before,

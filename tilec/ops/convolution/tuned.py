@@ -12,6 +12,7 @@ from typing import Any
 
 from tilec.codegen.target import IM2COL_BITS, IM2COL_STRIDE
 from tilec.ops import copies
+from tilec.ops.convolution import folding
 from tilec.ops.convolution.pieces import split
 from tilec.ops.convolution.problem import Axis, Problem
 from tilec.ops.convolution.settings import Settings
@@ -41,6 +42,8 @@ def forward(
     bias: Ref | None = None,
 ) -> None:
     """The bias is (groups, filters)."""
+    if problem.filters > FEW_FILTERS and folding.is_foldable(problem, x, settings.max_bytes):
+        problem, x, w = folding.fold(builder, problem, x, w)
     if problem.filters > FEW_FILTERS:
         x, w = _packed(builder, x, settings), _packed(builder, w, settings)
     for piece in split(problem, x.dtype.itemsize, settings.max_bytes):

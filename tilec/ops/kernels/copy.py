@@ -1,7 +1,17 @@
 """Kernels that add up partial results. With one part that is to copy, and with none to clear."""
 
+from typing import Any
+
 import tilec as ct
-from tilec.ops.kernels.common import Int, Shape, split_k_range, tiles_along, unravel, widened
+from tilec.ops.kernels.common import (
+    Int,
+    Shape,
+    split_k_range,
+    store_matrix,
+    tiles_along,
+    unravel,
+    widened,
+)
 from tilec.ops.kernels.rows import sum_of_parts
 
 
@@ -46,3 +56,31 @@ def add_up_either(
         add_tile(parts, out, TILE, AT_ONCE)
     else:
         add_tile(others, other, TILE, AT_ONCE)
+
+
+def pad_tile(
+    source: ct.Array, out: ct.Array, number: Any, before: Any, tile: tuple[int, ...]
+) -> None:
+    """Of the last two axes, pixels and channels. So many pixels of zeros come `before`."""
+    index = unravel(number, (*out.shape[:-2], ct.cdiv(out.shape[-2], tile[0])))
+    outer, j = index[:-1], index[-1]
+    pixels = j * tile[0] - before + ct.arange(tile[0], dtype=ct.int32)[:, None]
+    channels = ct.arange(tile[1], dtype=ct.int32)[None, :]
+    store_matrix(out, (*outer, j, 0), ct.gather(source, (*outer, pixels, channels)))
+
+
+@ct.kernel
+def pad_both(
+    x: ct.Array,
+    w: ct.Array,
+    image: ct.Array,
+    weights: ct.Array,
+    first: int,
+    before: int,
+    TILE: Shape,
+) -> None:
+    """So many `first` blocks copy an image into a larger array, and the others its weights."""
+    if ct.bid(0) < first:
+        pad_tile(x, image, ct.bid(0), before, TILE)
+    else:
+        pad_tile(w, weights, ct.bid(0) - first, 0, TILE)

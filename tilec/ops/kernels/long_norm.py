@@ -21,36 +21,34 @@ from tilec.ops.kernels.common import (
     store_matrix,
 )
 from tilec.ops.kernels.moments import Epsilon, Rows, inverse_root
-from tilec.ops.kernels.norm import Flags, slopes, store_shares
+from tilec.ops.kernels.norm import slopes, store_shares
 from tilec.ops.kernels.rows import own_pieces
 
 
 @ct.kernel
 def range_moments(
     x: ct.Array,
-    grad: ct.Array,
-    weight: ct.Array,
+    grad: ct.Array | None,
+    weight: ct.Array | None,
     moments: ct.Array,
     eps: Epsilon,
     CENTRE: Flag,
     TILE: Shape,
     PIECES: Int,
-    GRADIENT: Flag,
 ) -> None:
     """Axis 1 of the grid numbers the ranges, each of so many PIECES."""
-    ct.grid_dependency_control_launch_dependents()
     i, (first, count) = ct.bid(0), own_pieces(x.shape[1], TILE[1], PIECES)
     rows = Rows(x, i, TILE, first, count, PIECES == 1)
     values, pivot = rows.reader(x), rows.pivot() if CENTRE else 0
-    d_out = rows.reader(grad if GRADIENT else x)
+    d_out = rows.reader(x if grad is None else grad)
     centred, offset = rows.centred(values, pivot) if CENTRE else (values, 0)
     factor = rows.factor(centred, eps)
     found: Any = pivot, offset, 0.5 / factor
-    if GRADIENT:
+    if grad is not None:
         finite = ct.where(0.5 / factor == 0, 0, factor)  # A range may be constant.
         shift, stretch = slopes(
             rows,
-            lambda j: d_out(j) * rows.vector(weight, j, 1),
+            lambda j: d_out(j) * rows.gain(weight, j),
             lambda j: centred(j) * finite,
             CENTRE,
         )
@@ -99,8 +97,8 @@ class Joined:
 @ct.kernel
 def long_norm(
     x: ct.Array,
-    weight: ct.Array,
-    bias: ct.Array,
+    weight: ct.Array | None,
+    bias: ct.Array | None,
     moments: ct.Array,
     out: ct.Array,
     eps: Epsilon,
@@ -114,7 +112,7 @@ def long_norm(
     across, number = ct.cdiv(x.shape[1], TILE[1]), ct.num_blocks(0) - 1 - ct.bid(0)
     rows = Rows(x, number // across, TILE, number % across)
     normal = Joined(rows, moments, SPAN, RANGES).normalised(eps, CENTRE)[0]
-    result = normal * rows.vector(weight, 0, 1) + rows.vector(bias, 0, 0)
+    result = rows.affine(normal, weight, bias)
     ct.store(out, (rows.i, rows.first), result.astype(out.dtype))
 
 
@@ -122,23 +120,22 @@ def long_norm(
 def long_norm_backward(
     grad: ct.Array,
     x: ct.Array,
-    weight: ct.Array,
+    weight: ct.Array | None,
     moments: ct.Array,
     out: ct.Array,
-    weight_shares: ct.Array,
-    bias_shares: ct.Array,
+    weight_shares: ct.Array | None,
+    bias_shares: ct.Array | None,
     eps: Epsilon,
     CENTRE: Flag,
     TILE: Shape,
     SPAN: Int,
     RANGES: Int,
-    WANTED: Flags,
 ) -> None:
     """A block takes one tile of columns down the rows, which axis 1 of the grid shares out."""
     ct.grid_dependency_control_wait()
     j, (first, last) = ct.bid(0), split_k_range(ct.cdiv(x.shape[0], TILE[0]))
     to_weight = to_bias = ct.zeros(TILE, accumulator(x.dtype))
-    gain = Rows(x, 0, TILE, j).vector(weight, 0, 1)
+    gain = Rows(x, 0, TILE, j).gain(weight)
     for i in range(first, last):
         joined = Joined(Rows(x, i, TILE, j), moments, SPAN, RANGES)
         d_out = joined.rows.reader(grad)(0)
@@ -148,4 +145,4 @@ def long_norm_backward(
         d_in = (d_out * gain - shift - normal * stretch) * factor
         ct.store(out, (i, j), d_in.astype(out.dtype))
         to_weight, to_bias = to_weight + d_out * normal, to_bias + d_out
-    store_shares((weight_shares, bias_shares), (ct.bid(1), j), (to_weight, to_bias), WANTED)
+    store_shares((weight_shares, bias_shares), (ct.bid(1), j), (to_weight, to_bias))

@@ -60,10 +60,15 @@ class Rows:
             self.only_one, lambda j: widened(ct.load(array, (self.i, self.first + j), self.tile))
         )
 
-    def vector(self, array: ct.Array, j: int, absent: int) -> ct.Tile:
-        """An empty array stands for no weight or no bias: all of it reads as padding."""
-        values = ct.gather(array, self.columns(j), padding_value=absent)
-        return values.astype(accumulator(self.x.dtype))
+    def vector(self, array: ct.Array, j: int) -> ct.Tile:
+        return ct.load(array, self.first + j, self.tile[1]).astype(accumulator(self.x.dtype))
+
+    def gain(self, weight: ct.Array | None, j: int = 0) -> Any:
+        return 1 if weight is None else self.vector(weight, j)
+
+    def affine(self, normal: ct.Tile, weight: ct.Array | None, bias: ct.Array | None) -> Any:
+        scaled = normal * self.gain(weight)
+        return scaled if bias is None else scaled + self.vector(bias, 0)
 
     def mean(self, term: Pieces, shrink: float = 1) -> Any:
         """The terms are added up times `shrink`, a power of two."""
@@ -92,7 +97,8 @@ class Rows:
         else:
             origin = self.pivot() if pivot is None else pivot
             terms = self.trimmed(lambda j: values(j) - origin)
-        offset = self.mean(terms, 1 if self.x.dtype == ct.float16 else 1 / self.tile[1])
+        shrink = ct.static_eval(0.5 ** (self.tile[1] - 1).bit_length())
+        offset = self.mean(terms, 1 if self.x.dtype == ct.float16 else shrink)
         return self.trimmed(lambda j: terms(j) - offset), offset
 
     def factor(self, values: Pieces, eps: Epsilon) -> Any:

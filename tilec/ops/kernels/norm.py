@@ -9,8 +9,6 @@ import tilec as ct
 from tilec.ops.kernels.common import Flag, Pieces, Shape, accumulator
 from tilec.ops.kernels.moments import Epsilon, Rows
 
-Flags = ct.Constant[tuple[bool, ...]]
-
 
 def normalised(rows: Rows, eps: Epsilon, centre: bool) -> tuple[Any, Any]:
     """The rows, and the factor by which they were scaled."""
@@ -25,21 +23,21 @@ def normalised(rows: Rows, eps: Epsilon, centre: bool) -> tuple[Any, Any]:
 @ct.kernel
 def norm(
     x: ct.Array,
-    weight: ct.Array,
-    bias: ct.Array,
+    weight: ct.Array | None,
+    bias: ct.Array | None,
     out: ct.Array,
     eps: Epsilon,
     CENTRE: Flag,
     TILE: Shape,
 ) -> None:
     rows = Rows(x, ct.bid(0), TILE)
-    result = normalised(rows, eps, CENTRE)[0] * rows.vector(weight, 0, 1)
-    ct.store(out, (ct.bid(0), 0), (result + rows.vector(bias, 0, 0)).astype(out.dtype))
+    result = rows.affine(normalised(rows, eps, CENTRE)[0], weight, bias)
+    ct.store(out, (ct.bid(0), 0), result.astype(out.dtype))
 
 
-def store_shares(arrays: tuple[ct.Array, ...], index: Any, sums: Any, wanted: Any) -> None:
+def store_shares(arrays: tuple[Any, ...], index: Any, sums: Any) -> None:
     """A block's shares of the gradients of the weight and the bias, each as a row of its array."""
-    for n in ct.static_iter(n for n in range(2) if wanted[n]):
+    for n in ct.static_iter(n for n in range(2) if arrays[n] is not None):
         ct.store(arrays[n], index, ct.sum(sums[n], axis=0, keepdims=True).astype(arrays[n].dtype))
 
 
@@ -47,20 +45,19 @@ def store_shares(arrays: tuple[ct.Array, ...], index: Any, sums: Any, wanted: An
 def norm_backward(
     grad: ct.Array,
     x: ct.Array,
-    weight: ct.Array,
+    weight: ct.Array | None,
     out: ct.Array,
-    weight_shares: ct.Array,
-    bias_shares: ct.Array,
+    weight_shares: ct.Array | None,
+    bias_shares: ct.Array | None,
     eps: Epsilon,
     CENTRE: Flag,
     TILE: Shape,
-    WANTED: Flags,
 ) -> None:
     """Any number of blocks share out the rows. `out` is the gradient of x."""
-    if WANTED[0] or WANTED[1]:
+    if weight_shares is not None or bias_shares is not None:
         ct.grid_dependency_control_launch_dependents()
     to_weight = to_bias = ct.zeros(TILE, accumulator(x.dtype))
-    gain = Rows(x, 0, TILE).vector(weight, 0, 1)
+    gain = Rows(x, 0, TILE).gain(weight)
     for i in range(ct.bid(0), ct.cdiv(x.shape[0], TILE[0]), ct.num_blocks(0)):
         rows = Rows(x, i, TILE)
         normal, factor = normalised(rows, eps, CENTRE)
@@ -71,7 +68,7 @@ def norm_backward(
             (i, 0),
             (unscaled_gradient(rows, d_out * gain, normal, CENTRE) * factor).astype(out.dtype),
         )
-    store_shares((weight_shares, bias_shares), (ct.bid(0), 0), (to_weight, to_bias), WANTED)
+    store_shares((weight_shares, bias_shares), (ct.bid(0), 0), (to_weight, to_bias))
 
 
 def slopes(rows: Rows, d_normal: Pieces, normal: Pieces, centre: bool) -> Any:

@@ -76,7 +76,17 @@ def multiply(
     """`out = a @ b`, for arrays of one rank."""
     *batch, m, n = out.shape
     sizes = m, n, a.shape[-1], math.prod(batch)
-    product = _describe(builder, a, b, tf32, extras, sizes, splits="last", shares=True)
+    product = _describe(
+        builder,
+        a,
+        b,
+        tf32,
+        extras,
+        sizes,
+        splits="last",
+        shares=True,
+        may_trim=not (extras.a.scales or extras.b.scales or extras.b.bits or extras.b.zeros),
+    )
     launch_products(builder, a, b, out, product.operand, tiles.choose(builder, product), extras)
 
 
@@ -101,7 +111,11 @@ def launch_products(
     kernel = tiling.hinted(kernels.split_matmul)
     builder.launch(kernel, tiling.blocks, a, b, out, parts, *constants, is_all, extras)
     depth, at_once = parts_in_flight(tiling.ranges)
-    strip = fill((height, width), (1, 0), SUMMED_TILE // depth)
+    strip = fill(
+        [min(n, side & -side) for n, side in zip((height, width), tile, strict=False)],
+        (1, 0),
+        SUMMED_TILE // depth,
+    )
     blocks = last * count_tiles((height, width), strip)
     builder.follow(kernels.add_parts, blocks, parts, out, tile, (depth, *strip), at_once)
 

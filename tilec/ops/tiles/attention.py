@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tilec.codegen.target import CHIPS
 from tilec.ir.dtypes import DType
 from tilec.ops.plan import Builder, GpuModel
 from tilec.ops.tiles.pipelined import (
@@ -20,7 +21,9 @@ from tilec.ops.tiling import cdiv, cover
 
 # Queries and keys, for heads of 128 features of 16 bits.
 TILES = ((128, 128), (128, 64), (128, 32), (64, 128), (64, 64), (64, 32), (16, 64))
+WIDE_TILES = (*TILES, (64, 16))
 ROUNDS_UNDER_A_MASK = 3
+MOST_WORDS = 256 * 176  # Of sums, scores and weights, in two warpgroups.
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Attention:
     key_heads: int
     queries: int
     keys: int
-    features: int  # These two are powers of two.
+    features: int  # These two are multiples of 16.
     values: int
     operand: DType
     causal: bool
@@ -52,7 +55,7 @@ def fit_scores(
     tile: tuple[int, int], rows: int, cols: int, width: int, operand: DType
 ) -> tuple[int, int]:
     """Fit a tile meant for 128 features of 16 bits to these lengths and this width of head."""
-    excess = max(width * operand.itemsize // 256, 1)
+    excess = cover(cdiv(width * operand.itemsize, 256))
     return cover(rows, 16, tile[0] // excess), cover(cols, 16, tile[1] // excess)
 
 
@@ -74,12 +77,27 @@ def _tiles(problem: Attention, among: Sequence[tuple[int, int]] = TILES) -> list
 
 @functools.lru_cache(maxsize=256)
 def _ranked_tilings(problem: Attention, target: GpuModel) -> list[Tiling]:
-    # FMA holds its operands in registers too, which leaves no room for the larger tiles.
-    small = [tile for tile in TILES if max(tile) <= 64]
-    tiles = _tiles(problem, TILES if has_tensor_cores(problem.operand, target) else small)
+    if not has_tensor_cores(problem.operand, target):
+        # FMA holds its operands in registers too, which leaves no room for the larger tiles.
+        tiles = _tiles(problem, [tile for tile in TILES if max(tile) <= 64])
+    else:
+        fitted = (
+            (cover(problem.queries, 16, m), cover(problem.keys, 16, n)) for m, n in WIDE_TILES
+        )
+        is_wide = max(problem.features, problem.values) * problem.operand.itemsize > 256
+        roomy = [tile for tile in fitted if is_wide and _fits(problem, tile, target)]
+        tiles = list(dict.fromkeys(_tiles(problem) + roomy))
     if _shares_conversions(problem, tiles[0]):
         tiles = _tiles(problem, [(64, 128)])
     return ranked(way for tile in tiles for way in _ways(problem, tile, target))
+
+
+def _fits(problem: Attention, tile: tuple[int, int], target: GpuModel) -> bool:
+    """Whether a tile that was not scaled down leaves wide heads their registers, and two stages."""
+    (tm, tn), size = tile, problem.operand.itemsize
+    shared = (tm * problem.features + 2 * tn * (problem.features + problem.values)) * size
+    words = tm * (problem.values + 1.5 * tn)
+    return tm >= 64 and words <= MOST_WORDS and shared <= CHIPS[target.sm].shared_bytes(1)
 
 
 def _shares_conversions(problem: Attention, tile: tuple[int, int]) -> bool:

@@ -178,7 +178,14 @@ class Loop:
             return cdiv(m, rows) * (
                 n // (1 + self.is_paired) + (rows // 2 if self.scores else rows)
             )
-        return self.warps * n + m // 2 if self.scores else 2 * math.sqrt(m * n * self.warps)
+        if self.scores:
+            return self.warps * n + m // 2
+        # Warps stand in a grid, and each takes whole instructions of 16x8.
+        grids = [(1 << i, self.warps >> i) for i in range(self.warps.bit_length())]
+        even = [
+            (down, across) for down, across in grids if m % (16 * down) == n % (8 * across) == 0
+        ]
+        return min(m * across + n * down for down, across in even or grids[:1])
 
 
 @functools.lru_cache(maxsize=4096)

@@ -24,7 +24,7 @@ from tilec.ops.tiles.pipelined import (
     ranked,
     ways_to_split,
 )
-from tilec.ops.tiling import cdiv, cover
+from tilec.ops.tiling import cdiv, cover, round_up
 
 SIDES = (256, 128, 64, 32, 16)
 MOST_SUMS = 128 * 256  # Words of registers.
@@ -51,6 +51,7 @@ class Product:
     # Which tiles may be summed in ranges: any number of the last ones, or only all together.
     splits: Literal["last", "all", None] = None
     shares: bool = False  # Whether blocks may be persistent, and form clusters.
+    may_trim: bool = False  # Whether a tile's sides may be any multiples of 16.
     weight_bits: int = 0  # Of b in memory, if it is converted on its way in.
     scaled_depth: int = 0  # If each step's product is scaled, a step must divide this.
 
@@ -87,6 +88,7 @@ def choose(builder: Builder, product: Product) -> Tiling:
     # Tuning tries only the first few, so these should differ in more than their depth.
     depths = {x.tile[:2]: x.tile for x in reversed(tilings)}
     tiles = [depths[x.tile[:2]] for x in tilings] + _tiles(product, builder.target)
+    tiles += [x.tile for x in tilings]
     tile = builder.choose(list(dict.fromkeys(tiles)))
     return tilings[0] if tile == tiles[0] else ranked(_ways(product, tile, builder.target))[0]
 
@@ -109,8 +111,29 @@ def _ranked_tilings(product: Product, target: GpuModel) -> list[Tiling]:
         is_small = (tm * product.operand.itemsize + tn * product.b_size) * tk < LEAST_STAGE_BYTES
         return not is_thin and not (is_small and target.has("mma") and (tm, tn, 2 * tk) in tiles)
 
-    promising = (tile for tile in tiles if is_promising(*tile))
+    promising = [tile for tile in tiles if is_promising(*tile)]
+    if product.may_trim and product.aligned and has_tensor_cores(product.operand, target):
+        trimmed = (x for tile in promising for x in _trimmed(product, tile, target))
+        promising = list(dict.fromkeys([*promising, *trimmed]))
     return ranked(way for tile in promising for way in _ways(product, tile, target))
+
+
+def _trimmed(product: Product, tile: Shape, target: GpuModel) -> Iterator[Shape]:
+    """Shorter sides that need no more tiles, or no more waves of them: 200 rows take one of 208."""
+    tm, tn, tk = tile
+    if min(tm, tn) < 64:
+        return
+    down, across = cdiv(product.m, tm), cdiv(product.n, tn)
+    room = round_up(product.batch * down * across, target.multiprocessors) // product.batch
+    # Warps can share out only even numbers of instructions, and a narrow tile needs them to.
+    lower = round_up(cdiv(product.m, down), 16 if tn > 64 or target.has("wgmma") else 32)
+    narrower = round_up(cdiv(product.n, room // down), 16)
+    if lower < tm and not target.has("tcgen05"):
+        yield lower, tn, tk
+        if not target.has("wgmma") and tn // 2 < narrower < tn:  # That needs 64 on one side.
+            yield lower, narrower, tk
+    if tn // 2 < narrower < tn and not product.gathers:
+        yield tm, narrower, tk
 
 
 def _tiles(product: Product, target: GpuModel) -> list[Shape]:
@@ -140,11 +163,13 @@ def _ways(product: Product, tile: Shape, target: GpuModel) -> Iterator[Way[Tilin
     (tm, tn, tk), size = tile, product.operand.itemsize
     gathered = {"a": tm, "b": tn, None: 0}[product.gathers] * tk * size
     gathered = 0 if takes_im2col(product, tk) else gathered
-    code = target, product.operand, (tile,), int((tm * size + tn * product.b_size) * tk)
+    # `wgmma` takes 64 rows at a time, so the compiler turns a product with others round.
+    shape = (tn, tm, tk) if tm > 64 and tm % 64 and target.has("wgmma") else tile
+    code = target, product.operand, (shape,), int((tm * size + tn * product.b_size) * tk)
     may_share = product.shares and product.aligned and known(Loop(*code)).is_async
     clusters = [(1, 1)]
     # Only pairs: the SMs of a GPC come in numbers that no larger cluster need divide.
-    if may_share and target.has("multicast") and not gathered:
+    if may_share and target.has("multicast") and not gathered and shape == tile:
         # The compiler cuts the pair's tile where it likes, and cannot multicast patches.
         is_cut_down = tm >= 128 if product.gathers else tm <= tn or product.n <= tn
         if product.m > tm and is_cut_down:

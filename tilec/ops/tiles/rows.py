@@ -7,7 +7,6 @@ would leave most SMs idle, one launch reduces ranges of each row and a second on
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from tilec.codegen import timing
@@ -24,7 +23,8 @@ from tilec.codegen.timing import Stretch, Work
 from tilec.ops.kernels.common import accumulator
 from tilec.ops.plan import GpuModel
 from tilec.ops.tiles.pipelined import adding_microseconds
-from tilec.ops.tiling import cdiv, count_tiles, cover
+from tilec.ops.tiling import cdiv, count_tiles, cover, round_up
+from tilec.runtime.facts import VECTOR_BYTES
 from tilec.runtime.refs import Ref
 
 SHARED_TILE, RANGE_TILE = 1024, 4096  # Elements that short rows share, and of a piece of a range.
@@ -33,8 +33,6 @@ MOST_WARPS, MOST_RANGES, MOST_ROWS_IN_A_CLUSTER, SPARE_REGISTERS = 16, 64, 32, 2
 MOST_LOOPING = 4  # Blocks on an SM that take rows in turn.
 # Cycles of a reduction: within a warp, and what more it takes across a block and across a cluster.
 IN_A_WARP, IN_A_BLOCK, IN_A_CLUSTER = 200, 150, 700
-# The SMs of a GPC come in numbers that only a pair need divide. Larger clusters leave some over.
-SHARE_FOR_LARGE_CLUSTERS = 0.91
 TIE = 0.98  # An earlier tiling stays unless another takes less than this of its time.
 
 
@@ -83,6 +81,11 @@ def _tile(x: Ref, most: int, shared: int = SHARED_TILE) -> tuple[int, ...]:
     return tuple(tile)
 
 
+def _trimmed(x: Ref, tile: tuple[int, ...]) -> tuple[int, ...]:
+    """With whole eighths of its length, so that a row of 5,120 or 12,288 has no padding."""
+    return tile[0], round_up(x.shape[1], tile[1] // 8 or 1), *tile[2:]
+
+
 def _tiles_of_rows(x: Ref, tile: tuple[int, ...]) -> int:
     return count_tiles(x.shape, tile) // cdiv(x.shape[1], tile[1])
 
@@ -90,7 +93,9 @@ def _tiles_of_rows(x: Ref, tile: tuple[int, ...]) -> int:
 def _whole_rows(x: Ref, kind: Kind, target: GpuModel) -> Iterator[tuple[Tiling, float]]:
     # With more rows in a tile there are fewer shares of the sums, and with all of them only one.
     sizes = (SHARED_TILE, 4 * SHARED_TILE, cover(x.size)) if kind.sums else (SHARED_TILE,)
-    for tile in dict.fromkeys(_tile(x, 2**62, shared) for shared in sizes):
+    vector = VECTOR_BYTES // x.dtype.itemsize  # Each thread must have whole ones, even in padding.
+    covers = [_tile(x, 2**62, shared) for shared in sizes]
+    for tile in dict.fromkeys([*(_trimmed(x, tile) for tile in covers), *covers]):
         tiles, size = _tiles_of_rows(x, tile), math.prod(tile)
         # A cluster then cuts the rows' length, and exchanges only a few numbers.
         most = min(tile[1] // 512, CLUSTER_BLOCKS) if target.has("clusters") else 1
@@ -98,8 +103,9 @@ def _whole_rows(x: Ref, kind: Kind, target: GpuModel) -> Iterator[tuple[Tiling, 
         for cluster in (1 << n for n in range(max(most, 1).bit_length())):
             piece = size // cluster
             for warps in dict.fromkeys(cover(piece // (WARP * n), 1, MOST_WARPS) for n in EACH):
-                if work := _work(x, kind, target, tiles, piece, warps, cluster):
-                    blocks, time = work.blocks // cluster, _time(work, target)
+                is_even = size & (size - 1) == 0 or piece % (WARP * warps * vector) == 0
+                if is_even and (work := _work(x, kind, target, tiles, piece, warps, cluster)):
+                    blocks, time = work.blocks // cluster, timing.time_of(work, target.card)
                     occupancy = work.resident if blocks < tiles or work.resident == 2 else None
                     if kind.sums and blocks > 1:
                         time += adding_microseconds(blocks, kind.sums * x.shape[1], target.card)
@@ -107,13 +113,8 @@ def _whole_rows(x: Ref, kind: Kind, target: GpuModel) -> Iterator[tuple[Tiling, 
 
 
 def _multiprocessors(target: GpuModel, cluster: int) -> int:
-    share = SHARE_FOR_LARGE_CLUSTERS if cluster > 2 else 1
+    share = timing.CLUSTERED_SHARE if cluster > 2 else 1
     return max(int(share * target.multiprocessors) // cluster, 1) * cluster
-
-
-def _time(work: Work, target: GpuModel) -> float:
-    card = replace(target.card, multiprocessors=_multiprocessors(target, work.cluster))
-    return timing.time_of(work, card)
 
 
 def in_ranges(x: Ref, target: GpuModel) -> Tiling:
@@ -144,8 +145,10 @@ def _work(
     """Each block has a `piece` of a tile. None if that does not fit its registers."""
     each, wide = piece / (WARP * warps), accumulator(x.dtype).itemsize // 4
     registers = int(each * kind.words * wide) + SPARE_REGISTERS
-    if registers > min(REGISTERS_PER_THREAD, REGISTERS_PER_SM // (WARP * warps)):
+    if registers > (most := min(REGISTERS_PER_THREAD, REGISTERS_PER_SM // (WARP * warps))):
         return None
+    if not kind.sums:  # Where there is room, the vectors are loaded along with the row.
+        registers = min(registers + int(each * kind.vectors * x.dtype.itemsize / 4), most)
     stored, ahead = x.nbytes / (tiles * cluster), kind.sums and target.has("cp.async")
     vectors = 0 if kind.sums else kind.vectors * x.shape[1] * x.dtype.itemsize / cluster
     stages = 3 * kind.arrays * piece * x.dtype.itemsize if ahead else 0
