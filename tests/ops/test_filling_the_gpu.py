@@ -59,6 +59,22 @@ def test_an_awkward_count_of_tiles_keeps_wide_tiles_and_full_waves():
     assert blocks / (H100.multiprocessors * math.ceil(blocks / H100.multiprocessors)) >= 0.85
 
 
+def test_heads_rows_and_tiles_are_not_padded_to_powers_of_two():
+    (launch,) = plan(plan_attention, *[(4, 16, 2048, 80)] * 3, causal=True, scale=None).launches
+    assert {launch.args[9].features, launch.args[9].values} == {80}
+    (launch,) = plan(plan_softmax, (4096, 12288), axis=-1).launches
+    assert (1, 12288, 1) in launch.args
+    (launch,) = plan(plan_matmul, (200, 4096), (4096, 28672), transposed=[1]).launches
+    assert launch.args[3][0] == 208
+
+
+def test_a_launch_that_adds_up_parts_starts_early_and_waits_first():
+    first, second = plan(plan_matmul, (3, 40000), (40000, 24)).launches
+    assert second.starts_early and not first.starts_early
+    ptx = ct.compile(second.kernel, second.args, "sm_90").ptx
+    assert ptx.index("griddepcontrol.wait") < ptx.index("ld.global") and ".nc" not in ptx
+
+
 @long
 def test_planning_a_new_shape_costs_far_less_than_a_compilation():
     start = time.process_time()

@@ -61,6 +61,9 @@ TILINGS = {  # Of two products of 150x200 by 200x136.
     "last tiles split": Tiling((64, 64, 32), (1, 1), True, split_tiles=2, ranges=3, blocks=4),
     "pairs split": Tiling((64, 64, 64), (1, 2), False, split_tiles=5, ranges=2, blocks=17),
     "persistent pairs split": Tiling((64, 64, 64), (2, 1), True, split_tiles=1, ranges=2, blocks=2),
+    "trimmed": Tiling((80, 64, 64), persistent=True, blocks=4),
+    "trimmed pairs": Tiling((64, 80, 64), (2, 1), blocks=8),
+    "trimmed split": Tiling((160, 48, 64), split_tiles=2, ranges=2, blocks=8),
     "all split": Tiling((256, 128, 16), split_tiles=4, ranges=13, blocks=52),
 }
 

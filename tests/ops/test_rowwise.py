@@ -25,6 +25,7 @@ from tilec.ops.tiles import rows
         ((0, 4), 1, torch.float32, "interpreter"),
         ((4, 0), 1, torch.float32, "interpreter"),
         pytest.param((3, 50, 35), 1, torch.float16, "sim:sm_50", marks=long),
+        pytest.param((3, 12000), 1, torch.float16, "sim:sm_90", marks=long),
         pytest.param((5000, 9), 0, torch.float64, "sim", marks=long),
     ],
 )
@@ -85,6 +86,8 @@ def test_axes_that_cannot_be_joined():
         ((5, 2), torch.float32, False, "", "interpreter"),
         ((0, 8), torch.float32, True, "wb", "interpreter"),
         ((3, 0), torch.float32, True, "wb", "interpreter"),
+        pytest.param((5, 5120), torch.bfloat16, True, "wb", "sim:sm_80", marks=long),
+        pytest.param((3, 12000), torch.float16, True, "wb", "sim:sm_90", marks=long),
         pytest.param((9, 20001), torch.float64, True, "wb", "sim", marks=long),
         pytest.param((300, 33), torch.bfloat16, True, "", "sim:sm_50", marks=long),
     ],

@@ -121,6 +121,22 @@ def test_warm_values_options_and_missing_arrays(gpu):
             assert_close(ops.layer_norm(q, *vectors), torch.layer_norm(q.double(), [16], *wide))
 
 
+def test_a_warm_call_takes_new_arrays_for_its_options(gpu):
+    q, k, v = noise(3, 2, 1, 8, 16)
+    for used in ([8, 3], [2, 5]):
+        mask = (torch.arange(8) < torch.tensor(used)[:, None])[:, None, None]
+        right = torch.nn.functional.scaled_dot_product_attention(
+            q.double(), k.double(), v.double(), mask
+        )
+        assert_close(ops.attention(q, k, v, seqused_k=torch.tensor(used)), right, slack=2)
+
+
+def test_the_driver_lets_a_second_launch_start_early(stand_in):
+    with posing(gpu := stand_in("90", simulate=False), lambda _: 0):
+        ops.matmul(noise(3, 40000), noise(40000, 24))
+    assert [bool(x["overlap"]) for x in gpu.seen("launch")] == [False, True]
+
+
 def test_inputs_that_were_one_tensor_may_become_two(gpu):
     a, b = noise(16, 16), noise(16, 16, seed=1)
     ops.matmul(a, a)

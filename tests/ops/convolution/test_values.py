@@ -48,6 +48,7 @@ def test_every_rank_direction_and_dtype(rank, dtype, device, reference):
         ((2, 64, 9, 9), (72, 64, 3, 3), {"padding": 1, "last": True}),
         ((2, 20, 7, 7), (20, 1, 3, 3), {"padding": 1, "groups": 20, "last": True}),
         pytest.param((1, 3, 12, 12), (16, 3, 5, 5), {"padding": 2}, marks=long),
+        pytest.param((2, 3, 15, 18), (16, 3, 7, 7), {"padding": 3, "stride": 2}, marks=long),
         pytest.param((2, 6, 9, 9), (12, 1, 3, 3), {"stride": 2, "groups": 6}, marks=long),
         pytest.param((2, 64, 8, 8), (128, 64, 1, 1), {"last": True}, marks=long),
         pytest.param((2, 64, 8, 8), (128, 64, 1, 1), {"stride": 2}, marks=long),
@@ -91,6 +92,14 @@ def test_same_padding_with_a_stride_is_that_of_jax():
     right = np.array(jax.lax.conv(x.numpy(), w.numpy(), (2, 3), "SAME"), np.float64)
     with ct.device("interpreter"):
         assert_close(ops.conv(x, w, stride=(2, 3), padding="same"), torch.from_numpy(right))
+
+
+def test_a_first_layer_sees_no_pixel_outside_its_window():
+    x, w = noise(1, 3, 9, 12), noise(8, 3, 3, 3)
+    x[0, 1, 4, 6] = math.inf
+    with ct.device("interpreter"):
+        found = ops.conv(x, w, stride=2, padding=1)
+    assert_close(found, torch.nn.functional.conv2d(x.double(), w.double(), None, 2, 1))
 
 
 def test_tf32_on_request():
