@@ -105,9 +105,14 @@ class _Entry:
 
 
 class LoadedKernel(Dispatcher):
-    """Exported IR. Launch or compile it with the arguments that the original kernel took.
+    """Exported IR, which `load_kernel` gives.
 
-    The first signature that the arguments satisfy is used.
+    Launch or compile it with the arguments that the original kernel took, constants included. The
+    first signature that they satisfy is used, and if none does, the error says why for each.
+
+    Attributes:
+        name: The original kernel's.
+        symbols: That of each signature.
     """
 
     def __init__(self, name: str, entries: Sequence[_Entry]) -> None:
@@ -157,7 +162,33 @@ def _check_scalar_kinds(ir: Kernel, values: Sequence[Any]) -> None:
 
 
 def load_kernel(file: IO[bytes] | str | bytes | os.PathLike[Any]) -> LoadedKernel:
-    """Read what `export_kernel` wrote as "tileir_bytecode", from a path or a binary file."""
+    """Read a kernel that `export_kernel` wrote as "tileir_bytecode", in this or an earlier release.
+
+    Args:
+        file: A path or a binary file.
+
+    Returns:
+        A kernel that launches on any device, without its Python source.
+
+    Raises:
+        TileValueError: The file is damaged, or has more than 256 MiB once inflated, 2²¹ ops or 200
+            nested blocks.
+
+    Example:
+        ```python
+        from tilec import compilation as aot
+
+        @ct.kernel
+        def clear(x):
+            ct.store(x, 0, ct.zeros(4, x.dtype))
+
+        x, convention = np.ones(4, np.float32), aot.CallingConvention.cutile_python_v1()
+        signature = aot.KernelSignature.from_kernel_args(clear, (x,), convention)
+        aot.export_kernel(clear, [signature], "clear.tile", output_format="tileir_bytecode")
+        ct.launch(None, (1,), aot.load_kernel("clear.tile"), (x,))
+        assert not x.any()
+        ```
+    """
     data = file.read() if hasattr(file, "read") else Path(os.fsdecode(file)).read_bytes()
     contents = io.BytesIO(ENVELOPE.open(data))
     try:

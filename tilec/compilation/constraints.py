@@ -17,6 +17,7 @@ from tilec.ir.dtypes import DType
 from tilec.runtime.arguments import is_record, members
 
 ConstantValue = bool | int | float | str | None | enum.Enum | DType
+"""What an exported kernel can have as a constant."""
 
 
 def _require(value: Any, kind: Any, name: str) -> None:
@@ -50,7 +51,16 @@ def _groups(names: Sequence[str]) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class ScalarConstraint:
-    """A number that is passed at run time."""
+    """A number that is passed at run time.
+
+    Args:
+        dtype: Its type in the kernel, and in the entry's parameters.
+
+    Example:
+        ```python
+        factor = ct.compilation.ScalarConstraint(ct.float32)
+        ```
+    """
 
     dtype: DType
 
@@ -62,10 +72,37 @@ class ScalarConstraint:
 class ArrayConstraint:
     """An array. Whoever launches the exported kernel must keep each of these promises.
 
-    Strides count elements, and `base_addr_divisible_by` counts bytes. A bound or a divisor is one
-    number for all axes or one for each; None leaves an axis open. Two parameters may overlap only
-    if they share one of `alias_groups`, and two elements of this array only with
-    `may_alias_internally`.
+    Strides count elements. A bound or a divisor is one number for all axes, or one for each. The
+    widest accesses need a last stride of 1, and an address and other strides that are multiples of
+    16 bytes.
+
+    Args:
+        dtype: That of its elements.
+        ndim: Its rank.
+        index_dtype: That of its extents and strides: int32, uint32 or int64.
+        stride_lower_bound_incl: The least that a stride can be, usually 0. None promises nothing.
+        alias_groups: Any names. Two parameters may overlap only if they share one.
+        may_alias_internally: Whether two of its elements may share memory, as by a stride of 0.
+        stride_constant: For each axis, its stride, or None to leave it open.
+        shape_constant: For each axis, its extent, or None. It needs `cutile_python_v2`.
+        stride_divisible_by: What the strides are multiples of.
+        shape_divisible_by: What the extents are multiples of.
+        base_addr_divisible_by: What the address is a multiple of, in bytes.
+
+    Example:
+        ```python
+        matrix = ct.compilation.ArrayConstraint(
+            ct.float16,
+            2,
+            index_dtype=ct.int32,
+            stride_lower_bound_incl=0,
+            alias_groups=(),
+            may_alias_internally=False,
+            stride_constant=(None, 1),
+            stride_divisible_by=(8, 1),
+            base_addr_divisible_by=16,
+        )
+        ```
     """
 
     dtype: DType
@@ -139,7 +176,20 @@ def _divisors(word: str, divisors: list[int], fixed: list[int | None]) -> tuple[
 
 @dataclass(frozen=True, init=False)
 class ListConstraint:
-    """A list of arrays. `alias_groups` is about the list's own table, not about its arrays."""
+    """A list of arrays, which is passed as a table.
+
+    Args:
+        element: What holds for each array.
+        alias_groups: Those of the list's own table, not of its arrays.
+        elements_may_alias: Whether two of the arrays may overlap.
+
+    Example:
+        ```python
+        options = {"stride_lower_bound_incl": 0, "alias_groups": (), "may_alias_internally": False}
+        vector = ct.compilation.ArrayConstraint(ct.float32, 1, index_dtype=ct.int32, **options)
+        vectors = ct.compilation.ListConstraint(vector, alias_groups=(), elements_may_alias=False)
+        ```
+    """
 
     element: ArrayConstraint
     alias_groups: tuple[str, ...]
@@ -156,7 +206,17 @@ class ListConstraint:
 
 @dataclass(frozen=True, init=False)
 class TupleConstraint:
-    """A tuple, with a constraint for each member."""
+    """A tuple, whose members are passed in turn. It needs `cutile_python_v2`.
+
+    Args:
+        items: A constraint for each member.
+
+    Example:
+        ```python
+        pair = ct.compilation.TupleConstraint([ct.compilation.ScalarConstraint(ct.int32), 64])
+        assert pair.items[1] == ct.compilation.ConstantConstraint(64)
+        ```
+    """
 
     items: tuple[ParameterConstraint, ...]
 
@@ -166,7 +226,20 @@ class TupleConstraint:
 
 @dataclass(frozen=True, init=False)
 class DataclassConstraint:
-    """A frozen dataclass, with a constraint for each field in the order of its declaration."""
+    """A frozen dataclass, whose fields are passed in turn. It needs `cutile_python_v3`.
+
+    Args:
+        cls: The class.
+        fields: A constraint for each field, in the order of their declaration.
+
+    Example:
+        ```python
+        from dataclasses import make_dataclass
+
+        Tiles = make_dataclass("Tiles", ["m", "n"], frozen=True)
+        tiles = ct.compilation.DataclassConstraint(Tiles, [128, 64])
+        ```
+    """
 
     cls: type
     fields: tuple[ParameterConstraint, ...]
@@ -179,7 +252,24 @@ class DataclassConstraint:
 
     @staticmethod
     def create(cls: type, /, **fields: Any) -> DataclassConstraint:
-        """The same, with the fields given by name."""
+        """The same, with the fields given by name.
+
+        Args:
+            cls: The class.
+            **fields: A constraint for every one of its fields.
+
+        Returns:
+            The constraint.
+
+        Example:
+            ```python
+            from dataclasses import make_dataclass
+
+            Tiles = make_dataclass("Tiles", ["m", "n"], frozen=True)
+            tiles = ct.compilation.DataclassConstraint.create(Tiles, n=64, m=128)
+            assert tiles.fields[0].value == 128
+            ```
+        """
         names = _field_names(cls)
         if set(fields) != set(names):
             raise TypeError(f"{cls.__name__} has the fields {names}, not {list(fields)}")
@@ -195,7 +285,17 @@ def _field_names(cls: Any) -> list[str]:
 
 @dataclass(frozen=True, eq=False)
 class ConstantConstraint(HoldsConstant):
-    """A value that is compiled in. True, 1 and 1.0 are three different ones."""
+    """A value that is compiled in, and is not passed.
+
+    Args:
+        value: A bool, an int or a float, of which `True`, `1` and `1.0` differ. None, a string, an
+            enum member or a dtype needs `cutile_python_v3`.
+
+    Example:
+        ```python
+        assert ct.compilation.ConstantConstraint(1) != ct.compilation.ConstantConstraint(1.0)
+        ```
+    """
 
     value: ConstantValue
 
@@ -211,6 +311,7 @@ ParameterConstraint = (
     | DataclassConstraint
     | ConstantConstraint
 )
+"""Any constraint. A plain constant, tuple or dataclass stands for its own, wherever one goes."""
 
 
 def as_constraint(value: Any) -> ParameterConstraint:

@@ -18,12 +18,22 @@ VERSIONS = (1, 2, 3)
 
 @dataclass(frozen=True, repr=False)
 class CallingConvention:
-    """How an exported kernel takes its parameters, and how its symbol is spelt."""
+    """How an exported kernel takes its parameters, and how its symbol is spelt.
+
+    All lay the parameters out alike, and each later one admits more kinds of them.
+
+    Example:
+        ```python
+        convention = ct.compilation.CallingConvention.cutile_python_v2()
+        assert (convention.name, convention.code) == ("cutile_python_v2", "t2")
+        ```
+    """
 
     version: int
 
     @property
     def name(self) -> str:
+        """Such as "cutile_python_v1"."""
         return f"cutile_python_v{self.version}"
 
     @property
@@ -36,21 +46,34 @@ class CallingConvention:
 
     @staticmethod
     def cutile_python_v1() -> CallingConvention:
-        """Scalars, arrays, lists, and bool, int and float constants."""
+        """The convention for scalars, arrays, lists, and bool, int and float constants."""
         return CallingConvention(1)
 
     @staticmethod
     def cutile_python_v2() -> CallingConvention:
-        """Adds tuples and fixed extents."""
+        """The convention that adds tuples and fixed extents."""
         return CallingConvention(2)
 
     @staticmethod
     def cutile_python_v3() -> CallingConvention:
-        """Adds dataclasses, and None, strings, enum members and dtypes as constants."""
+        """The one that adds dataclasses, and None, strings, enum members and dtypes."""
         return CallingConvention(3)
 
     @staticmethod
     def from_code(code: str, /) -> CallingConvention:
+        """Look a convention up by its `code`.
+
+        Args:
+            code: "t1", "t2" or "t3". Any other raises `ValueError`.
+
+        Returns:
+            The convention.
+
+        Example:
+            ```python
+            assert ct.compilation.CallingConvention.from_code("t3").name == "cutile_python_v3"
+            ```
+        """
         for convention in map(CallingConvention, VERSIONS):
             if convention.code == code:
                 return convention

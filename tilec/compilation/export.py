@@ -24,12 +24,23 @@ from tilec.runtime.variants import Variant
 
 @dataclass(frozen=True)
 class ExportedEntry:
-    """What a host program needs in order to launch one entry of exported PTX or a cubin."""
+    """What a host program needs in order to launch one entry of exported PTX or a cubin.
+
+    Attributes:
+        symbol: The entry's name.
+        threads: Those of a block, all along x.
+        shared_bytes: Dynamic shared memory. Above 48 KiB, the function must opt in to it.
+        workspace_bytes: Global memory for each block. If it is not zero, the entry takes four more
+            parameters.
+        params: Each parameter's `kind`, its `source` among the run-time values, its axis as
+            `index`, and its `offset` and `size` in bytes.
+        tensor_maps: How to encode each `CUtensorMap` that the entry takes.
+    """
 
     symbol: str
-    threads: int  # Per block, along x.
-    shared_bytes: int  # Of dynamic shared memory.
-    workspace_bytes: int  # Per block; if not zero, the entry takes four more parameters.
+    threads: int
+    shared_bytes: int
+    workspace_bytes: int
     params: tuple[Parameter, ...] = field(default=(), repr=False, compare=False)
     tensor_maps: tuple[TensorMapRecipe, ...] = field(default=(), repr=False, compare=False)
 
@@ -45,16 +56,39 @@ def export_kernel(
     debug_info: Literal["full", "line", "none"] = "line",
     tensor_maps: bool = False,
 ) -> tuple[ExportedEntry, ...]:
-    """Compile `kernel` once for each signature, into one path or binary file.
+    """Compile a kernel ahead of time, once for each signature, into one file. It needs no GPU.
 
-    "ptx" and "cubin" need a target such as "sm_90" in `gpu_code`, and the result describes their
-    entries. "tileir_bytecode" is tilec's own IR, for any target, which `load_kernel` reads; it
-    ignores `bytecode_version`. With `debug_info`, "none" leaves out the source lines, and "full"
-    also compiles at `opt_level` 0. With `tensor_maps`, the entries may use TMA, and the host must
-    then encode the maps that each describes.
+    Args:
+        kernel: A plain kernel. Of a tuned one, pass its `kernel`.
+        signatures: One or more, with different symbols.
+        output_file: A path or a binary file. Nothing is written until everything has compiled.
+        gpu_code: A target such as "sm_90", which "ptx" and "cubin" need.
+        output_format: "cubin", "ptx", or "tileir_bytecode", which is tilec's own IR for any target,
+            and which `load_kernel` reads.
+        bytecode_version: It is ignored, as the IR carries its own version.
+        debug_info: "line" keeps the source lines, "none" leaves them out, and "full" also compiles
+            at `opt_level` 0.
+        tensor_maps: Let the entries use TMA. The host must then encode the maps that each
+            describes.
 
-    A signature has None for an array that is left out, and may stop short of the last parameters
-    if they have defaults.
+    Returns:
+        How to launch each entry of PTX or a cubin. For the IR, an empty tuple.
+
+    Example:
+        ```python
+        from tilec import compilation as aot
+
+        @ct.kernel
+        def clear(x):
+            ct.store(x, 0, ct.zeros(4, x.dtype))
+
+        args, convention = (np.ones(4, np.float32),), aot.CallingConvention.cutile_python_v1()
+        signature = aot.KernelSignature.from_kernel_args(clear, args, convention, symbol="clear")
+        (entry,) = aot.export_kernel(
+            clear, [signature], "clear.ptx", gpu_code="sm_80", output_format="ptx"
+        )
+        assert entry.symbol == "clear" and entry.threads % 32 == 0
+        ```
     """
     refuse_tuned(kernel)
     if not isinstance(kernel, SourceKernel):

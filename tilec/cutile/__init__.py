@@ -25,7 +25,17 @@ def replace_cutile() -> None:
     such as `cuda.bindings`, is unchanged. It adds a folder to `sys.path` and to `PYTHONPATH`, so it
     holds in child processes too. Calling it again does nothing.
 
-    Raises `ImportError` if cuTile has been imported already.
+    Raises:
+        ImportError: cuTile has been imported already.
+
+    Example:
+        ```python
+        ct.replace_cutile()
+
+        import cuda.tile
+
+        assert cuda.tile is ct
+        ```
     """
     tilec = sys.modules["tilec"]
     if (found := sys.modules.get(NAME)) not in (None, tilec):

@@ -24,7 +24,20 @@ UNSPECIFIED: Any = inspect.Parameter.empty
 
 
 class ByTarget(Generic[T]):
-    """A hint that depends on the GPU, as in `ByTarget(sm_90=2, default=1)`."""
+    """A hint whose value depends on the GPU.
+
+    Args:
+        default: The value on every target that is not named. If it is left out, so is the hint.
+        **value_by_target: A value for each of some targets, such as `sm_90=2`. A name covers just
+            that target, and no later one.
+
+    Example:
+        ```python
+        @ct.kernel(occupancy=ct.ByTarget(sm_90=2, default=1))
+        def clear(x):
+            ct.store(x, 0, ct.zeros(256, x.dtype))
+        ```
+    """
 
     def __init__(self, *, default: T = UNSPECIFIED, **value_by_target: T) -> None:
         for name in value_by_target:
@@ -100,14 +113,38 @@ def trailing_defaults(parameters: Sequence[Parameter]) -> tuple[Any, ...]:
 
 
 class kernel:
-    """Marks a function as the program that each block of a grid runs. See `tilec.launch`.
+    """Marks a function as the program that each block of a grid runs. `launch` starts it.
 
-    Use it bare, or with hints, each of which may be a `ByTarget`: `num_ctas` (blocks per cluster),
-    `occupancy` (blocks per SM), `opt_level` (0 to 3), `num_worker_warps`, and `schedule` (a
-    position in `CompiledKernel.schedules`).
+    Use it bare, or with hints. A hint never changes what a kernel means, bends to what fits, and
+    may be a `ByTarget`. The compiler chooses whatever is left out.
 
     Any parameter may be given None, which `is None` tests at compile time. A launch may leave out
     the last arguments if their parameters have defaults.
+
+    Args:
+        function: A plain function whose source is readable. It returns nothing, and has no `*args`
+            or `**kwargs`. It is compiled at its first launch.
+        num_ctas: From sm_90, how many blocks of a cluster share each block's tiles: a power of two
+            up to 16.
+        occupancy: How many blocks an SM should hold at once, from 1 to 32.
+        opt_level: From 0 to 3. 2 turns off TMA, `wgmma`, `tcgen05`, clusters and warp
+            specialisation, and 0 leaves only plain code.
+        num_worker_warps: The warps that compute: a power of two up to 32.
+        schedule: A position in `CompiledKernel.schedules`, for tuning and tests.
+
+    Raises:
+        ValueError: A hint is out of range.
+
+    Example:
+        ```python
+        @ct.kernel
+        def scale(x, factor, TILE: ct.Constant[int] = 4):
+            ct.store(x, ct.bid(0), ct.load(x, ct.bid(0), TILE) * factor)
+
+        x = np.ones(6, np.float32)
+        ct.launch(None, (2,), scale, (x, 3.0))
+        assert (x == 3).all()
+        ```
     """
 
     __name__: str
@@ -143,7 +180,24 @@ class kernel:
         source.capture(function)
 
     def replace_hints(self, **hints: Any) -> kernel:
-        """This kernel with some hints changed. Equal hints give the same object."""
+        """This kernel with some hints changed. It stays as it is itself.
+
+        Args:
+            **hints: Any that `kernel` takes. None hands a choice back to the compiler.
+
+        Returns:
+            A kernel. Equal hints give the same object, so calling this at every launch compiles
+            once.
+
+        Example:
+            ```python
+            @ct.kernel
+            def clear(x):
+                ct.store(x, 0, ct.zeros(256, x.dtype))
+
+            assert clear.replace_hints(occupancy=2) is clear.replace_hints(occupancy=2)
+            ```
+        """
         wanted = replace(self.hints, **hints)
         if wanted not in self._variants:
             variant = type(self)(self._pyfunc, **vars(wanted))
@@ -211,9 +265,26 @@ def function(func: F, /, *, host: bool = False, tile: bool = True) -> F: ...
 @overload
 def function(*, host: bool = False, tile: bool = True) -> Callable[[F], F]: ...
 def function(func: Any = None, /, *, host: bool = False, tile: bool = True) -> Any:
-    """Marks a helper of kernels. Any plain function is one already, so this is optional.
+    """Marks a helper of kernels, and says where it may be called.
 
-    It may be called outside kernels only if `host` is true, and inside them only if `tile` is.
+    A kernel can call any plain function, so this is optional. Every call is inlined.
+
+    Args:
+        func: The helper. Use the decorator bare, or with options.
+        host: Whether ordinary Python may call it too.
+        tile: Whether a kernel may call it.
+
+    Returns:
+        The helper, which raises where it may not be called.
+
+    Example:
+        ```python
+        @ct.function(host=True)
+        def round_up(n, multiple):
+            return ct.cdiv(n, multiple) * multiple
+
+        assert round_up(100, 16) == 112
+        ```
     """
     if func is None:
         return functools.partial(function, host=host, tile=tile)

@@ -20,7 +20,15 @@ from tilec.ir.types import ArrayFacts, ArrayType
 
 @dataclass(frozen=True)
 class ConstantAnnotation:
-    """In `typing.Annotated`, asks for one compiled variant per value of the parameter."""
+    """In `typing.Annotated`, what `Constant` stands for.
+
+    Example:
+        ```python
+        from typing import Annotated
+
+        assert ct.Constant[int] == Annotated[int, ct.ConstantAnnotation()]
+        ```
+    """
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,26 @@ class ScalarAnnotation:
 class ArrayAnnotation:
     """In `typing.Annotated`, widens an array's indices, or fixes some extents or strides.
 
-    The listed axes, which may be negative, become constants with one variant per value.
+    What is fixed is a typed constant in the kernel, so it can be a tile's extent. The kernel is
+    compiled once for each value.
+
+    Args:
+        index_dtype: That of the array's `shape` and `strides`: int32 or int64.
+        static_shape_dims: The axes whose extents are fixed. A negative one counts from the last.
+        static_stride_dims: The axes whose strides are.
+
+    Example:
+        ```python
+        from typing import Annotated
+
+        @ct.kernel
+        def row_sums(x: Annotated[ct.Array, ct.ArrayAnnotation(static_shape_dims=(1,))], out):
+            ct.store(out, ct.bid(0), ct.sum(ct.load(x, (ct.bid(0), 0), (1, x.shape[1]))))
+
+        out = np.zeros(2, np.float32)
+        ct.launch(None, (2,), row_sums, (np.ones((2, 5), np.float32), out))
+        assert (out == 5).all()
+        ```
     """
 
     index_dtype: DType = int32
@@ -63,7 +90,22 @@ class ArrayAnnotation:
 
 @dataclass(frozen=True, kw_only=True)
 class ListAnnotation:
-    """In `typing.Annotated`, applies an `ArrayAnnotation` to each array of a list."""
+    """In `typing.Annotated`, applies an `ArrayAnnotation` to each array of a list.
+
+    Args:
+        element: An `ArrayAnnotation`, or a type that carries one, such as `IndexedWithInt64`.
+
+    Example:
+        ```python
+        from typing import Annotated
+
+        @ct.kernel
+        def check(arrays: Annotated[list, ct.ListAnnotation(element=ct.IndexedWithInt64)]):
+            print(arrays[1].shape[0].dtype)  # int64
+
+        ct.launch(None, (1,), check, ([np.zeros(2), np.zeros(3)],))
+        ```
+    """
 
     element: Any
 
@@ -78,8 +120,16 @@ class ListAnnotation:
 
 T = TypeVar("T")
 Constant = Annotated[T, ConstantAnnotation()]
+"""Annotates a parameter whose value is compiled in, as in `TILE: ct.Constant[int]`.
+
+Shapes, axes and options must be constants. The kernel is compiled once for each value, and `True`,
+`1` and `1.0` differ. It may be a number, a string, an enum member, a dtype, a function, or a tuple
+or frozen dataclass of those. The type in brackets is not enforced.
+"""
 ScalarInt64 = Annotated[T, ScalarAnnotation(int64)]
+"""Annotates an integer parameter that is int64 in the kernel, not int32."""
 IndexedWithInt64 = Annotated[T, ArrayAnnotation(index_dtype=int64)]
+"""Annotates an array whose extents and strides are int64, as they must be from 2³¹ up."""
 
 
 @dataclass(frozen=True)

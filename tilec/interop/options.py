@@ -255,14 +255,45 @@ class WrapperOptions:
 
 
 class OutputPlaceholder:
-    """Among the arguments of `cutile_call`, a new array for the kernel to fill."""
+    """Among the arguments of `cutile_call`, a new array for the kernel to fill.
+
+    It starts with no values, so the kernel must write every element that is used.
+
+    Args:
+        shape: Its extents.
+        dtype: Its dtype.
+
+    Example:
+        ```python
+        @ct.kernel
+        def fill(out):
+            ct.store(out, 0, ct.ones(2, out.dtype))
+
+        out = ct.jax.cutile_call((1,), fill, (ct.jax.OutputPlaceholder((2,), np.float32),))
+        assert out.tolist() == [1, 1]
+        ```
+    """
 
     def __init__(self, shape: Sequence[int], dtype: Any) -> None:
         self.shape, self.dtype = as_shape(shape, "OutputPlaceholder"), dtype
 
 
 class InputOutput:
-    """Among the arguments of `cutile_call`, an array that the kernel updates."""
+    """Among the arguments of `cutile_call`, an array that the kernel updates.
+
+    Args:
+        array: Its first values. The array itself stays as it is, and the updated one is returned.
+
+    Example:
+        ```python
+        @ct.kernel
+        def mark(x):
+            ct.store(x, 0, 7)
+
+        out = ct.jax.cutile_call((1,), mark, (ct.jax.InputOutput(np.zeros(2, np.int32)),))
+        assert out.tolist() == [7, 0]
+        ```
+    """
 
     def __init__(self, array: Any) -> None:
         self.array = array

@@ -23,9 +23,31 @@ def compile_adjoint(
     grid: Sequence[int],
     arch: str | None = None,
 ) -> CompiledKernel:
-    """Compile the gradient of a launch by the arrays named in `wrt`, as `compile` would a kernel.
+    """Compile the kernel that gives a launch's gradient, so that it can be read. It needs no GPU.
 
-    Only the arrays' shapes and dtypes matter. A member of a tuple is named like `pair[0]`.
+    Args:
+        kernel: The forward kernel.
+        args: Those of its launch. Only the arrays' shapes and dtypes matter.
+        wrt: The names of the float arrays whose gradients are wanted. A member of a tuple is named
+            like `pair[0]`.
+        grid: That of the launch.
+        arch: A target such as "sm_90". By default it is the current device's.
+
+    Returns:
+        The adjoint, as `compile` would give it.
+
+    Raises:
+        TileGradientError: The kernel has no derived gradient.
+
+    Example:
+        ```python
+        @ct.kernel
+        def square(x, out):
+            ct.store(out, 0, ct.load(x, 0, 4) ** 2)
+
+        x, out = np.zeros((2, 4), np.float32)
+        assert "square_adjoint" in ct.compile_adjoint(square, (x, out), wrt="x", grid=(1,)).ptx
+        ```
     """
     check_kernel(kernel)
     check_tuple(args)

@@ -19,7 +19,32 @@ def _ml_dtypes() -> Any:
 
 @dataclass(frozen=True, eq=False)
 class DType:
-    """The type of a tile's elements."""
+    """The type of a tile's elements. NumPy's and PyTorch's dtypes work wherever one does.
+
+    | Category | Dtypes |
+    |---|---|
+    | Bool | `bool_` |
+    | Integer | `int8` `int16` `int32` `int64` `uint8` `uint16` `uint32` `uint64` |
+    | Float | `float16` `bfloat16` `float32` `float64` |
+    | Restricted float | `tfloat32` `float8_e4m3fn` `float8_e5m2` `float4_e2m1fn` |
+    | Restricted, for scales | `float8_e8m0fnu` `float8_e5m3fnu` |
+
+    A restricted float can be loaded, stored, converted, rearranged, chosen by `where` and fed to a
+    matrix product. It takes no arithmetic, comparison or promotion. tfloat32 is a float32 with 10
+    bits of fraction.
+
+    In a kernel, calling a dtype converts a scalar, as `astype` does, and a number becomes a typed
+    constant. For float8_e8m0fnu, a constant goes to the nearest and a run-time value toward zero.
+
+    Attributes:
+        name: Such as "float32".
+        bitwidth: The bits of one element.
+
+    Example in a kernel:
+        ```python
+        print(ct.int8(300), ct.float32("-inf"), ct.bfloat16.bitwidth)  # 44 -inf 16
+        ```
+    """
 
     name: str
     short: str

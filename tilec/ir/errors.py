@@ -46,7 +46,26 @@ class Loc:
 
 
 class TileError(Exception):
-    """Base of every error about a kernel. `loc` is filled in by whoever knows the line."""
+    """The base of every error about a kernel or a launch.
+
+    Attributes:
+        message: What is wrong, without the lines of source.
+        loc: Where, or None. It has the `filename` and the `line`, and the `call_site` that was
+            inlined to reach them.
+        hint: A remedy, or None.
+
+    Example:
+        ```python
+        @ct.kernel
+        def mismatched():
+            ct.zeros(2, ct.int32) + ct.zeros(3, ct.int32)
+
+        try:
+            ct.launch(None, (1,), mismatched, ())
+        except ct.TileError as error:
+            print(error.message)  # the shapes (2,) and (3,) do not broadcast
+        ```
+    """
 
     def __init__(self, message: str, loc: Loc | None = None, *, hint: str | None = None) -> None:
         super().__init__(message)
@@ -73,11 +92,11 @@ class TileTypeError(TileError):
 
 
 class TileValueError(TileError):
-    """A constant outside its legal range."""
+    """A constant outside its legal range, a kernel past a limit, or a damaged exported file."""
 
 
 class TileRecursionError(TileError):
-    """Calls are inlined too deeply."""
+    """Calls are inlined too deeply, as by a recursion that only a run-time condition ends."""
 
 
 class TileUnsupportedFeatureError(TileError):
@@ -85,15 +104,15 @@ class TileUnsupportedFeatureError(TileError):
 
 
 class TileStaticAssertionError(TileError):
-    """A compile-time assertion is false."""
+    """A failure of `static_assert` or `ensure_constant`, or an `assert` that always fails."""
 
 
 class TileStaticEvalError(TileError):
-    """Compile-time Python was misused."""
+    """Compile-time Python was misused, as by touching memory in `static_eval`."""
 
 
 class StaticException(TileStaticEvalError):
-    """Compile-time Python raised an exception."""
+    """Compile-time Python raised an exception, or the compiler reached a `static_exception`."""
 
 
 class TileRuntimeError(TileError):
@@ -101,7 +120,7 @@ class TileRuntimeError(TileError):
 
 
 class TileInternalError(TileError):
-    """A fault in tilec itself."""
+    """A fault in tilec itself. A lower `opt_level` may avoid it until it is mended."""
 
 
 class TileCompilerExecutionError(TileInternalError):
@@ -109,4 +128,4 @@ class TileCompilerExecutionError(TileInternalError):
 
 
 class TileCompilerTimeoutError(TileInternalError):
-    """An outside tool ran past its time limit."""
+    """A run of `ptxas` took longer than `compiler_timeout` allows."""

@@ -28,19 +28,34 @@ from tilec.tune import TunedKernel
 def jax_kernel(
     kernel: SourceKernel | TunedKernel, num_outputs: int | None = None, **options: Any
 ) -> Callable[..., tuple[Any, ...]]:
-    """Wrap a kernel as a function that takes its inputs and returns a tuple of its outputs.
+    """Wrap a kernel as a JAX function, which works under `jit`, `grad`, `vmap` and `shard_map`.
 
-    The outputs are the last `num_outputs` array parameters, by default one. The options are:
+    Args:
+        kernel: A plain kernel, or one under `autotune`. A call leaves out the tuned parameters, but
+            the functions among the options still receive them, in their places.
+        num_outputs: How many arrays are returned, in-out ones included. The new ones are the last
+            array parameters. By default it is 1, or as many as are named.
+        **options: `launch_dims` is required: the grid, or a function of the call's arguments that
+            gives it. `output_dims` and `output_dtypes` are by default those of the first array.
+            `output_argnames` names the outputs, and `in_out_argnames` the arrays that are both
+            passed and returned. `zero_outputs=False` skips clearing the outputs, for a kernel that
+            writes all of them. `enable_backward=False` refuses gradients. `backward` and
+            `backward_launch_dims` give a kernel of your own in place of the derived adjoint.
 
-    - `launch_dims`: the grid, or a function of the call's arguments that gives it. Required.
-    - `output_dims`, `output_dtypes`: by default those of the first array.
-    - `output_argnames`: the outputs by name. `in_out_argnames`: arrays both passed and returned.
-    - `zero_outputs=False` skips clearing the outputs, for a kernel that writes all of them.
-    - `enable_backward=False` refuses gradients.
-    - `backward`, `backward_launch_dims`: a hand-written kernel in place of the derived adjoint.
+    Returns:
+        A function that takes the kernel's inputs, and returns a tuple of its outputs. Scalars and
+        constants must be Python values.
 
-    A call of a kernel under `autotune` leaves out the tuned parameters. The functions among the
-    options still receive them, in their places.
+    Example:
+        ```python
+        @ct.kernel
+        def square(x, out):
+            ct.store(out, ct.bid(0), ct.load(x, ct.bid(0), 4) ** 2)
+
+        f = ct.jax.jax_kernel(square, launch_dims=lambda x: ct.cdiv(len(x), 4))
+        (y,) = f(np.arange(3, dtype=np.float32))
+        assert y.tolist() == [0, 1, 4]
+        ```
     """
     return _wrapper(WrapperOptions.read(kernel, num_outputs, **options))
 
@@ -70,9 +85,27 @@ class _Wrapper:
 
 
 def cutile_call(grid: Sequence[int], kernel: SourceKernel, args: Sequence[Any]) -> Any:
-    """Launch a kernel, and return an array for each `OutputPlaceholder` and `InputOutput`.
+    """Launch a kernel from JAX, with the outputs marked among its arguments. It has gradients.
 
-    One array is returned bare, and several as a tuple. A new array starts with no values.
+    Args:
+        grid: Up to three extents.
+        kernel: A plain kernel.
+        args: A tuple as for `launch`, in which each array that the kernel writes is an
+            `OutputPlaceholder` or an `InputOutput`.
+
+    Returns:
+        An array for each of those: one bare, or several as a tuple.
+
+    Example:
+        ```python
+        @ct.kernel
+        def square(x, out):
+            ct.store(out, 0, ct.load(x, 0, 4) ** 2)
+
+        x = np.arange(3, dtype=np.float32)
+        y = ct.jax.cutile_call((1,), square, (x, ct.jax.OutputPlaceholder(x.shape, x.dtype)))
+        assert y.tolist() == [0, 1, 4]
+        ```
     """
     check_kernel(kernel)
     check_tuple(args)

@@ -21,9 +21,25 @@ from tilec.speed.problem import Problem
 
 
 class CompiledKernel:
-    """A kernel compiled for one target and one kind of arguments.
+    """A kernel compiled for one target and one kind of arguments, which `compile` gives.
 
     `ptxas` runs only when `cubin`, `ptxas_log`, `assembly`, `estimate` or the report is asked for.
+
+    Attributes:
+        llvm_ir: The program of one thread, as text.
+        ptx: The PTX module.
+        threads: How many each block has.
+        shared_bytes: The dynamic shared memory of each block.
+
+    Example:
+        ```python
+        @ct.kernel
+        def clear(x):
+            ct.store(x, 0, ct.zeros(256, x.dtype))
+
+        compiled = ct.compile(clear, (np.ones(256, np.float32),), "sm_80")
+        assert "store" in compiled.ir and "st.global" in compiled.ptx
+        ```
     """
 
     def __init__(
@@ -61,15 +77,17 @@ class CompiledKernel:
 
     @functools.cached_property
     def assembly(self) -> ptxas.Assembly:
-        """Has `registers`, `spill_bytes`, `stack_bytes` and `notes`."""
+        """What `ptxas` found: `registers`, `spill_bytes`, `stack_bytes` and `notes`."""
         return ptxas.assemble(self.ptx, self.program.target)
 
     @property
     def cubin(self) -> bytes:
+        """The machine code that `ptxas` makes of the PTX."""
         return self.assembly.cubin
 
     @property
     def ptxas_log(self) -> str:
+        """What `ptxas` printed."""
         return self.assembly.log
 
     @functools.cached_property
@@ -78,11 +96,26 @@ class CompiledKernel:
 
     @property
     def estimate(self) -> Estimate:
-        """Of the launch's time: has `microseconds`, its `bound`, and its `share` of a `peak`."""
+        """A model's time for the launch: `microseconds`, its `bound`, its `share` of a `peak`."""
         return self._estimated[0]
 
     def report(self) -> str:
-        """The kernel's estimated time and resources, and what the compiler chose or declined."""
+        """Describe the kernel for someone who is tuning it.
+
+        Returns:
+            Text with the estimated time and its bound, registers, spills, shared memory and
+            occupancy, and then the compiler's schedule and each optimisation that it declined.
+
+        Example:
+            ```python
+            @ct.kernel
+            def clear(x):
+                ct.store(x, 0, ct.zeros(4, x.dtype))
+
+            report = ct.compile(clear, (np.ones(4, np.float32),), "sm_80").report()
+            assert "registers" in report.lower()
+            ```
+        """
         time = time_lines(*self._estimated, self.options, has_grid=self._grid is not None)
         return describe(self._variant.ir.name, self.program, self.options, self.assembly, time)
 
@@ -94,14 +127,29 @@ def compile(
     *,
     grid: GridOrFunction | None = None,
 ) -> CompiledKernel:
-    """Compile `kernel` as a launch with `args` would, without reading or writing their elements.
+    """Compile a kernel as a launch would, for any target, and run nothing. It needs no GPU.
 
-    `arch` is a target such as "sm_90"; by default it is the current device's. Without a `grid`, the
-    code is that for a large one. With one, an estimate reads the host arrays that steer the kernel.
-    A meta tensor of torch will do for any array, so a large problem needs no memory.
+    Args:
+        kernel: As for `launch`. One under `autotune` needs a `grid`. It is compiled in the
+            configuration that has been timed as the best, if there is no `arch`, or else in the one
+            with the lowest estimate.
+        args: As for `launch`. No element is written. A meta tensor of torch will do for any array,
+            so a large problem needs no memory.
+        arch: A target such as "sm_90". By default it is the current device's.
+        grid: That of the launch. Without one, the code is that for a large grid. With one, an
+            estimate reads the host arrays that steer the kernel.
 
-    A kernel under `autotune` needs a `grid`. It is compiled in the configuration that has been
-    timed as the best, if there is no `arch`, or else in the one with the lowest estimate.
+    Returns:
+        The stages of the compilation, with an estimate and a report.
+
+    Example:
+        ```python
+        @ct.kernel
+        def clear(x):
+            ct.store(x, 0, ct.zeros(256, x.dtype))
+
+        assert ".target sm_80" in ct.compile(clear, (np.ones(256, np.float32),), "sm_80").ptx
+        ```
     """
     if isinstance(kernel, Tunable):
         if grid is None:

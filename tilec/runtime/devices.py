@@ -28,11 +28,32 @@ entered: ContextVar[tuple[device, ...]] = ContextVar("devices", default=())
 
 
 class device:
-    """Chooses where launches inside a `with` block run, in this thread.
+    """Chooses where the launches inside a `with` block run, in this thread.
 
-    `name` is "cuda", "sim", "sim:sm_NN" or "interpreter". `max_opt_level` caps every kernel's
-    `opt_level`. On the simulator, `seed` varies the order of warps, `check=False` turns the race
-    checks off, and `counters` holds the counts of the latest launch.
+    Arrays are copied to that device and back where they must be, so a program that misbehaves on a
+    GPU can run unchanged under the simulator's checks. Blocks may nest.
+
+    Args:
+        name: "cuda" is the GPU. "sim:sm_80", with any target, runs the PTX on the CPU and checks it
+            for races and faults, and "sim" is "sim:sm_90". "interpreter" runs the tile IR on NumPy,
+            which is the quickest without a GPU.
+        max_opt_level: Caps every kernel's `opt_level`.
+        seed: On the simulator, any but 0 shuffles the order of warps.
+        check: On the simulator, False turns the race checks off.
+
+    Attributes:
+        counters: On the simulator, the `Counters` of the latest launch.
+
+    Example:
+        ```python
+        @ct.kernel
+        def clear(x):
+            ct.store(x, 0, ct.zeros(256, x.dtype))
+
+        with ct.device("sim:sm_80") as simulator:
+            ct.launch(None, (1,), clear, (np.ones(256, np.float32),))
+        assert simulator.counters.sectors == 256 * 4 // 32
+        ```
     """
 
     def __init__(
@@ -51,11 +72,12 @@ class device:
 
     @property
     def name(self) -> str:
+        """Such as "cuda", "sim:sm_90" or "interpreter"."""
         return f"sim:sm_{self.sm}" if self.kind == "sim" else self.kind
 
     @property
     def multiprocessors(self) -> int:
-        """How many the GPU has: the usual grid for a persistent kernel."""
+        """How many the GPU has, which is the usual grid of a persistent kernel. On the CPU, 4."""
         return driver.default_gpu().multiprocessors if self.kind == "cuda" else HOST_MULTIPROCESSORS
 
     def __repr__(self) -> str:
@@ -78,7 +100,18 @@ def chosen_device() -> device | None:
 
 
 def current_device() -> device:
-    """The device on which a launch with host arrays would run now."""
+    """Where a launch with host arrays would run now.
+
+    Returns:
+        The innermost `with device(...)`, or else the one that `TILEC_DEVICE` names, or else the GPU
+        if there is one, or else the simulator.
+
+    Example:
+        ```python
+        with ct.device("sim"):
+            assert ct.current_device().name == "sim:sm_90"
+        ```
+    """
     return chosen_device() or device("cuda" if driver.gpus() else "sim")
 
 

@@ -63,18 +63,38 @@ def launch(
     *,
     programmatic_dependent_launch: bool = False,
 ) -> None:
-    """Run `kernel` once for each block of `grid`, a tuple of up to three extents.
+    """Run a kernel once for each block of a grid, compiling it first if need be.
 
-    `stream` is a CUDA stream of any library, its handle, or None for the arrays' own: torch's
-    current stream, the one that all of them name, or else the default stream. With arrays on a GPU
-    the launch is queued; with host arrays it has finished on return.
+    With arrays on a GPU the launch is queued. With host arrays it has finished on return: they are
+    copied to the GPU and back, or with no GPU, the kernel runs on the simulator.
 
-    `kernel_args` is a tuple of arrays, numbers, constants and None, in the order of the kernel's
-    parameters. It may stop short of the last ones if they have defaults. Under `autotune`, it
-    leaves out the tuned parameters, and `grid` may be a function of the configuration.
+    Args:
+        stream: A CUDA stream of any library, its handle, or None for the arrays' own: torch's
+            current stream, the one that all of them name, or else the default stream.
+        grid: A tuple of up to three extents. One of 0 runs nothing, and `()` is one block. Under
+            `autotune`, it may be a function of the configuration.
+        kernel: One from `kernel`, `autotune` or `load_kernel`.
+        kernel_args: A tuple of arrays, numbers, constants and None, in the order of the kernel's
+            parameters. It may stop short of the last ones if they have defaults. Under `autotune`,
+            it leaves out the tuned ones.
+        programmatic_dependent_launch: From sm_90, let the kernel start before the one ahead of it
+            in the stream has ended. See `grid_dependency_control_wait`.
 
-    `programmatic_dependent_launch` lets the kernel start before the one
-    ahead of it in the stream has ended, on sm_90 and later.
+    Raises:
+        TileArgumentError: An argument, the grid or the stream cannot be used. Nothing was written.
+        TileError: The kernel does not compile, or a simulated run met a fault.
+
+    Example:
+        ```python
+        @ct.kernel
+        def add(x, y, out, TILE: ct.Constant[int]):
+            i = ct.bid(0)
+            ct.store(out, i, ct.load(x, i, TILE) + ct.load(y, i, TILE))
+
+        x, y, out = np.ones((3, 1000), np.float32)
+        ct.launch(None, (ct.cdiv(1000, 256),), add, (x, y, out, 256))
+        assert (out == 2).all()
+        ```
     """
     # This is `_is_traced()`, whose call would add a twentieth to a warm launch.
     if "torch._dynamo" in modules and modules["torch.compiler"].is_dynamo_compiling():
@@ -110,9 +130,31 @@ def bind(
     *,
     programmatic_dependent_launch: bool = False,
 ) -> Callable[[], None]:
-    """Do all the work of `launch` now, and return a function that only starts the kernel.
+    """Do all the work of `launch` now, for a loop that repeats one launch.
 
-    The function keeps the arrays alive, and uses the memory that they have at this moment.
+    Args:
+        stream: As for `launch`.
+        grid: As for `launch`.
+        kernel: As for `launch`.
+        kernel_args: As for `launch`. The arrays are kept alive, and their memory is what they have
+            at this moment. Their values are read at each start.
+        programmatic_dependent_launch: As for `launch`.
+
+    Returns:
+        A function of no arguments, which starts the kernel with the code and the settings of now.
+
+    Example:
+        ```python
+        @ct.kernel
+        def double(x):
+            ct.store(x, 0, ct.load(x, 0, 4) * 2)
+
+        x = np.ones(4, np.float32)
+        start = ct.bind(None, (1,), double, (x,))
+        for _ in range(3):
+            start()
+        assert (x == 8).all()
+        ```
     """
     if _is_traced():
         given = stream, grid, kernel, kernel_args

@@ -16,7 +16,24 @@ if TYPE_CHECKING:
 class profile(device):
     """A simulator that adds up, by source line, the launches inside its `with` block.
 
-    `lines` maps a file and a line to their counts, and `report()` shows them.
+    Args:
+        name: "sim", or a simulated target such as "sim:sm_80".
+        max_opt_level: Caps every kernel's `opt_level`.
+
+    Attributes:
+        lines: The `Counts` of each file and line.
+
+    Example:
+        ```python
+        @ct.kernel
+        def clear_evens(x):
+            ct.scatter(x, 2 * ct.arange(128, dtype=ct.int32), 0)
+
+        with ct.profile() as run:
+            ct.launch(None, (1,), clear_evens, (np.ones(256, np.float32),))
+        worst = max(run.lines.values(), key=lambda counts: counts.sectors)
+        assert worst.sectors == 2 * worst.least_sectors
+        ```
     """
 
     def __init__(self, name: str = "sim", *, max_opt_level: int = 3) -> None:
@@ -44,7 +61,18 @@ class profile(device):
             self.lines[line].add(counts)
 
     def report(self) -> str:
-        """Each line that reached global memory or met a bank conflict, with its source text."""
+        """Show each line that reached global memory or met a bank conflict.
+
+        Returns:
+            A table of the sectors, the wasted sectors, the bank conflicts and the source of each.
+
+        Example:
+            ```python
+            with ct.profile("sim:sm_80") as run:
+                pass
+            assert run.report().startswith("On sim:sm_80")
+            ```
+        """
         table = [f"On {self.name}:", "   sectors    wasted  bank conflicts  line"]
         for (filename, line), counts in sorted(self.lines.items()):
             if counts.sectors or counts.bank_conflicts:

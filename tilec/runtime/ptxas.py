@@ -73,7 +73,24 @@ class Assembly:
 
 @contextlib.contextmanager
 def compiler_timeout(timeout_sec: float) -> Iterator[None]:
-    """Within this block, a run of `ptxas` that takes longer raises `TileCompilerTimeoutError`."""
+    """Limit each run of `ptxas` inside a `with` block. tilec's own stages are not limited.
+
+    Args:
+        timeout_sec: The seconds after which a run is stopped.
+
+    Raises:
+        TileCompilerTimeoutError: A run took longer.
+
+    Example:
+        ```python
+        @ct.kernel
+        def clear(x):
+            ct.store(x, 0, ct.zeros(4, x.dtype))
+
+        with ct.compiler_timeout(60):
+            assert ct.compile(clear, (np.ones(4, np.float32),), "sm_80").cubin
+        ```
+    """
     token = _time_limit.set(timeout_sec)
     try:
         yield

@@ -22,9 +22,31 @@ BUDGET_SECONDS = 0.05  # Of kernel time, for all the runs together.
 def benchmark(
     stream: Any, grid: GridOrFunction, kernel: AnyKernel | Tunable, kernel_args: Sequence[Any], /
 ) -> float:
-    """The median seconds that a launch takes on the GPU, starting with a cold L2 cache.
+    """Time a launch on the GPU, by CUDA events, starting each run with a cold L2 cache.
 
-    Host arrays are copied beforehand, and every array ends as it began.
+    Compiling and copying host arrays are not counted, and every array ends as it began.
+
+    Args:
+        stream: As for `launch`. It must not be capturing a CUDA graph.
+        grid: As for `launch`, but not empty.
+        kernel: As for `launch`.
+        kernel_args: As for `launch`.
+
+    Returns:
+        The median seconds of several runs.
+
+    Raises:
+        TileArgumentError: The device is no GPU. `CompiledKernel.estimate` needs none.
+
+    Example:
+        ```python
+        @ct.kernel
+        def clear(x):
+            ct.store(x, ct.bid(0), ct.zeros(1024, x.dtype))
+
+        if ct.current_device().name == "cuda":
+            seconds = ct.benchmark(None, (1024,), clear, (np.ones(2**20, np.float32),))
+        ```
     """
     return statistics.median(time_runs(prepare(stream, grid, kernel, kernel_args), flush_l2=True))
 

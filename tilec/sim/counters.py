@@ -40,7 +40,10 @@ class Counts:
 
 
 class Counters(Counts):
-    """The totals of a run, with the same figures by opcode, PTX line and source line."""
+    """The `Counts` of a whole run, with the same figures by opcode, PTX line and source line.
+
+    `run_ptx` returns them, and a simulated `device` keeps those of its latest launch.
+    """
 
     def __init__(self, executed: list[tuple[list[Site], int]], traffic: dict[Site, Counts]):
         super().__init__(sum(len(sites) * warps for sites, warps in executed))
@@ -56,6 +59,7 @@ class Counters(Counts):
 
     @cached_property
     def by_ptx_line(self) -> dict[int, Counts]:
+        """The counts of each line of the PTX that ran."""
         return self._group(lambda site: site.line)
 
     @cached_property
@@ -65,7 +69,20 @@ class Counters(Counts):
         return {line: counts for line, counts in grouped.items() if line}
 
     def count(self, prefix: str) -> int:
-        """Instructions whose opcode starts with these whole parts, such as `ld.global`."""
+        r"""How many instructions of one kind were issued, at one for each warp.
+
+        Args:
+            prefix: Whole parts from the start of an opcode, such as "ld.global".
+
+        Returns:
+            Their number, which is 0 if there were none.
+
+        Example:
+            ```python
+            ptx = ".version 8.0\n.target sm_80\n.entry k() { bar.sync 0; ret; }"
+            assert ct.sim.run_ptx(ptx, grid=(3,), block=(64,), args=[]).count("bar") == 6
+            ```
+        """
         return sum(n for op, n in self.by_opcode.items() if f"{op}.".startswith(f"{prefix}."))
 
     def _group(self, key: Callable[[Site], Key]) -> dict[Key, Counts]:

@@ -23,7 +23,13 @@ class Site:
 
 
 class SimError(Exception):
-    """PTX that cannot be read, a launch that does not fit it, or a fault while it runs."""
+    """PTX that cannot be read, a launch that does not fit it, or a fault while it runs.
+
+    Attributes:
+        message: What happened.
+        ptx_line: The line of the PTX, or None.
+        source: The file, line and column of the `.loc` directive in force, or None.
+    """
 
     def __init__(self, message: str, ptx_line: int | None = None, source: Source | None = None):
         super().__init__(message)

@@ -40,23 +40,50 @@ def run_ptx(
     resident: int | None = None,
     memory: Iterable[Array] = (),
 ) -> Counters:
-    """Run a kernel on the CPU, and return what it cost. Any fault raises `SimError`.
+    """Run any compiler's PTX on the CPU, and check it for faults and races.
 
     Args:
         ptx: The module's text.
         grid: One to three sizes, in blocks.
-        block: One to three sizes, in threads.
-        args: One per parameter. A NumPy array is passed as its address and updated in place; a
-            scalar is converted to the parameter's type; `bytes` are the parameter's raw bytes; a
-            `TensorMap` fills a parameter of 128 bytes.
+        block: One to three sizes, in threads, which must agree with `.reqntid` and `.maxntid`.
+        args: One per parameter. A NumPy array is passed as its address and updated in place; it may
+            be strided, read-only, empty, or overlap another. A scalar is converted to the
+            parameter's type, and a float for an untyped one to a float of its width. `bytes` are
+            the parameter's raw bytes, and a `TensorMap` fills one of 128.
         shared_bytes: Dynamic shared memory per block.
         check: Whether to look for races and missing waits. Bounds are always checked.
-        seed: 0 runs the warps in step. Any other value shuffles their order.
+        seed: 0 runs the warps in step. Any other value shuffles them, at the start and after each
+            barrier, and the order of atomics. A loop of many hundred trips goes on in step.
         entry: The kernel's name, if the module has several.
-        cluster: The shape of a cluster, in blocks, for a kernel with no `.reqnctapercluster`.
-        resident: How many clusters start together; no more run at once.
-        memory: Further arrays that the kernel may reach, through addresses in raw bytes or in
-            other arrays.
+        cluster: The shape of a cluster, in blocks, for a kernel with no `.reqnctapercluster`. The
+            grid must be a multiple of it.
+        resident: How many clusters start together; no more run at once. A kernel with
+            `clusterlaunchcontrol.try_cancel` gets a third of its grid by default, up to 256, so
+            that it has work to take over.
+        memory: Further arrays that the kernel may reach, through addresses in raw bytes or in other
+            arrays.
+
+    Returns:
+        What the run cost.
+
+    Raises:
+        SimError: The PTX cannot be read, the launch does not fit it, or it met a fault.
+
+    Example:
+        ```python
+        ptx = '''.version 8.0
+        .target sm_80
+        .address_size 64
+        .entry count(.param .u64 total) {
+          .reg .b64 %at;
+          ld.param.u64 %at, [total];
+          red.global.add.u32 [%at], 1;
+          ret;
+        }'''
+        total = np.zeros(1, np.uint32)
+        ct.sim.run_ptx(ptx, grid=(2,), block=(32,), args=[total])
+        assert total[0] == 64
+        ```
     """
     program = load_program(ptx, entry)
     grid3, block3 = _shape("grid", grid, MAX_GRID), _shape("block", block, MAX_BLOCK)

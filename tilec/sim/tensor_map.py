@@ -51,18 +51,29 @@ class Tensor(NamedTuple):
 
 
 class TensorMap:
-    """A kernel argument that lets TMA copy boxes of `array`. `bytes(map)` gives its raw bytes.
+    """A kernel argument that lets TMA copy boxes of an array. `bytes(map)` gives its raw bytes.
 
     Args:
-        array: The tensor.
+        array: The tensor. A reduction takes its type from it.
         box: One size per axis, in the array's order.
         swizzle: The width in bytes of the shared-memory swizzle: 0, 32, 64 or 128.
         padded_fp4: Each byte holds two elements, which the box and the coordinates count, and every
             8 bytes land in a slot of 16.
         rounds: The map has the type TFLOAT32: a load rounds float32 elements to nearest even.
-        im2col: The corners `lower` and `upper` and the strides `steps`, each with a number for
-            every axis between the first and the last. The box is then (pixels, channels).
-        shape: With `strides`, in place of the array's own, for a map that no NumPy view describes.
+        im2col: As for `cuTensorMapEncodeIm2col`: the corners `lower` and `upper` and the strides
+            `steps`, each with a number for every axis between the first and the last. The box is
+            then (pixels, channels).
+        shape: In place of the array's own, for a map that no NumPy view describes.
+        strides: Likewise, in bytes.
+
+    Raises:
+        SimError: The driver's `cuTensorMapEncodeTiled` would refuse it.
+
+    Example:
+        ```python
+        tiles = ct.sim.TensorMap(np.zeros((256, 256), np.float16), (128, 64), swizzle=128)
+        assert len(bytes(tiles)) == 128
+        ```
     """
 
     def __init__(

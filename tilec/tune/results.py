@@ -13,7 +13,15 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class Measurement(Generic[T]):
-    """The time of one configuration. The margin is half of a 95% confidence interval."""
+    """The time of one configuration.
+
+    Attributes:
+        config: The configuration.
+        mean_us: The mean microseconds of a launch. It is infinite where there is not even an
+            estimate, as on the interpreter.
+        num_samples: How many runs were timed, which is 0 for an estimate.
+        error_margin_us: Half of a 95% confidence interval of the mean.
+    """
 
     config: T
     mean_us: float
@@ -28,14 +36,35 @@ class Measurement(Generic[T]):
 
 @dataclass(frozen=True, kw_only=True)
 class TuningResult(Generic[T]):
-    """`successes` is in order of time. Each failure is a configuration, error class and message."""
+    """What a search found. Printing it shows its `summary`.
+
+    Attributes:
+        best: The fastest configuration, and its time.
+        successes: All that ran, fastest first.
+        failures: For each of the others, the configuration, the error's class and its message.
+    """
 
     best: Measurement[T]
     successes: Sequence[Measurement[T]]
     failures: Sequence[tuple[T, type[BaseException], str]]
 
     def summary(self, *, top_k: int = 10, bottom_k: int = 2) -> str:
-        """A table of the fastest and the slowest configurations, and a line for each failure."""
+        """Show the result as text.
+
+        Args:
+            top_k: How many of the fastest configurations to list.
+            bottom_k: How many of the slowest.
+
+        Returns:
+            A table of those, and a line for each failure.
+
+        Example:
+            ```python
+            fast = ct.tune.Measurement(config=128, mean_us=9.5, num_samples=20, error_margin_us=0.1)
+            result = ct.tune.TuningResult(best=fast, successes=[fast], failures=[])
+            assert "9.50 +/- 0.10" in result.summary()
+            ```
+        """
         from rich.console import Console  # Late, as `import tilec` loads this module.
         from rich.table import Column, Table
         from rich.text import Text

@@ -38,12 +38,41 @@ def exhaustive_search(
     single_run_timeout_sec: float | None = None,
     flush_l2: bool = True,
 ) -> TuningResult[T]:
-    """Time each configuration in `search_space`, or with no GPU, estimate its time.
+    """Time every configuration of any kind, or with no GPU, estimate its time.
 
-    The functions turn a configuration into its grid, arguments and hints, and `kernel` may be such
-    a function too. Arrays end as they began. A configuration that raises is listed as a failure,
-    and so is one whose run takes longer than `single_run_timeout_sec`, though that run is not cut
-    short. With `flush_l2`, each run starts with a cold cache.
+    Arrays end as they began, and the launch is left to you. A configuration that raises is listed
+    as a failure, and the search goes on. Each time is stored, and never measured twice.
+
+    Args:
+        search_space: The configurations, which may be any values.
+        stream: As for `launch`.
+        grid_fn: Gives a configuration's grid.
+        kernel: A kernel, or a function that gives a configuration's.
+        args_fn: Gives a configuration's arguments.
+        hints_fn: Gives its hints, as a dict.
+        quiet: Show neither progress nor the summary.
+        single_run_timeout_sec: A configuration whose run takes longer fails, though that run is not
+            cut short.
+        flush_l2: Start each run with a cold L2 cache.
+
+    Returns:
+        The best configuration, the times of all, and the failures.
+
+    Raises:
+        TileArgumentError: There is no configuration, or all failed.
+
+    Example:
+        ```python
+        @ct.kernel
+        def clear(x, TILE: ct.Constant[int]):
+            ct.store(x, ct.bid(0), ct.zeros(TILE, x.dtype))
+
+        x = np.ones(4096, np.float32)
+        result = ct.tune.exhaustive_search(
+            [0, 1024], None, lambda n: (len(x) // n,), clear, lambda n: (x, n), quiet=True
+        )
+        assert result.best.config == 1024 and result.failures[0][1] is ZeroDivisionError
+        ```
     """
     from rich.console import Console  # Late, as `import tilec` loads this module.
     from rich.progress import track

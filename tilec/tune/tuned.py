@@ -36,23 +36,35 @@ MAX_EXACT_KEYS = 2**14  # Past this, all are forgotten and found again in the ra
 def autotune(
     configs: Iterable[Mapping[str, Any]], key: Key = None, *, timed: int | None = 8
 ) -> Callable[[SourceKernel], TunedKernel]:
-    """Goes over `@kernel`, and makes each launch use the fastest of `configs`.
+    """Goes over `@kernel`, and makes each launch use the fastest of several configurations.
 
-        @tilec.autotune([{"TILE": 256}, {"TILE": 1024, "occupancy": 2}], key="x")
-        @tilec.kernel
-        def scale(x, out, TILE: tilec.Constant[int]): ...
-
-        tilec.launch(None, lambda config: (tilec.cdiv(len(x), config["TILE"]),), scale, (x, out))
-
-    A configuration is a dict of values for parameters, which a launch leaves out, and of hints.
-    All must compute the same result. One that fails is skipped: see `TunedKernel.tune`.
+    The first launch searches, and restores the arrays that the search wrote. With no GPU, estimates
+    decide. The result is stored, so a later process compiles only the winner.
 
     There is one search for each GPU, combination of dtypes and constants, and bucket of the `key`,
-    in which every size counts as the next power of two. `key` names arrays and integers, or is a
-    function of the launch's arguments that gives sizes. By default it is every array.
+    in which every size counts as the next power of two.
 
-    A search times the `timed` configurations with the lowest estimates, or with None all of them,
-    and restores the arrays that they write. With no GPU the estimates decide. Results are stored.
+    Args:
+        configs: Dicts of hints, and of values for parameters, which a launch then leaves out. All
+            must compute the same result: nothing compares them. One that fails is skipped.
+        key: The names of the arrays and integers whose sizes matter, or a function of the launch's
+            arguments that gives sizes. By default it is every array.
+        timed: How many configurations are timed: those with the lowest estimates. None times all.
+
+    Returns:
+        A decorator that makes a `TunedKernel`.
+
+    Example:
+        ```python
+        @ct.autotune([{"TILE": 256}, {"TILE": 1024, "occupancy": 2}], key="x")
+        @ct.kernel
+        def double(x, TILE: ct.Constant[int]):
+            ct.store(x, ct.bid(0), ct.load(x, ct.bid(0), TILE) * 2)
+
+        x = np.ones(1000, np.float32)
+        ct.launch(None, lambda config: (ct.cdiv(len(x), config["TILE"]),), double, (x,))
+        assert (x == 2).all()
+        ```
     """
     if isinstance(configs, Mapping | SourceKernel) or not isinstance(configs, Iterable):
         raise TypeError("autotune takes a list of configurations, such as [{'TILE': 128}, ...]")
@@ -68,7 +80,27 @@ class _Choice(NamedTuple):
 
 
 class TunedKernel(Tunable):
-    """What `autotune` makes. `kernel` is the plain one, and `configs` are the configurations."""
+    """What `autotune` makes.
+
+    `launch`, `bind`, `benchmark`, `compile` with a `grid`, `torch_kernel` and `jax_kernel` take it.
+    Anything else takes its plain `kernel`.
+
+    Attributes:
+        kernel: The kernel that was decorated.
+        configs: The configurations, each with a value for every tuned parameter.
+
+    Example:
+        ```python
+        @ct.autotune([{"TILE": 2}, {"TILE": 4}])
+        @ct.kernel
+        def clear(x, TILE: ct.Constant[int]):
+            ct.store(x, 0, ct.zeros(TILE, x.dtype))
+
+        x = np.ones(4, np.int32)
+        ct.launch(None, (1,), clear.kernel, (x, 3))  # No search, and any TILE.
+        assert x.tolist() == [0, 0, 0, 1]
+        ```
+    """
 
     __name__: str
 
@@ -116,8 +148,26 @@ class TunedKernel(Tunable):
     def tune(self, stream: Any, grid: Any, args: Sequence[Any], /) -> PrunedResult[Config]:
         """Search as a launch would, or recall the search, but leave every array as it was.
 
-        The result has the `best` configuration, the times of all `successes`, the estimates of
-        those that were `pruned`, and the reason for each of the `failures`.
+        Call it before capturing a CUDA graph, inside which nothing can be timed.
+
+        Args:
+            stream: As for `launch`.
+            grid: A tuple, or a function of the configuration that gives one.
+            args: Those of a launch, without the tuned parameters.
+
+        Returns:
+            A `TuningResult`, whose `pruned` also has the estimates of what was not worth timing.
+
+        Example:
+            ```python
+            @ct.autotune([{"TILE": 0}, {"TILE": 4}])
+            @ct.kernel
+            def clear(x, TILE: ct.Constant[int]):
+                ct.store(x, 0, ct.zeros(TILE, x.dtype))
+
+            result = clear.tune(None, (1,), (np.ones(4, np.int32),))
+            assert result.best.config == {"TILE": 4} and len(result.failures) == 1
+            ```
         """
         args = self._completed(args)
         prepare = self._requests(functools.partial(launching.prepare, stream), grid, args)

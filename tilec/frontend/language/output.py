@@ -219,7 +219,7 @@ def assert_(cond: Operand, /, message: str | None = None) -> None:
         try:
             ct.launch(None, (1,), check, (np.array([1, -1], np.int32),))
         except ct.TileRuntimeError as error:
-            print(error.message)  # assertion failed: a negative length (in block (0, 0, 0))
+            print("a negative length" in error.message)  # True
         ```
     """
     tile = checks.tile(cond, "cond")
