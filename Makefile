@@ -15,10 +15,14 @@ FLOORS_VENV ?= .venv-floors
 NEWEST_VENV ?= .venv-newest
 FLOORS = $(shell $(OLDEST_PYTHON) -m tests.floors)
 
-.PHONY: samples test test-long test-floors test-newest lint
+.PHONY: samples docs test test-long test-floors test-newest lint
 
 samples: $(VENV)/has-package
 	$(BIN)/tilec sample all
+
+# The manual as a site, in site/. To search it, serve it: `mkdocs serve`.
+docs: $(VENV)/has-docs
+	$(BIN)/mkdocs build --strict
 
 test: $(VENV)/has-test
 	$(BIN)/pytest -n auto
@@ -48,6 +52,10 @@ $(VENV)/has-package: pyproject.toml | $(BIN)/python
 
 $(VENV)/has-dev: pyproject.toml | $(BIN)/python
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+$(VENV)/has-docs: pyproject.toml | $(BIN)/python
+	$(PIP) --editable '.[docs]'
 	touch $@
 
 # torch's default Linux build pins a Triton and a CUDA toolkit that conflict with the peers'. So
