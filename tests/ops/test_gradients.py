@@ -196,3 +196,27 @@ def test_the_profiler_names_each_operation(name, monkeypatch):
     names = {event.key for event in profile.key_averages() if event.key.startswith("tilec::")}
     assert len(names) == 3 and all(x.startswith(f"tilec::{name}") for x in names)
     assert any(x.endswith("_backward") for x in names)
+
+
+@long
+def test_options_under_torch_compile_and_jax():
+    def f(q, k, bias, w):
+        options = {"window_size": (3, None), "softcap": 5.0, "v_scale": 0.5, "return_lse": True}
+        out, lse = ops.attention(q, k, k, bias, 0.25, seed=3, causal="lower_right", **options)
+        return ops.matmul(out, w, bias=lse[..., None], scale_a=2.0, out_dtype=q.dtype)
+
+    inputs = inputs_for([(2, 5, 8), (1, 9, 8), (5, 9), (8, 3)])
+    torch.compiler.reset()
+    with ct.device("interpreter"):
+        expected = [x.double() for x in differentiated(f, inputs)]
+        compiled = torch.compile(f, fullgraph=True, dynamic=True, backend="aot_eager")
+        assert_all_close(differentiated(compiled, inputs), expected)
+
+        out, pull_back = jax.vjp(jax.jit(f), *(x.detach().numpy() for x in inputs))
+        found = out, *pull_back(noise(*out.shape, dtype=torch.float32, seed=9).numpy())
+        assert_all_close([torch.from_numpy(np.array(x)) for x in found], expected)
+
+        drawn = torch.compile(
+            lambda q: ops.attention(q, q, q, None, 0.5), fullgraph=True, backend="aot_eager"
+        )
+        assert not torch.equal(drawn(inputs[0]), drawn(inputs[0]))

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 import tilec as ct
+from tests.ops import test_attention_options, test_quantised
 from tests.ops.helpers import assert_close, exact, long, noise
 from tilec import ops
 from tilec.ops.execute import plan_for
@@ -79,3 +80,20 @@ def test_persistent_pairs_with_a_split_last_wave(monkeypatch, sm):
     plan_for.cache_clear()
     check(sm, ops.matmul, torch.matmul, a, b, gradients=False)
     plan_for.cache_clear()
+
+
+@long
+def test_the_options_of_attention(sm, monkeypatch):
+    device = f"sim:sm_{sm}"
+    test_attention_options.test_on_the_simulator("bias", device, monkeypatch)
+    test_attention_options.test_packed_sequences_on_the_simulator(device)
+    test_attention_options.test_a_paged_cache(16, device)
+
+
+@long
+def test_quantised_and_grouped_products(sm):
+    device = f"sim:sm_{sm}"
+    test_quantised.test_scales_and_their_gradients("blocks", torch.float8_e4m3fn, device)
+    test_quantised.test_integers_are_exact(device, 96)
+    test_quantised.test_weights_of_4_bits(torch.int32, 128, torch.float16, device)
+    test_quantised.test_groups_of_rows(device)

@@ -31,8 +31,6 @@ def cross_entropy(
 ) -> Any:
     """`-log_softmax(input, 1)` at each target, as `torch.nn.functional.cross_entropy` defines it.
 
-    The loss has the dtype of the logits, or under `torch.autocast` at least float32.
-
     Args:
         input: The logits, as (classes,) or (batch, classes, ...).
         target: An integer class for each row. One out of range is an error on the host. On a GPU,
@@ -42,6 +40,17 @@ def cross_entropy(
         reduction: "mean" divides by the targets' total weight, "sum" does not, and "none" gives
             each row's loss.
         label_smoothing: The share of each target, from 0 to 1, that is spread over all classes.
+
+    Returns:
+        The loss, in the dtype of the logits, or under `torch.autocast` in at least float32.
+
+    Example:
+        ```python
+        from tilec import ops
+
+        loss = ops.cross_entropy(np.zeros((2, 4), np.float32), np.array([3, -100]))
+        assert np.isclose(loss, np.log(4))
+        ```
     """
     if reduction not in REDUCTIONS:
         raise TileArgumentError(

@@ -21,15 +21,46 @@ COLUMN_TILE, COLUMNS = 2048, 512  # Of the gradient of a norm whose rows are cut
 
 
 def softmax(x: Any, axis: int = -1, *, dim: int | None = None) -> Any:
-    """`exp(x) / exp(x).sum(axis)`, without overflow. `dim` is torch's name for `axis`.
+    """`exp(x) / exp(x).sum(axis)`, without overflow.
 
     An element of `-inf` gives 0. A row with nothing else, or with `inf` or NaN, gives NaN.
+
+    Args:
+        x: Floats, with any strides. A row may have any length.
+        axis: That of the rows.
+        dim: torch's name for `axis`.
+
+    Returns:
+        An array like `x`.
+
+    Example:
+        ```python
+        from tilec import ops
+
+        assert ops.softmax(np.float32([1000, 1000, -np.inf])).tolist() == [0.5, 0.5, 0]
+        ```
     """
     return apply("softmax", (x,), axis=checks.integer("axis", axis if dim is None else dim))
 
 
 def log_softmax(x: Any, axis: int = -1, *, dim: int | None = None) -> Any:
-    """`x - log(exp(x).sum(axis))`, which stays exact where `softmax` would round to zero."""
+    """`x - log(exp(x).sum(axis))`, which stays exact where `softmax` would round to zero.
+
+    Args:
+        x: Floats, with any strides. A row may have any length.
+        axis: That of the rows.
+        dim: torch's name for `axis`.
+
+    Returns:
+        An array like `x`.
+
+    Example:
+        ```python
+        from tilec import ops
+
+        assert ops.log_softmax(np.float32([0, -500])).tolist() == [0, -500]
+        ```
+    """
     axis = checks.integer("axis", axis if dim is None else dim)
     return apply("log_softmax", (x,), axis=axis, log=True)
 
@@ -37,7 +68,21 @@ def log_softmax(x: Any, axis: int = -1, *, dim: int | None = None) -> Any:
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
     """`(x - mean) / sqrt(variance + eps) * weight + bias`, along the last axis.
 
-    `weight` and `bias` are vectors of any float dtype, and the result has that of `x`.
+    Args:
+        x: Floats, with any strides. A row may have any length.
+        weight: A vector of any float dtype.
+        bias: The same.
+        eps: It may be 0. A new value needs no new compilation.
+
+    Returns:
+        An array like `x`.
+
+    Example:
+        ```python
+        from tilec import ops
+
+        assert np.allclose(ops.layer_norm(np.float32([1, 3]), eps=0), [-1, 1])
+        ```
     """
     return apply("layer_norm", (x, weight, bias), eps=checks.number("eps", eps), centre=True)
 
@@ -45,7 +90,20 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) 
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-5) -> Any:
     """`x / sqrt(mean(x * x) + eps) * weight`, along the last axis.
 
-    `weight` is a vector of any float dtype, and the result has that of `x`.
+    Args:
+        x: Floats, with any strides. A row may have any length.
+        weight: A vector of any float dtype.
+        eps: It may be 0. A new value needs no new compilation.
+
+    Returns:
+        An array like `x`.
+
+    Example:
+        ```python
+        from tilec import ops
+
+        assert np.allclose(ops.rms_norm(np.float32([1, -7]), eps=0), [0.2, -1.4])
+        ```
     """
     return apply("rms_norm", (x, weight, None), eps=checks.number("eps", eps), centre=False)
 

@@ -63,11 +63,22 @@ def attention(
         v_scale: The same for `v`. Neither has a gradient.
         seed: For dropout: an integer, an array of one, or a JAX key. By default it is drawn from
             torch's or NumPy's global generator. JAX has none, and needs a seed.
-        return_lse: Return a pair, whose second array has the log of each query's sum of
-            `exp(score)`, in at least float32. It has a gradient too.
+        return_lse: Also return the log of each query's sum of `exp(score)`, with a gradient.
         deterministic: Make the gradients repeat bit for bit, as they also do under
             `torch.use_deterministic_algorithms(True)`. That takes seven products in place of five.
         enable_gqa: It is accepted as in torch, but fewer key heads are always allowed.
+
+    Returns:
+        (..., heads, queries, features of `v`); or that and a log-sum-exp in at least float32.
+
+    Example:
+        ```python
+        from tilec import ops
+
+        q, v = np.zeros((3, 8), np.float32), np.eye(3, dtype=np.float32)
+        weights = ops.attention(q, q, v, causal=True, window_size=(1, 0))
+        assert weights.tolist() == [[1, 0, 0], [0.5, 0.5, 0], [0, 0.5, 0.5]]
+        ```
     """
     options = _common(causal or is_causal, scale)
     no_arrays = attn_mask is seqused_k is block_table is k_scale is v_scale is None
@@ -106,16 +117,40 @@ def varlen_attention(
 ) -> Any:
     """`attention` within each of several sequences that lie end to end, as torch's `varlen_attn`.
 
-    The lengths may live on the device, and the longest need not be given. `causal` and
-    `window_size` put each sequence's last query at its last key. Other options are `attention`'s.
+    The lengths may live on the device, and the longest need not be given.
 
     Args:
-        q: (queries, heads, features). The result is like it, and a log-sum-exp is (heads, queries).
+        q: (queries, heads, features).
         k: (keys, key heads, features), or with `block_table` (pages, keys of a page, key heads,
-            features). So is `v`.
+            features).
+        v: The same, and it may have other features.
         cu_seq_q: Zero, and then the end of each sequence's queries. Queries after the last end are
             padding, and give zeros.
         cu_seq_k: The same for the keys. By default it is `cu_seq_q`. Pages need none.
+        causal: A sequence's last query sees all its keys, and each earlier one a key fewer.
+        scale: As in `attention`.
+        window_size: As in `attention`, with each sequence's last query at its last key.
+        softcap: As in `attention`.
+        dropout_p: As in `attention`.
+        seqused_k: For each sequence, how many of its keys are in use.
+        block_table: (sequences, pages of each). It needs `seqused_k`.
+        k_scale: As in `attention`.
+        v_scale: As in `attention`.
+        seed: As in `attention`.
+        return_lse: As in `attention`.
+        deterministic: As in `attention`.
+
+    Returns:
+        (queries, heads, features of `v`); or that and a log-sum-exp of (heads, queries).
+
+    Example:
+        ```python
+        from tilec import ops
+
+        q, v = np.zeros((3, 1, 8), np.float32), np.float32([2, 4, 9]).reshape(3, 1, 1)
+        out = ops.varlen_attention(q, q, v, np.array([0, 2, 3]))
+        assert out.ravel().tolist() == [3, 3, 9]
+        ```
     """
     if cu_seq_q is None:
         raise TileArgumentError("varlen_attention needs cu_seq_q, not None")

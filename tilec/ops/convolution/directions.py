@@ -35,27 +35,75 @@ def conv(
         x: (batch, channels, *image), with any strides.
         w: (filters, channels // groups, *taps).
         bias: (filters,), of any float dtype. It is added before the result is rounded.
-        stride: One integer, or one for each axis of the image. So is `dilation`.
+        stride: One integer, or one for each axis of the image.
         padding: The same, and an axis may have a pair, (before, after). "valid" is none. "same"
             gives `ceil(size / stride)` outputs, with any odd one of padding at the end.
+        dilation: The distance between taps, given as `stride` is.
         groups: How many independent convolutions share out the channels and the filters.
         layout: Names another order of the axes, such as "NHWC", "NHWGC", "GNHWC" or "NGCHW".
         max_bytes: A larger input or output is done in pieces.
         reference: Use slow, plain kernels, to check the others on the device.
         tf32: Let float32 inputs be rounded to 10 bits of fraction, to use tensor cores.
+
+    Returns:
+        (batch, filters, *outputs), with the channels last in memory if those of `x` are.
+
+    Example:
+        ```python
+        from tilec import ops
+
+        x, w = np.float32([[[1, 2, 3]]]), np.ones((1, 1, 3), np.float32)
+        assert ops.conv(x, w, np.float32([10]), padding="same").tolist() == [[[13, 16, 15]]]
+        ```
     """
     settings = Settings(stride, padding, dilation, groups, layout, max_bytes, reference, tf32)
     return apply("conv", (x, w) if bias is None else (x, w, bias), settings=settings)
 
 
 def conv_backward_data(grad: Any, w: Any, input_shape: Any, **options: Any) -> Any:
-    """The gradient of `conv`'s input, from that of its result. The options are `conv`'s."""
+    """The gradient of `conv`'s input, from that of its result.
+
+    Args:
+        grad: It has the shape of `conv`'s result.
+        w: The weights.
+        input_shape: That of `conv`'s input, which a stride would leave open.
+        options: The keywords of `conv`, from `stride` on.
+
+    Returns:
+        An array of `input_shape`. It is also the transposed convolution of `grad`.
+
+    Example:
+        ```python
+        from tilec import ops
+
+        grad, w = np.float32([[[1, 10]]]), np.float32([[[1, 2]]])
+        assert ops.conv_backward_data(grad, w, (1, 1, 3)).tolist() == [[[1, 12, 20]]]
+        ```
+    """
     shape, settings = _shape("input_shape", input_shape), Settings(**options)
     return apply("conv_backward_data", (grad, w), input_shape=shape, settings=settings)
 
 
 def conv_backward_weight(x: Any, grad: Any, weight_shape: Any, **options: Any) -> Any:
-    """The gradient of `conv`'s weights, from that of its result. The options are `conv`'s."""
+    """The gradient of `conv`'s weights, from that of its result.
+
+    Args:
+        x: The input.
+        grad: It has the shape of `conv`'s result.
+        weight_shape: That of the weights.
+        options: The keywords of `conv`, from `stride` on.
+
+    Returns:
+        An array of `weight_shape`.
+
+    Example:
+        ```python
+        from tilec import ops
+
+        x, grad = np.float32([[[1, 2, 3]]]), np.float32([[[1, 10]]])
+        assert ops.conv_backward_weight(x, grad, (1, 1, 2)).tolist() == [[[21, 32]]]
+        ```
+    """
     shape, settings = _shape("weight_shape", weight_shape), Settings(**options)
     return apply("conv_backward_weight", (x, grad), weight_shape=shape, settings=settings)
 

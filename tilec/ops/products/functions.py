@@ -28,6 +28,8 @@ def matmul(
     bits, which are converted on the way in. Every float array but `zero_point` has a gradient.
 
     Args:
+        a: (..., m, k), with any strides.
+        b: (..., k, n). For the weights of a linear layer, pass `weight.T`.
         bias: Floats that broadcast to the result.
         out_dtype: That of the result, from any library. By default it is that of `a`. For 8-bit
             operands it is float32, except that plain integers give int32 and plain floats of one
@@ -43,6 +45,18 @@ def matmul(
         block_size: The side of a block, where shapes do not tell: a block divides its axis, or is a
             power of two and the last one is cut short.
         tf32: Let float32 inputs be rounded to 10 bits of fraction, to use tensor cores.
+
+    Returns:
+        (..., m, n).
+
+    Example:
+        ```python
+        from tilec import ops
+
+        a, b = np.int8([[100, 100]]), np.int8([[100, 1], [100, 2]])
+        assert ops.matmul(a, b).tolist() == [[20000, 300]]
+        assert ops.matmul(a, b, scale_b=np.float32([0.5, 2])).tolist() == [[10000, 600]]
+        ```
     """
     if bias is out_dtype is scale_a is scale_b is zero_point is weight_bits is block_size is None:
         return apply("matmul", (a, b), tf32=bool(tf32))
@@ -71,9 +85,28 @@ def grouped_matmul(
     and `b` of (k, n), the groups lie along k, and the result is (groups, m, n).
 
     Args:
+        a: A matrix, with any strides.
+        b: (groups, k, n) or (k, n). The dtypes are `matmul`'s.
         offs: The end of each group, which is the running sum of their sizes. A group may be empty.
-        bias: (groups, n) or (n,). This, scales and zero points are only for groups of rows, and the
-            other options are `matmul`'s. Those of `b` may have the groups as a first axis.
+        bias: (groups, n) or (n,). This, scales and zero points are only for groups of rows.
+        out_dtype: As in `matmul`.
+        scale_a: As in `matmul`, but a block spans one row or all of them.
+        scale_b: As in `matmul`, and it may have the groups as a first axis.
+        zero_point: The same.
+        weight_bits: As in `matmul`.
+        block_size: As in `matmul`.
+        tf32: As in `matmul`.
+
+    Returns:
+        (rows, n), or for groups along k, (groups, m, n).
+
+    Example:
+        ```python
+        from tilec import ops
+
+        tokens, experts = np.ones((3, 1), np.float32), np.float32([5, 7]).reshape(2, 1, 1)
+        assert ops.grouped_matmul(tokens, experts, np.array([2, 3])).ravel().tolist() == [5, 5, 7]
+        ```
     """
     if offs is None:
         raise TileArgumentError("grouped_matmul needs offs, not None")
