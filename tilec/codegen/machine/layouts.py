@@ -20,6 +20,7 @@ from tilec.ir.bits import stretched_bits
 from tilec.ir.core import Op, Value
 from tilec.ir.types import TileType
 
+WRITES = (machine.to_shared, machine.write_stage)
 MOST_PACKED_BITS = 4  # A word has up to 16 parts.
 
 
@@ -107,8 +108,12 @@ def _anchors(flow: Flow, threads: int) -> Iterator[tuple[Value, Layout]]:
     for op in flow.ops:
         if op.kind is machine.locate_gather:
             yield from ((x, op.attrs["layout"]) for x in op.operands if is_unplaced(x))
-        elif op.kind is machine.to_shared and (turning := _turning_layout(op, threads)):
+        elif op.kind in WRITES and (turning := _turning_layout(op, threads)):
             yield op["x"], turning
+        elif op.kind is machine.write_stage and _is_unpacked(flow, op["x"], threads):
+            # Reading its words in vectors, each lane would write to the same banks.
+            target = op.attrs["swizzled"]
+            yield op["x"], in_order_of(op["x"].type, target.layout).coalesced(threads, 0)
 
     # Then the largest tiles. At each size, accesses go first: those in the deepest loop, and of
     # those the widest dtype. The default goes last.
@@ -160,6 +165,11 @@ def _packed_access(op: Op, threads: int) -> Access | None:
         return None
     words = in_order_of(op["x"].type, source)
     return words if words.size >= threads else None
+
+
+def _is_unpacked(flow: Flow, x: Value, threads: int) -> bool:
+    makers = (y.producer for y in flow.sources([x]) if size_of(y) == size_of(x))
+    return any(op and _packed_access(op, threads) for op in makers)
 
 
 def _staged_access(x: Value) -> Access | None:

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.products import atoms_for_dtype
-from tilec.codegen.analysis.sums import sums_of
+from tilec.codegen.analysis.sums import Sum, sums_of
 from tilec.codegen.analysis.values import size_of, through_views, viewed
 from tilec.codegen.layout.atoms import WARPGROUP_ROWS, WGMMA, Product
 from tilec.codegen.layout.linear import Layout
-from tilec.ir import dtypes, ops
+from tilec.ir import build, dtypes, ops
 from tilec.ir.bits import bits_of
 from tilec.ir.core import Block, Builder, Kernel, Op, Value
 from tilec.ir.rewrite import Rewriter
@@ -54,6 +54,17 @@ def _transposed(x: Value) -> Value:
     return ops.permute(x, axes=(1, 0))
 
 
+def _with_rows_spread(x: Value) -> Value:
+    """Bits 2 and 4 of a row's number trade places. That is its own inverse.
+
+    Of a tfloat32 A that is contiguous along M, eight neighbouring rows by four steps along K would
+    lie in only half of the banks.
+    """
+    rows, columns = x.shape
+    bits = build.reshape(x, (rows // 32, 2, 2, 2, 4 * columns))
+    return build.reshape(ops.permute(bits, axes=(0, 3, 2, 1, 4)), x.shape)
+
+
 def _fills_warpgroups(info: KernelInfo, op: Op) -> bool:
     """Whether it does so only when it is turned."""
     _, m, n, k = op.attrs["extents"] or (1, 0, 0, 0)
@@ -70,6 +81,11 @@ class _Turner(Rewriter):
         super().__init__()
         self.turned, self.sums = turned, sums_of(info, turned)
         self.variables = {x for one in self.sums for x in one.values}
+        words = {op for op in turned if op["b"].dtype is dtypes.tfloat32 and _gains(info, op)}
+        self.spread = [one for one in self.sums if words.issuperset(one.products)]
+
+    def _rows(self, x: Value, one: Sum) -> Value:
+        return _with_rows_spread(x) if one in self.spread else x
 
     def block(self, old: Block) -> Block:
         types = (
@@ -82,15 +98,18 @@ class _Turner(Rewriter):
 
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         for one in (one for one in self.sums if one.first is op):
-            operands[one.operand] = _transposed(operands[one.operand])
+            start = _transposed(operands[one.operand])
+            operands[one.operand] = self._rows(start, one)
         if op in self.turned:
             a, b, acc = operands
             extents = op.attrs["extents"] and tuple(op.attrs["extents"][i] for i in (0, 2, 1, 3))
-            results = [
-                ops.mma(_transposed(b), _transposed(a), acc, **op.attrs | {"extents": extents})
-            ]
+            (one,) = (one for one in self.sums if op in one.products)
+            a, b = self._rows(_transposed(b), one), _transposed(a)
+            results = [ops.mma(a, b, acc, **op.attrs | {"extents": extents})]
         else:
             results = (self.copy if op.blocks else self.clone)(op, operands).results
-        totals = [one.total for one in self.sums]
-        pairs = zip(op.results, results, strict=True)
-        return [_transposed(new) if old in totals else new for old, new in pairs]
+        for one in (one for one in self.sums if one.total in op.results):
+            i = op.results.index(one.total)
+            total = _transposed(self._rows(results[i], one))
+            results = [*results[:i], total, *results[i + 1 :]]
+        return results

@@ -206,6 +206,11 @@ class _Planner:
             natural = natural.holding(self.info.demand[root])
             if is_readable(natural):
                 return root, natural
+        if itemsize == 2 and root.shape[-1:] > (1,):
+            plain = SwizzledLayout.along(len(root.shape) - 1, root.shape, itemsize)
+            plain = plain.holding(self.info.demand[root])
+            if not self.info.is_dequantised(operand) and is_readable(plain):
+                return root, plain
         depth_axis = len(operand.shape) - (2 if name == "b" else 1)
         along_k = SwizzledLayout.along(depth_axis, operand.shape, itemsize)
         return operand, along_k.holding(self.info.demand[operand])
