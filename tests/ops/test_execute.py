@@ -1,5 +1,6 @@
 import itertools
 import math
+import os
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -20,6 +21,8 @@ from tilec.ops.execute import call_for, plan_for
 from tilec.ops.products import plan_matmul
 from tilec.ops.rowwise import plan_norm_backward
 from tilec.runtime.refs import Ref
+
+only_on_sm_90 = pytest.mark.skipif("TILEC_TEST_SM" in os.environ, reason="it stores sm_90's choice")
 
 
 def test_numpy_arrays_of_any_layout():
@@ -79,6 +82,7 @@ def test_through_the_cuda_driver(stand_in):
     assert_close(ops.matmul(a, b), a.double() @ b.double())
 
 
+@only_on_sm_90
 def test_tuning_stores_its_choice_for_later_processes(monkeypatch):
     a, b = noise(128, 64), noise(64, 96)
     call = call_for(plan_matmul, (a, b), tf32=False)
@@ -93,6 +97,7 @@ def test_tuning_stores_its_choice_for_later_processes(monkeypatch):
     assert repr(plan_for(call).launches[0].args[3]) == unlikeliest
 
 
+@only_on_sm_90
 def test_a_stored_choice_of_format_1_is_still_taken(monkeypatch, tmp_path):
     shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "cache")
     monkeypatch.setenv("TILEC_CACHE_DIR", str(tmp_path / "cache"))

@@ -12,8 +12,9 @@ from tilec.codegen.analysis.cluster import all_gather
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.products import is_only_accumulated
 from tilec.codegen.analysis.sums import RescaledSum
-from tilec.codegen.analysis.values import size_of, through_views
+from tilec.codegen.analysis.values import size_of, through_views, viewed
 from tilec.codegen.layout.atoms import TCGEN05, WGMMA, Product
+from tilec.codegen.layout.descriptors import describe_operand
 from tilec.codegen.layout.linear import LANE_BITS
 from tilec.codegen.schedule.schedule import Schedule
 from tilec.codegen.target import SCHEDULERS, SHARED_RATE, WARP
@@ -190,6 +191,10 @@ class Pass:
         for name in "ab":
             source = through_views(op[name])[0]
             if source.producer in self.schedule.staged:
+                if name == "a" and choice.family is WGMMA and not self._is_a_read_in_place(op):
+                    self.now = max(self.now, self.ready.get(op.result, 0))  # That held registers.
+                    self._move(read["a"], itemsize)
+                    read["a"] = 0
                 continue
             if name == "a" and parts["n"] == 1 and "a" not in choice.family.from_shared:
                 is_loaded = source.producer in self.info.accesses
@@ -220,6 +225,13 @@ class Pass:
         loading, self.now = self.now - start, start
         self._issue(timing.TENSOR, count, cycles / self.card.mma_sync_share / count)
         self.now = start + (loading**3 + (self.now - start) ** 3) ** (1 / 3) + SHUFFLE
+
+    def _is_a_read_in_place(self, op: Op) -> bool:
+        (source, views), choice = through_views(op["a"]), self.schedule.products[op]
+        assert choice.atom is not None
+        layout = viewed(self.schedule.staged[source.producer][1].swizzled.layout, views)
+        form = choice.atom, "a", choice.accumulator, layout, source.dtype.itemsize
+        return bool(describe_operand(Product(op), *form))
 
     def _in_tensor_memory(self, op: Op) -> None:
         """Another warp issues it. These only hand operands over, and read results."""
