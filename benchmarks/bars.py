@@ -22,8 +22,8 @@ def bars_table(bars: Iterable[Bar]) -> str:
     lines = [
         (
             bar.measure,
-            f"{bar.figure:.0f}" if bar.figure >= 100 else f"{bar.figure:.3f}",
-            f"{bar.bar:g} or {'more' if bar.at_least else 'less'}",
+            f"{bar.figure:.0f}" if bar.figure >= 100 or not bar.bar else f"{bar.figure:.3f}",
+            f"{bar.bar:g} or {'more' if bar.at_least else 'less'}" if bar.bar else "none",
             "met" if bar.met else "MISSED",
         )
         for bar in bars

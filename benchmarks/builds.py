@@ -89,7 +89,8 @@ def cutile_with(latency: int | None = None, allow_tma: bool | None = None) -> ty
 def cutile_workload(name: str, sm: int, settings: Settings) -> Any:
     on_accesses = {key: value for key, value in settings.items() if key in ACCESS_HINTS}
     on_kernel = {key: value for key, value in settings.items() if key not in ACCESS_HINTS}
-    work = workloads_in(cutile_with(**on_accesses)).real(name, sm)
+    workloads = workloads_in(cutile_with(**on_accesses))
+    work = workloads.padded(workloads.real(name, sm))
     return replace(work, kernel=work.kernel.replace_hints(**on_kernel))
 
 
@@ -166,13 +167,13 @@ def source(thing: Any) -> list[str]:
 @mock.patch.dict(os.environ, NO_CACHES)  # cuTile reads its settings when it is imported.
 def recipe(label: str, name: str, sm: int, settings: Settings) -> tuple[Callable[[], Build], Any]:
     """The compile that is timed, and all that a peer's result depends on."""
-    from benchmarks.workloads import real
+    from benchmarks.workloads import padded, real
 
     if family(label) == "triton":
         from benchmarks.twins import forms
         from benchmarks.twins.calls import specialisation
 
-        call = forms(name, real(name, sm), sm)[label]
+        call = forms(name, padded(real(name, sm)), sm)[label]
         inputs = metadata.version("triton"), source(call.kernel), specialisation(call, settings)
         return functools.partial(build_triton, call, sm, settings), inputs
     if family(label) == "cutile":

@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks import page
 from benchmarks.builds import MODULES, build, family
 from benchmarks.rows import Row, instruction_count, measure, stored_settings
-from benchmarks.workloads import ALL, CASES
+from benchmarks.workloads import CASES, EVERY
 
 LEGEND = """\
 us, bound, peak: the estimated time, what bounds it, and the share of the tensor or DRAM peak
@@ -89,7 +89,8 @@ def add_case_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--only", metavar="NAME", nargs="+", default=[""], help="workloads, or parts of their names"
     )
-    parser.add_argument("--arch", choices=("sm_80", "sm_90"), help="default: both")
+    targets = dict.fromkeys(f"sm_{sm}" for _, sm in CASES)
+    parser.add_argument("--arch", choices=targets, help="default: all")
 
 
 def chosen_cases(options: argparse.Namespace) -> list[tuple[str, int]]:
@@ -98,7 +99,7 @@ def chosen_cases(options: argparse.Namespace) -> list[tuple[str, int]]:
         for name, sm in CASES
         if any(part in name for part in options.only) and options.arch in (None, f"sm_{sm}")
     ]
-    return cases or sys.exit(f"no such workload for this target; there are {', '.join(ALL)}")
+    return cases or sys.exit(f"no such workload for this target; there are {', '.join(EVERY)}")
 
 
 def main() -> int:

@@ -12,19 +12,37 @@ import argparse
 import json
 import subprocess
 import sys
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, astuple, dataclass
 from itertools import groupby
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks import compare, ops_speed, page, planner
+from benchmarks import compare, hot_loops, ops_speed, page, planner
 from benchmarks.bars import Bar, bars_table
 from benchmarks.builds import build_afresh
 from benchmarks.rows import Row, estimate_tilec, instruction_count, is_comparable, stored_peers
-from benchmarks.workloads import CASES
+from benchmarks.workloads import CASES, SUITES
 
 LAUNCH = "from benchmarks.launch_cost import *; import json; print(json.dumps(measure()))"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """For the mean and for the worst row of a ratio. None is no bar."""
+
+    mean: float | None
+    worst: float | None
+
+
+FIRST, *BLACKWELL, HEADS = SUITES
+TIME = {FIRST: Limits(0.95, 1.05), HEADS: Limits(None, 0.9)} | dict.fromkeys(
+    BLACKWELL, Limits(1, 1.1)
+)
+COMPILE_TIME = {FIRST: Limits(0.7, 1)} | dict.fromkeys(BLACKWELL, Limits(0.7, None))
+# cuBLAS's published TFLOP/s on 16-bit products of 8192 x 8192: with K = 4096 on a B200 (Triton's
+# Gluon tutorial 14), and with K = 8192 on an RTX 5090 (gau-nernst/learn-cuda).
+CUBLAS = {100: 1432, 120: 202.9}
 
 
 @dataclass(frozen=True)
@@ -67,12 +85,24 @@ def compile_time(row: Row) -> float:
     return row["compile_s"]
 
 
-def mean_and_worst(measure: str, found: list[Ratio], mean: float, worst: float) -> list[Bar]:
-    values = [ratio.value for ratio in found]
-    return [
-        Bar(f"{measure}: mean", geometric_mean(values), mean),
-        Bar(f"{measure}: worst row", max(values), worst),
-    ]
+def within(suite: str, found: list[Ratio]) -> list[Ratio]:
+    cases = {f"{name} sm_{sm}" for name, sm in SUITES[suite]}
+    return [ratio for ratio in found if ratio.case in cases]
+
+
+def ratio_bars(measure: str, found: list[Ratio], limits: dict[str, Limits]) -> Iterator[Bar]:
+    for suite in (x for x in SUITES if x in limits):
+        mean, worst = astuple(limits[suite])
+        values = [ratio.value for ratio in within(suite, found)]
+        if values and mean:
+            yield Bar(f"{measure}, {suite}: mean", geometric_mean(values), mean)
+        if values and worst:
+            yield Bar(f"{measure}, {suite}: worst row", max(values), worst)
+
+
+def past_the_worst(found: list[Ratio], limits: dict[str, Limits]) -> list[Ratio]:
+    bars = {suite: x.worst for suite, x in limits.items() if x.worst}
+    return [r for suite, bar in bars.items() for r in within(suite, found) if r.value > bar]
 
 
 def model_bars() -> list[Bar]:
@@ -92,11 +122,28 @@ def model_bars() -> list[Bar]:
 
 
 def time_bars(rows: list[Row]) -> list[Bar]:
-    return mean_and_worst("Time over the best peer's", ratios(rows, time), 0.95, 1.05)
+    return [*ratio_bars("Time over the best peer's", ratios(rows, time), TIME)]
 
 
 def compile_bars(rows: list[Row]) -> list[Bar]:
-    return mean_and_worst("Compile time over the best peer's", ratios(rows, compile_time), 0.7, 1)
+    return [
+        *ratio_bars("Compile time over the best peer's", ratios(rows, compile_time), COMPILE_TIME)
+    ]
+
+
+def blackwell_bars(sm: int) -> list[Bar]:
+    case, title = ops_speed.matmul("square", 8192, 8192, 8192), f"sm_{sm}"
+    rate = case.flops / ops_speed.measure(case, sm).microseconds / 1e6
+    found = [hot_loops.faults(*case) for case in SUITES[title]]
+    return [
+        Bar(f"`ops.matmul` of 8192³, {title}: estimated TFLOP/s", rate, CUBLAS[sm], at_least=True),
+        Bar(f"Workloads that spill in a hot loop, {title}", sum(x.spills > 0 for x in found), 0),
+        Bar(
+            f"Workloads with bank conflicts there, {title}",
+            sum(x.bank_conflicts > 0 for x in found),
+            0,
+        ),
+    ]
 
 
 def full_rows() -> list[Row]:
@@ -150,15 +197,18 @@ def times_table(found: list[Ratio]) -> str:
 
 def losses(rows: list[Row]) -> str:
     """The rows that miss the bars for the worst row."""
-    slower = [r for r in ratios(rows, time) if r.value > 1.05]
-    later = [f"{r.case} ({r.value:.1f})" for r in ratios(rows, compile_time) if r.value > 1]
+    slower = past_the_worst(ratios(rows, time), TIME)
+    later = [
+        f"{r.case} ({r.value:.1f})"
+        for r in past_the_worst(ratios(rows, compile_time), COMPILE_TIME)
+    ]
     table = times_table(sorted(slower, key=lambda r: -r.value)) if slower else "No row is slower."
     return table + (f"\n\nA peer compiles these sooner: {', '.join(later)}." if later else "")
 
 
 def diagnosis(rows: list[Row]) -> str:
-    mean = geometric_mean(ratio.value for ratio in ratios(rows, instructions))
-    return f"tilec's instruction counts are {mean:.2f} of the leanest of these rows, in the mean."
+    mean = geometric_mean(ratio.value for ratio in within(FIRST, ratios(rows, instructions)))
+    return f"On {FIRST}, tilec's counts are {mean:.2f} of the leanest of these rows, in the mean."
 
 
 def main() -> int:
@@ -179,6 +229,7 @@ def main() -> int:
         parser.error("--only and --arch need --quick")
     rows, launches = full_rows(), launch_times()
     bars = [*model_bars(), *time_bars(rows), *(Bar(*x) for x in ops_speed.bars())]
+    bars += [bar for sm in CUBLAS for bar in blackwell_bars(sm)]
     bars += [*compile_bars(rows), *launch_bars(launches)]
     parts = {
         "losses": losses(rows),

@@ -11,7 +11,7 @@ import torch
 import tilec
 from benchmarks import gpu_problems, rows
 from benchmarks.builds import Settings, build, cutile_workload, family
-from benchmarks.workloads import ALL, MAKERS, real_sizes
+from benchmarks.workloads import ALL, CASES, MAKERS, real_sizes
 from tests.random_kernels import campaign
 from tests.random_kernels.check import failures
 from tests.random_kernels.generate import generate
@@ -76,7 +76,9 @@ def estimate(
     """What the model says of the same launch. Peers are built only for the benchmark's own rows."""
     if label == "tilec":
         return tilec.compile(work.kernel, work.args, grid=work.grid).estimate
-    return rows.estimate(name, sm, build(label, name, sm, settings)) if sm in (80, 90) else None
+    return (
+        rows.estimate(name, sm, build(label, name, sm, settings)) if (name, sm) in CASES else None
+    )
 
 
 def launcher(name: str, label: str, settings: Settings, work: Workload) -> Callable[[], Any]:

@@ -35,7 +35,7 @@ if not __package__:  # Run as a file.
 
 from benchmarks.builds import MODULES, family
 from benchmarks.rows import stored_settings
-from benchmarks.workloads import ALL
+from benchmarks.workloads import ALL, CASES
 
 Result = dict[str, Any]
 LEVELS = (0, 1, 2, 3)
@@ -176,7 +176,9 @@ def climb(runner: Runner, names: Sequence[str], sm: int, jobs: int) -> None:
         runner.run(Case("time", name, opt_level=passed[name]))
         runner.run(Case("time", name, "library"))
     for name in timed if runner.options.peers else ():
-        for label, settings in stored_settings(name, 90 if sm >= 90 else 80).items():
+        for label, settings in stored_settings(
+            name, max(x for _, x in CASES if x <= max(sm, 80))
+        ).items():
             if label != "tilec" and installed(label):
                 runner.run(Case("time", name, label, settings=settings))
 

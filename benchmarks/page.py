@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 DOCS = Path(__file__).parent.parent / "docs"
-LEFT, UNIT, TOP, PITCH = 130, 220, 46, 17  # In pixels; UNIT is the length of a ratio of 1.
+LEFT, UNIT, TOP, PITCH = 130, 120, 46, 17  # In pixels; UNIT is the length of a ratio of 1.
 LONGEST = 1.5  # A longer bar is cut short, and only its number tells.
 
 

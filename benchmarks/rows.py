@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks import sass
 from benchmarks.builds import Build, Settings, family
-from benchmarks.workloads import real
+from benchmarks.workloads import padded, real
 from tilec.codegen.timing import Estimate
 from tilec.runtime import estimates
 from tilec.speed.sass import Binary
@@ -39,16 +39,18 @@ def is_comparable(row: Row) -> bool:
 
 @functools.cache
 def problem(name: str, sm: int) -> Any:
-    work = real(name, sm)
+    """As the peers solve it."""
+    work = padded(real(name, sm))
     return estimates.problem_of(work.kernel, work.grid, work.args)
 
 
+@functools.lru_cache(4)
 def read(built: Build) -> Binary:
     return estimates.read_cubin(built.cubin, built.threads, built.dynamic_shared)
 
 
 def estimate(name: str, sm: int, built: Build) -> Estimate:
-    launch = built.threads, built.dynamic_shared, built.cluster or 1
+    launch = built.threads, built.dynamic_shared, built.cluster or read(built).cluster
     return estimates.estimate_cubin(built.cubin, problem(name, sm), *launch)
 
 

@@ -26,7 +26,7 @@ from tilec.runtime.report import access_widths
 # Those whose every access is a wide one, and whose tiles leave registers to spare.
 PLAIN = [*WORKLOADS, "silu_and_multiply", "decode_attention", "persistent_matmul"]
 PLAIN += ["grouped_matmul", "fp8_matmul"]
-CASES = [(name, sm) for name, sm in workloads.CASES if name in PLAIN]
+CASES = [(name, sm) for name, sm in workloads.CASES if name in PLAIN and sm <= 90]
 MATMULS = [(name, sm) for name, sm in CASES if "matmul" in name]
 STREAMING = [(name, sm) for name, sm in CASES if ALL[name]().block_bytes]
 TENSOR = [case for case in CASES if case not in STREAMING]

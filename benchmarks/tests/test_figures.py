@@ -36,6 +36,17 @@ def test_bars_compare_with_the_best_peer_by_each_measure():
     assert "triton-ws" in slower and "softmax" not in slower and "softmax sm_90 (2.0)" in later
 
 
+def test_each_suite_has_its_own_mean_and_bars():
+    times = {"sm_90": 50, "sm_100": 108}
+    rows = [
+        row("add", compiler, us) | {"arch": arch}
+        for arch, ours in times.items()
+        for compiler, us in (("cutile", 100), ("tilec", ours))
+    ]
+    found = [(bar.figure, bar.met) for bar in figures.time_bars(rows)]
+    assert found == [(0.5, True), (0.5, True), (pytest.approx(1.08), False), (1.08, True)]
+
+
 def test_every_case_has_rows_from_both_peers():
     for name, sm in CASES:
         assert {*map(builds.family, stored_settings(name, sm))} == {"cutile", "triton", "tilec"}

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.builds import family
 from benchmarks.rows import stored_settings
-from benchmarks.workloads import ALL, CASES
+from benchmarks.workloads import CASES, EVERY, padded
 from tests.peers import import_peer
 from tests.workloads import arrays_in
 from tilec.sim import TensorMap, run_ptx
@@ -40,7 +40,10 @@ def parameters(call, settings, metadata):
 @pytest.mark.parametrize(("name", "sm", "label"), ROWS)
 def test_a_triton_row_passes_the_workload_s_check(name, sm, label):
     # The source is what is checked, and it is the same with a cluster as without.
-    work, settings = ALL[name](), stored_settings(name, sm)[label] | {"num_ctas": 1}
+    work, settings = (
+        padded(EVERY[name]().filled()),
+        stored_settings(name, sm)[label] | {"num_ctas": 1},
+    )
     call = forms(name, work, sm)[label]
     compiled = compile_call(call, sm, settings)
     if compiled.metadata.global_scratch_size:

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import tilec as ct
-from benchmarks.workloads import ALL, real
+from benchmarks.workloads import EVERY, real
 from tests.workloads import WORKLOADS, arrays_in
 
-OWN = [name for name in ALL if name not in WORKLOADS]
+OWN = [name for name in EVERY if name not in WORKLOADS]
 
 
 @pytest.mark.long
@@ -16,7 +16,7 @@ OWN = [name for name in ALL if name not in WORKLOADS]
 def test_the_values_are_right_and_the_check_sees_each_output(name, device):
     if (name, device) == ("fp8_matmul", "sim:sm_80"):
         pytest.skip("sm_80 has no fp8 tensor cores")
-    work = ALL[name]()
+    work = EVERY[name]().filled()
     with ct.device(device):
         ct.launch(None, work.grid, work.kernel, work.args)
     work.check()
@@ -28,8 +28,8 @@ def test_the_values_are_right_and_the_check_sees_each_output(name, device):
         np.copyto(out, right)
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", EVERY)
 def test_the_real_size_keeps_the_kernel_and_its_tiles(name):
-    small, large = ALL[name](), real(name, 90)
+    small, large = EVERY[name]().filled(), real(name, 90)
     assert (large.kernel, large.tiles) == (small.kernel, small.tiles)
     assert large.bytes_moved > 16 * small.bytes_moved

@@ -8,8 +8,9 @@ specialisation. Only the shapes of its arrays are read, which must be contiguous
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks.twins import attention, decoding, products, streaming, weights
-from benchmarks.twins.calls import SPECIALISED, TMA, Forms
+from benchmarks.twins import attention, decoding, padded, products, scaled, streaming, weights
+from benchmarks.twins.calls import ON_HOST, SPECIALISED, TMA, Forms
+from benchmarks.workloads import ODD_HEADS, SCALED
 from tests.workloads import Workload
 
 LOOP_FREE = ("add", "transpose", "softmax", "softmax_fast", "layer_norm", "silu_and_multiply")
@@ -35,13 +36,16 @@ FORMS: dict[str, Callable[[Workload], Forms]] = {
     "linear_attention": attention.linear_forms,
     "decode_attention": decoding.decode_forms,
     "latent_decode": decoding.latent_forms,
+    **dict.fromkeys(SCALED, scaled.scaled_forms),
+    **dict.fromkeys(ODD_HEADS, padded.padded_forms),
 }
 
 
 def forms(name: str, work: Workload, sm: int) -> Forms:
     """Those that the target has the instructions for."""
+    found = FORMS[name](work)
+    if (on_host := found.pop(ON_HOST, None)) and sm >= 100:
+        found[SPECIALISED] = on_host
     return {
-        label: call
-        for label, call in FORMS[name](work).items()
-        if sm >= 90 or not label.startswith((TMA, SPECIALISED))
+        x: call for x, call in found.items() if sm >= 90 or not x.startswith((TMA, SPECIALISED))
     }

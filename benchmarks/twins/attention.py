@@ -11,6 +11,7 @@ import triton.language as tl
 
 from benchmarks.twins.calls import (
     LOG2_E,
+    ON_HOST,
     POINTERS,
     SPECIALISED,
     TMA,
@@ -118,17 +119,33 @@ def attention(q, k, v, out, n, scale, TM: Const, TN: Const, D: Const, SPLIT: Con
 def three_forms(kernel: Any, work: Workload, *sizes: int) -> Forms:
     """For a kernel whose arrays are q, k, v and out."""
     arrays, (tm, tn, d) = (*work.inputs, work.out), work.tiles
-    descriptors = map(Descriptor, arrays, [(1, rows, d) for rows in (tm, tn, tn, tm)])
+    descriptors = [*map(Descriptor, arrays, [(1, rows, d) for rows in (tm, tn, tn, tm)])]
     rest = (arrays[1].shape[1], *sizes, *work.scalars, *work.tiles)
     return {
         POINTERS: Call(kernel, *arrays, *rest, False),
         TMA: Call(kernel, *descriptors, *rest, False),
         SPECIALISED: Call(kernel, *arrays, *rest, True),
+        ON_HOST: Call(kernel, *descriptors, *rest, True),
     }
 
 
+@triton.jit
+def attention_on_host(q, k, v, out, n, scale, TM: Const, TN: Const, D: Const, SPLIT: Const):
+    """For sm_100, Triton specialises both loops."""
+    top, head, scale = tl.program_id(0) * TM, tl.program_id(1), scale * LOG2_E
+    query, rows = load_rows(q, head, top, n, TM, D), top + tl.arange(0, TM)[:, None]
+    peak, total, acc = start_softmax(TM, D)
+    for start in tl.range(0, top, TN, warp_specialize=SPLIT):
+        peak, total, acc = attend(query, k, v, peak, total, acc, head, start, n, scale, None, TN)
+    for start in tl.range(top, tl.minimum(top + TM, n), TN, warp_specialize=SPLIT):
+        visible = start + tl.arange(0, TN)[None, :] <= rows
+        peak, total, acc = attend(query, k, v, peak, total, acc, head, start, n, scale, visible, TN)
+    store_rows(out, head, top, n, acc * (1.0 / total)[:, None])
+
+
 def attention_forms(work: Workload) -> Forms:
-    return three_forms(attention, work)
+    forms = three_forms(attention, work)
+    return forms | {ON_HOST: Call(attention_on_host, *forms[ON_HOST].args)}
 
 
 @triton.jit

@@ -18,9 +18,12 @@ TYPES = {
     "float8_e4m3fn": "fp8e4nv",
     "int32": "i32",
     "int64": "i64",
+    "uint8": "u8",
 }
 # The labels of a workload's forms. A persistent kernel may also ask for its loops to be fused.
 POINTERS, TMA, SPECIALISED, FLAT = "triton", "triton-tma", "triton-ws", "-flat"
+# From sm_100 this stands in for SPECIALISED, which then works with descriptors from the host.
+ON_HOST = "triton-ws-host"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,17 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from benchmarks.twins.calls import FLAT, POINTERS, SPECIALISED, TMA, Call, Const, Descriptor, Forms
+from benchmarks.twins.calls import (
+    FLAT,
+    ON_HOST,
+    POINTERS,
+    SPECIALISED,
+    TMA,
+    Call,
+    Const,
+    Descriptor,
+    Forms,
+)
 from tests.workloads import Workload
 
 GROUP_ROWS = Const(8)
@@ -76,6 +86,12 @@ def matmul_ws(a, b, out, m, n, k, lda, ldb, ldo, TM: Const, TN: Const, TK: Const
     product_tile_tma(a, b, out, i, j, k, True)
 
 
+@triton.jit
+def matmul_on_host(a, b, out, m, n, k, TM: Const, TN: Const):
+    i, j = grouped_tile(tl.program_id(0), tl.cdiv(m, TM), tl.cdiv(n, TN))
+    product_tile_tma(a, b, out, i, j, k, True)
+
+
 def matmul_arguments(work: Workload, transposed: bool = False) -> tuple[tuple[Any, ...], ...]:
     """With pointers, and with descriptors."""
     arrays, (tm, tn, tk), (m, n) = (*work.inputs, work.out), work.tiles, work.out.shape
@@ -92,6 +108,7 @@ def matmul_forms(work: Workload) -> Forms:
         POINTERS: Call(matmul, *plain),
         TMA: Call(matmul_tma, *with_descriptors),
         SPECIALISED: Call(matmul_ws, *plain),
+        ON_HOST: Call(matmul_on_host, *with_descriptors),
     }
 
 
@@ -120,6 +137,15 @@ def persistent_ws(a, b, out, m, n, k, lda, ldb, ldo, TM: Const, TN: Const, TK: C
         product_tile_tma(a, b, out, i, j, k, False)
 
 
+@triton.jit
+def persistent_on_host(a, b, out, m, n, k, TM: Const, TN: Const):
+    rows, cols = tl.cdiv(m, TM), tl.cdiv(n, TN)
+    first, step = tl.program_id(0), tl.num_programs(0)
+    for tile in tl.range(first, rows * cols, step, flatten=True, warp_specialize=True):
+        i, j = grouped_tile(tile, rows, cols)
+        product_tile_tma(a, b, out, i, j, k, False)
+
+
 def persistent_forms(work: Workload) -> Forms:
     plain, with_descriptors = matmul_arguments(work)
     return {
@@ -128,6 +154,7 @@ def persistent_forms(work: Workload) -> Forms:
         TMA: Call(persistent_tma, *with_descriptors, False),
         TMA + FLAT: Call(persistent_tma, *with_descriptors, True),
         SPECIALISED: Call(persistent_ws, *plain),
+        ON_HOST: Call(persistent_on_host, *with_descriptors),
     }
 
 
@@ -218,6 +245,7 @@ def fp8_forms(work: Workload) -> Forms:
         POINTERS: Call(fp8, *plain),
         TMA: Call(fp8_tma, *with_descriptors, work.tiles[2], False),
         SPECIALISED: Call(fp8_ws, *plain),
+        ON_HOST: Call(fp8_tma, *with_descriptors, work.tiles[2], True),
     }
 
 

@@ -5,14 +5,14 @@ small size, at which its values are checked, and a real one, at which it is time
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from benchmarks.workloads import attention, decoding, products, streaming
+from benchmarks.workloads import attention, decoding, products, scaled, streaming
 from tests import workloads as shared
 from tests.workloads import Workload
-
-MULTIPROCESSORS = {80: 108, 90: 132}  # Of an A100 and an H100 SXM.
+from tilec.codegen.target import CARDS
 
 MAKERS: dict[str, Callable[..., Workload]] = shared.MAKERS | {
     "silu_and_multiply": streaming.silu_workload,
@@ -32,6 +32,11 @@ MAKERS: dict[str, Callable[..., Workload]] = shared.MAKERS | {
     "decode_attention": decoding.decode_workload,
     "latent_decode": decoding.latent_workload,
 }
+# For the targets that have instructions for them.
+SCALED = {f"{name}_matmul": partial(scaled.scaled_workload, name) for name in scaled.FORMATS}
+# The peers have no tiles of these extents, and run them `padded`.
+ODD_HEADS = {f"attention_d{d}": partial(shared.attention_workload, 64, d=d) for d in (80, 96, 192)}
+EVERY = MAKERS | SCALED | ODD_HEADS
 
 
 def real_sizes(multiprocessors: int) -> dict[str, dict[str, Any]]:
@@ -68,14 +73,28 @@ def real_sizes(multiprocessors: int) -> dict[str, dict[str, Any]]:
         "linear_attention": {"heads": 32, "length": 8192},
         "decode_attention": {"heads": 32, "length": 8192},
         "latent_decode": {"lengths": tuple(range(3000, 5000, 77)), "parts": 4},
+        **{name: {"m": 4096, "n": 8192, "k": 8192} for name in SCALED},
+        **{name: {"heads": 32, "length": 4096} for name in ODD_HEADS},
     }
 
 
 def real(name: str, sm: int) -> Workload:
     """The workload at its real size. Nothing has touched its arrays, so they take no memory."""
-    return MAKERS[name](**real_sizes(MULTIPROCESSORS[sm])[name])
+    return EVERY[name](**real_sizes(CARDS[sm].multiprocessors)[name])
+
+
+def padded(work: Workload) -> Workload:
+    """With tiles that the peers have. The kernels' checks of bounds hide what is added."""
+    return replace(work, tiles=tuple(1 << (n - 1).bit_length() for n in work.tiles))
 
 
 ALL = {name: partial(shared.example, make) for name, make in MAKERS.items()}
-# Every workload with every target that has its instructions.
-CASES = [(name, sm) for sm in (80, 90) for name in ALL if (name, sm) != ("fp8_matmul", 80)]
+# The pairs of a workload and a target over which a mean is taken, by its title.
+SUITES = {
+    "sm_80 and sm_90": [
+        (x, sm) for sm in (80, 90) for x in MAKERS if (x, sm) != ("fp8_matmul", 80)
+    ],
+    **{f"sm_{sm}": [(x, sm) for x in MAKERS | SCALED] for sm in (100, 120)},
+    "heads of 80, 96 and 192": [(x, sm) for sm in (80, 90) for x in ODD_HEADS],
+}
+CASES = [case for cases in SUITES.values() for case in cases]

@@ -3,19 +3,21 @@
 import ml_dtypes
 import numpy as np
 
-from tests.workloads import ZERO, Int, Workload, cdiv, ct, empties, empty, grouped_tile, table
+from tests.workloads import (
+    ZERO,
+    Int,
+    Workload,
+    cdiv,
+    ct,
+    empties,
+    empty,
+    grouped_tile,
+    product_tile,
+    table,
+)
 
 WEIGHTS_PER_SCALE = 128
 EXPERTS_PER_TOKEN = 2
-
-
-def product_tile(a, b, out, i, j, TM: Int, TN: Int, TK: Int) -> None:
-    acc = ct.zeros((TM, TN), ct.float32)
-    for k in range(ct.cdiv(a.shape[1], TK)):
-        left = ct.load(a, (i, k), (TM, TK), padding_mode=ZERO)
-        right = ct.load(b, (k, j), (TK, TN), padding_mode=ZERO)
-        acc = ct.mma(left, right, acc)
-    ct.store(out, (i, j), acc.astype(out.dtype))
 
 
 @ct.kernel
