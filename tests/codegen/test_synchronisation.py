@@ -45,7 +45,7 @@ NEEDLESS = [
     (".*", 90, "fence.mbarrier_init", 1, "within one block, the barrier after it orders as much"),
     (".*", 90, "bar.warp.sync", 2, "the simulator's lanes run in step, though a GPU's need not"),
     ("(batched_)?matmul|conv.*", 90, "mbarrier.arrive", 1, "no tile follows to refill the stage"),
-    ("convolution", 90, "cp.async.wait_all", 1, "a precaution: no thread exits before its copies"),
+    ("conv.*|paged.*|short.*", 90, "cp.async.wait_all", 1, "a precaution before a thread exits"),
     ("persistent_matmul", 80, "bar.sync", 1, "only a loop with no trips would need it"),
     (
         "convolution",
@@ -64,6 +64,18 @@ NEEDLESS = [
     ("fmha", 90, "wgmma.fence", 1, "the masked loop has one trip, so its scores are fresh"),
     (".*fmha", 90, "wgmma.commit_group", 1, "the masked loop's first group covers this product"),
     (".*fmha", 90, "wgmma.wait_group", 1, "the masked loop's first wait covers this product"),
+    ("int4.*|scaled.*", 80, "bar.sync", 1, "the last stages lie past the result's bytes"),
+    ("int4.*|scaled.*|paged.*", 90, "fence.proxy", 1, "a precaution: TMA overwrites what was read"),
+    ("scaled_matmul", 80, "bar.sync", 2, "each thread reads only the bytes that it copied"),
+    ("scaled_matmul", 80, "bar.sync", 1, "another barrier comes before this copy is read"),
+    ("paged_decoding", 75, "bar.sync", 3, "the block is one warp, whose lanes read in step"),
+    ("paged_decoding", 80, "bar.sync", 2, "the block is one warp, whose lanes wait in step"),
+    ("paged_decoding", 80, "cp.async.wait_group", 1, "the first trip waits for the query too"),
+    ("paged_decoding", 80, "cp.async.commit_group", 1, "the masked loop has one trip"),
+    ("paged_decoding", 90, "bar.warp.sync", 2, "the masked loop repeats the two of any sample"),
+    ("paged_decoding", 90, "fence.proxy", 1, "the masked loop repeats the precaution"),
+    ("paged_decoding", 90, "mbarrier.arrive", 2, "no page follows the last to refill its stages"),
+    ("paged_decoding", 90, "mbarrier.try_wait", 2, "the wait for the values' stage implies it"),
 ]
 
 
