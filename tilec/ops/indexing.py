@@ -25,7 +25,20 @@ MAX_ENTRIES = 2**31 - 2 * TILE_SIZE  # Entries are numbered in int32, up to the 
 def gather_nd(data: Any, indices: Any, *, checked: bool = False) -> Any:
     """The slices `data[tuple(index)]`, for each `index` along the last axis of `indices`.
 
-    A negative index counts from the end. One out of range gives zeros, or with `checked` an error.
+    Args:
+        data: Floats, integers or bools. Floats have a gradient.
+        indices: Integers, whose last axis has an entry for each of the leading axes of `data`. A
+            negative one counts from the end.
+        checked: Fail an assertion on an index out of range. By default it gives zeros.
+
+    Returns:
+        An array with the other axes of `indices`, and then those of `data` that are not indexed.
+
+    Example:
+        ```python
+        data = np.arange(6, dtype=np.int32).reshape(3, 2)
+        assert ct.ops.gather_nd(data, np.array([[-1], [7]])).tolist() == [[4, 5], [0, 0]]
+        ```
     """
     return apply("gather_nd", (data, indices), checked=bool(checked))
 
@@ -41,9 +54,23 @@ def scatter_nd(
 ) -> Any:
     """A copy of `data` in which `values` update the slices that `gather_nd` would read.
 
-    `reduce` is "assign", where the last of repeated indices wins, or "add", "mul", "min" or "max",
-    where they all take part with the old value. An index out of range is dropped, or with
-    `checked` an error. `unique_indices` promises that none repeats, which saves the atomics.
+    Args:
+        data: Floats, integers or bools. It stays as it is.
+        indices: As for `gather_nd`.
+        values: In the shape that `gather_nd` would give.
+        reduce: "assign", where the last of repeated indices wins, or "add", "mul", "min" or "max",
+            where they all take part with the old value.
+        unique_indices: A promise that no index repeats, which saves the atomics.
+        checked: Fail an assertion on an index out of range. By default it is dropped.
+
+    Returns:
+        An array with the shape and the dtype of `data`.
+
+    Example:
+        ```python
+        indices, values = np.array([[2], [0], [2]]), np.array([1.0, 2.0, 3.0])
+        assert ct.ops.scatter_nd(np.zeros(3), indices, values, "add").tolist() == [2, 0, 4]
+        ```
     """
     if reduce not in MODES:
         raise TileArgumentError(f"reduce must be one of {', '.join(MODES)}, not {reduce!r}")

@@ -33,6 +33,13 @@ def tuning() -> Iterator[None]:
 
     The fastest is stored, and serves every later call with the same shapes, strides, dtypes and
     options on the same model of GPU, in any process.
+
+    Example:
+        ```python
+        x = np.zeros((2, 4), np.float32)
+        with ct.ops.tuning():
+            assert (ct.ops.softmax(x) == 0.25).all()
+        ```
     """
     token = _on.set(True)
     try:
