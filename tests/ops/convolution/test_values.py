@@ -13,6 +13,8 @@ from tests.ops.convolution.oracle import DIRECTIONS, channels_last, check, examp
 from tests.ops.extremes import outcome
 from tests.ops.helpers import TOLERANCES, assert_close, long, noise
 from tilec import ops
+from tilec.ops import execute
+from tilec.ops.tiles import products
 
 # Each has groups, a stride, a dilation and uneven padding.
 BY_RANK = {
@@ -92,6 +94,18 @@ def test_same_padding_with_a_stride_is_that_of_jax():
     right = np.array(jax.lax.conv(x.numpy(), w.numpy(), (2, 3), "SAME"), np.float64)
     with ct.device("interpreter"):
         assert_close(ops.conv(x, w, stride=(2, 3), padding="same"), torch.from_numpy(right))
+
+
+@long
+@pytest.mark.parametrize("sm", [80, 90])
+@pytest.mark.parametrize("channels", [64, 24])
+def test_a_trimmed_tile(monkeypatch, sm, channels):
+    monkeypatch.setattr(products, "choose", lambda *_: products.Tiling((80, 128, 64), blocks=3))
+    monkeypatch.setattr(execute, "plan_for", lambda call, only_first: call.plan(None, only_first))
+    with ct.device(f"sim:sm_{sm}"):
+        check(
+            (2, channels, 9, 9), (72, channels, 3, 3), last=True, directions=["forward"], padding=1
+        )
 
 
 def test_a_first_layer_sees_no_pixel_outside_its_window():

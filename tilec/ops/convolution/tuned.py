@@ -188,6 +188,7 @@ def _correlate_by_products(
         repeats=positions * taps * groups * x.shape[-1] / x.size,
         splits="all",
         shares=True,
+        may_trim=True,
     )
     tiling = tiles.choose(builder, product)
     (tm, tn, tk), ranges = tiling.whole_tile, tiling.ranges

@@ -24,7 +24,7 @@ from tilec.ops.tiles.pipelined import (
     ranked,
     ways_to_split,
 )
-from tilec.ops.tiling import cdiv, cover, round_up
+from tilec.ops.tiling import cdiv, count_tiles, cover, round_up
 
 SIDES = (256, 128, 64, 32, 16)
 MOST_SUMS = 128 * 256  # Words of registers.
@@ -106,10 +106,16 @@ def _ranked_tilings(product: Product, target: GpuModel) -> list[Tiling]:
     tiles = _tiles(product, target)
 
     def is_promising(tm: int, tn: int, tk: int) -> bool:
-        """Not far thinner than the problem makes it, nor with stages too small for a wait."""
+        """Not far thinner or smaller than the problem makes it, nor with too small a stage."""
         is_thin = (tm > 4 * tn and tn < product.n) or (tn > 4 * tm and tm < product.m)
         is_small = (tm * product.operand.itemsize + tn * product.b_size) * tk < LEAST_STAGE_BYTES
-        return not is_thin and not (is_small and target.has("mma") and (tm, tn, 2 * tk) in tiles)
+        is_crumb = (
+            tm * tn < 32 * 32
+            and count_tiles((product.m, product.n), (tm, tn)) > 4 * target.multiprocessors
+        )
+        return not (is_thin or is_crumb) and not (
+            is_small and target.has("mma") and (tm, tn, 2 * tk) in tiles
+        )
 
     promising = [tile for tile in tiles if is_promising(*tile)]
     if product.may_trim and product.aligned and has_tensor_cores(product.operand, target):
@@ -126,12 +132,15 @@ def _trimmed(product: Product, tile: Shape, target: GpuModel) -> Iterator[Shape]
     down, across = cdiv(product.m, tm), cdiv(product.n, tn)
     room = round_up(product.batch * down * across, target.multiprocessors) // product.batch
     # Warps can share out only even numbers of instructions, and a narrow tile needs them to.
-    lower = round_up(cdiv(product.m, down), 16 if tn > 64 or target.has("wgmma") else 32)
+    unit = 16 if tn > 64 or target.has("wgmma") else 32
+    lowered = {round_up(cdiv(product.m, n), unit) for n in (down, room // across)}
     narrower = round_up(cdiv(product.n, room // down), 16)
-    if lower < tm and not target.has("tcgen05"):
-        yield lower, tn, tk
-        if not target.has("wgmma") and tn // 2 < narrower < tn:  # That needs 64 on one side.
-            yield lower, narrower, tk
+    for lower in sorted(lowered) if not target.has("tcgen05") else ():
+        # Two warpgroups cannot share three instructions of 64 rows.
+        if tm // 2 < lower < tm and not (lower == 192 and target.has("wgmma")):
+            yield lower, tn, tk
+            if not (target.has("wgmma") or product.gathers) and tn // 2 < narrower < tn:
+                yield lower, narrower, tk  # `wgmma` would need 64 on one side.
     if tn // 2 < narrower < tn and not product.gathers:
         yield tm, narrower, tk
 
