@@ -115,7 +115,7 @@ def draw(seed):
     return tensors, options, pick([1, 1, 3])
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=long) for n in range(3, 80))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=long) for n in range(1, 80))])
 def test_options_combine(seed, small_tiles):
     tensors, options, small_tiles["ranges"] = draw(seed)
     with ct.device("interpreter"):
@@ -385,6 +385,7 @@ def test_wrong_lengths_that_only_the_device_sees_stay_inside_the_arrays(monkeypa
         ops.varlen_attention(*noise(3, 20, 1, 16), torch.tensor([0, 5, 9, 20]), bad)
 
 
+@long
 def test_a_new_scale_cap_or_window_needs_no_new_code():
     arrays, found = noise(3, 1, 1, 40, 16), set()
     for n in (1, 2):

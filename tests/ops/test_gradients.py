@@ -73,6 +73,7 @@ CASES = {
         [X, Y],
     ),
 }
+ALIKE = "grouped_matmul", "varlen_attention", "log_softmax"  # They share a rule with another.
 
 
 def differentiated(f, inputs):
@@ -112,7 +113,9 @@ def test_under_torch_and_jax(name):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=long)])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[long] if x in ALIKE else []) for x in CASES]
+)
 def test_under_torch_compile(name, backend):
     f, reference, shapes = CASES[name]
     torch.compiler.reset()

@@ -121,6 +121,7 @@ def test_warm_values_options_and_missing_arrays(gpu):
             assert_close(ops.layer_norm(q, *vectors), torch.layer_norm(q.double(), [16], *wide))
 
 
+@long
 def test_a_warm_call_takes_new_arrays_for_its_options(gpu):
     q, k, v = noise(3, 2, 1, 8, 16)
     for used in ([8, 3], [2, 5]):

@@ -19,7 +19,7 @@ def apply(name: str, arrays: Sequence[Any], options: Keywords) -> Sequence[Any]:
     arrays, options = autocast(name, arrays, options)
     if is_watched(arrays):
         return operators.call(name, (tuple(arrays), options))
-    rule, is_profiled = RULES[name], torch._C._autograd._profiler_enabled()
+    rule, is_profiled = RULES[name], torch.autograd.profiler._is_profiler_enabled
     with torch.profiler.record_function(f"tilec::{name}") if is_profiled else nullcontext():
         return execute.run(Torch(arrays), rule.planner, arrays, options, rule.returned == 1)
 

@@ -12,8 +12,9 @@ from sys import modules
 from typing import Any
 
 from tilec.autodiff import TileGradientError
-from tilec.ops import execute
+from tilec.ops import execute, tuner
 from tilec.ops.plan import Builder, Keywords, Planner
+from tilec.runtime.cuda.reruns import repeat
 from tilec.runtime.libraries import ArrayLibrary, Torch, are_tensors, is_watched
 from tilec.runtime.refs import Ref
 
@@ -108,16 +109,16 @@ def apply(name: str, arrays: Sequence[Any], **given: Any) -> Any:
     rule, options = RULES[name], tuple(given.items())
     only_first = rule.returned == 1
     if are_tensors(arrays):
-        core = modules["torch"]._C
-        if (
-            is_watched(arrays)
-            or core._is_any_autocast_enabled()
-            or core._autograd._profiler_enabled()
-        ):
+        torch = modules["torch"]
+        is_seen = is_watched(arrays) or torch.autograd.profiler._is_profiler_enabled
+        if is_seen or torch._C._is_any_autocast_enabled():
             from tilec.ops import in_torch
 
             found = in_torch.apply(name, arrays, options)
-        else:
+        # `run` would begin with the same test, after calls that a warm operation cannot spare.
+        elif tuner.is_on() or not (
+            found := repeat((rule.planner, options, only_first), arrays) or ()
+        ):
             found = execute.run(Torch(arrays), rule.planner, arrays, options, only_first)
     elif (library := execute.library_of(arrays)).name == "JAX":
         from tilec.jax import gradients

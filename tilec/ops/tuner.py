@@ -48,8 +48,7 @@ def tuning() -> Iterator[None]:
         _on.reset(token)
 
 
-def is_on() -> bool:
-    return _on.get()
+is_on = _on.get
 
 
 def _key(call: OpCall) -> str:

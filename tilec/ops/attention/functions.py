@@ -80,16 +80,15 @@ def attention(
         assert weights.tolist() == [[1, 0, 0], [0.5, 0.5, 0], [0, 0.5, 0.5]]
         ```
     """
-    options = _common(causal or is_causal, scale)
+    causal, scale = (
+        _causal(causal or is_causal),
+        None if scale is None else checks.number("scale", scale),
+    )
     no_arrays = attn_mask is seqused_k is block_table is k_scale is v_scale is None
-    if (
-        no_arrays
-        and window_size is None
-        and softcap is None
-        and not (dropout_p or return_lse or deterministic)
-    ):
-        return apply("attention", (q, k, v), **options)
-    options |= _further(window_size, softcap, dropout_p, deterministic)
+    no_flags = not (dropout_p or return_lse or deterministic)
+    if no_arrays and no_flags and window_size is None and softcap is None:  # The usual, and quick.
+        return apply("attention", (q, k, v), causal=causal, scale=scale)
+    options = _options(causal, scale, window_size, softcap, dropout_p, deterministic)
     arrays = q, k, v, attn_mask, _seed(q, seed) if dropout_p else None
     rest = seqused_k, block_table
     return _apply("attention", arrays, (k_scale, v_scale), rest, options, return_lse)
@@ -154,7 +153,7 @@ def varlen_attention(
     """
     if cu_seq_q is None:
         raise TileArgumentError("varlen_attention needs cu_seq_q, not None")
-    options = _common(causal, scale) | _further(window_size, softcap, dropout_p, deterministic)
+    options = _options(_causal(causal), scale, window_size, softcap, dropout_p, deterministic)
     arrays = q, k, v, None, _seed(q, seed) if dropout_p else None
     rest = seqused_k, block_table, cu_seq_q, cu_seq_k
     return _apply("varlen_attention", arrays, (k_scale, v_scale), rest, options, return_lse)
@@ -174,16 +173,23 @@ def _apply(
     return apply(name, (*arrays, *rest), **options)
 
 
-def _common(causal: Any, scale: Any) -> dict[str, Any]:
+def _causal(causal: Any) -> bool | str:
     if not isinstance(causal, str):
-        causal = bool(causal)
-    elif causal != "lower_right":
+        return bool(causal)
+    if causal != "lower_right":
         raise TileArgumentError(f"causal must be True, False or 'lower_right', not {causal!r}")
-    return {"causal": causal, "scale": None if scale is None else checks.number("scale", scale)}
+    return causal
 
 
-def _further(window: Any, softcap: Any, dropout_p: Any, deterministic: Any) -> dict[str, Any]:
-    options = {"dropout_p": checks.fraction("dropout_p", dropout_p), "repeats": bool(deterministic)}
+def _options(
+    causal: Any, scale: Any, window: Any, softcap: Any, dropout_p: Any, deterministic: Any
+) -> dict[str, Any]:
+    options = {
+        "causal": causal,
+        "scale": None if scale is None else checks.number("scale", scale),
+        "dropout_p": checks.fraction("dropout_p", dropout_p),
+        "repeats": bool(deterministic),
+    }
     if softcap is not None:
         options["softcap"] = checks.number("softcap", softcap)
         if options["softcap"] <= 0:
