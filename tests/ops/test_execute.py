@@ -86,15 +86,15 @@ def test_through_the_cuda_driver(stand_in):
 def test_tuning_stores_its_choice_for_later_processes(monkeypatch):
     a, b = noise(128, 64), noise(64, 96)
     call = call_for(plan_matmul, (a, b), tf32=False)
-    unlikeliest = call.choices()[-1]
-    monkeypatch.setattr(tuner, "_microseconds", lambda launch: repr(launch.args[3]) != unlikeliest)
-    assert repr(plan_for(call).launches[0].args[3]) != unlikeliest
+    unlikeliest = call.plan(call.choices()[-1]).launches[0].args[3]
+    monkeypatch.setattr(tuner, "_microseconds", lambda launch: launch.args[3] != unlikeliest)
+    assert plan_for(call).launches[0].args[3] != unlikeliest
     with ops.tuning(), ct.device("interpreter"):
         assert_close(ops.matmul(a, b), a.double() @ b.double())
 
     monkeypatch.setattr(tuner, "_found", {})
     plan_for.cache_clear()
-    assert repr(plan_for(call).launches[0].args[3]) == unlikeliest
+    assert plan_for(call).launches[0].args[3] == unlikeliest
 
 
 @only_on_sm_90
