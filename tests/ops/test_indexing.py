@@ -90,7 +90,7 @@ def test_unique_indices_need_no_atomics(mode, monkeypatch):
     indices, texts, launch = np.array([[3], [-1], [0]]), [], ct.launch
     values[0, 0] = np.nan
 
-    def spy(stream, grid, kernel, args):
+    def spy(stream, grid, kernel, args, **_):
         texts.append(ct.compile(kernel, args, arch="sm_90").ptx)
         launch(stream, grid, kernel, args)
 
