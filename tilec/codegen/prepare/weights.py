@@ -30,16 +30,15 @@ def _gains(info: KernelInfo, op: Op) -> bool:
     if op.rest:
         return False
     shape, depth = op.result.shape, op["a"].shape[-1]
-    if not any(x.family.async_proxy and x.depth <= depth for x in atoms_for_dtype(info.target, op)):
-        return False
+    families = [x.family for x in atoms_for_dtype(info.target, op) if x.depth <= depth]
     fits = len(shape) == 2 and shape[0] >= 8 and shape[1] >= WARPGROUP_ROWS
     wastes_rows = Product(op).covered(None)["n"] % WARPGROUP_ROWS
-    if not fits or wastes_rows or shape in info.needs_whole_rows:
+    if not (families and fits) or wastes_rows or shape in info.needs_whole_rows:
         return False
-    if op["a"].dtype is dtypes.tfloat32:
+    if op["a"].dtype is dtypes.tfloat32:  # With `mma.sync` too, as its rows can then be spread.
         return _is_loaded_along(info, op, "a", "k") and _is_loaded_along(info, op, "b", "n")
     is_loaded = through_views(op["a"])[0].producer in info.accesses and op["a"].dtype.itemsize == 2
-    return is_loaded and info.is_dequantised(op["b"])
+    return is_loaded and families[0].async_proxy and info.is_dequantised(op["b"])
 
 
 def _is_loaded_along(info: KernelInfo, op: Op, name: str, axis: str) -> bool:
