@@ -112,7 +112,7 @@ def test_batch_sizes_may_change_in_training(compile_strictly, dynamic):
             (y := f(x), *torch.autograd.grad(y, model.parameters())) for f in (compiled, loss)
         )
         torch.testing.assert_close(found, wanted)
-    assert len(compile_strictly.plans) == made == 6
+    assert len(compile_strictly.plans) == made == (2 if dynamic else 4)
 
 
 def test_python_numbers_may_change(compile_strictly):
@@ -125,7 +125,7 @@ def test_python_numbers_may_change(compile_strictly):
 
 
 def with_gaps(x):
-    y = (x + 1).sort().values.T
+    y = (x + 1).cummax(1).values.T
     return torch.linalg.cholesky(y @ y.T + torch.eye(4)).relu(), x[:2] * 2
 
 
@@ -134,12 +134,12 @@ def test_an_op_with_no_lowering_runs_in_torch(compile_strictly):
     with pytest.warns(UserWarning, match="no lowering") as caught:
         torch.testing.assert_close(compile_strictly(with_gaps, fallback=True)(x), with_gaps(x))
     (message,) = (str(w.message) for w in caught if "no lowering" in str(w.message))
-    assert "aten.sort" in message and "aten.linalg_cholesky_ex" in message
+    assert "aten.cummax" in message and "aten.linalg_cholesky_ex" in message
     assert len(compile_strictly.plans) == 3
 
 
 def test_without_fallback_it_is_an_error_with_the_line(compile_strictly):
-    with pytest.raises(Exception, match=r"no lowering for aten\.sort") as caught:
+    with pytest.raises(Exception, match=r"no lowering for aten\.cummax") as caught:
         compile_strictly(with_gaps)(torch.randn(5, 4))
     error = caught.value.inner_exception
     assert isinstance(error, tilec.TileUnsupportedFeatureError)
@@ -200,7 +200,7 @@ class DelayedScale(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         (scale,) = ctx.saved_tensors
-        found = (grad + 1).sort().values * scale
+        found = (grad + 1).cummax(0).values * scale
         scale.copy_(grad)
         return found, None
 
@@ -221,19 +221,19 @@ def test_work_on_another_device_stays_in_torch(compile_strictly):
 
 
 def test_an_op_may_lose_its_lowering_at_another_size(compile_strictly):
-    def quarter(x):
-        return x.topk(len(x) // 4).values + 1
+    def power(x):
+        return x.long() ** (len(x) * 2)
 
     small, large = torch.randn(8), torch.randn(48)
-    compiled = compile_strictly(quarter, dynamic=True, fallback=True)
-    torch.testing.assert_close(compiled(small), quarter(small))
-    with pytest.warns(UserWarning, match=r"no lowering.*topk"):
-        torch.testing.assert_close(compiled(large), quarter(large))
+    compiled = compile_strictly(power, dynamic=True, fallback=True)
+    torch.testing.assert_close(compiled(small), power(small))
+    with pytest.warns(UserWarning, match=r"no lowering.*pow"):
+        torch.testing.assert_close(compiled(large), power(large))
 
     torch.compiler.reset()
-    compiled = compile_strictly(quarter, dynamic=True)
+    compiled = compile_strictly(power, dynamic=True)
     compiled(small)
-    with pytest.raises(tilec.TileUnsupportedFeatureError, match=r"no lowering.*topk"):
+    with pytest.raises(tilec.TileUnsupportedFeatureError, match=r"no lowering.*pow"):
         compiled(large)
 
 

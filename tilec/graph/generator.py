@@ -10,9 +10,11 @@ from tilec.frontend.kernel import Hints
 from tilec.graph.graph import ComputationGraph
 from tilec.graph.kernels.templates import TEMPLATES, Settings
 from tilec.graph.kernels.writer import Writer, shared_nodes
+from tilec.graph.model.sizes import example
 from tilec.graph.plan import FusedKernel, LaunchConfig, Plan
 from tilec.graph.schedule.groups import Group
 from tilec.graph.schedule.memory import assign_memory
+from tilec.graph.varying import lasting_facts, varies
 from tilec.ir.core import Block, Builder, Kernel, Param
 from tilec.ir.errors import TileUnsupportedFeatureError
 from tilec.ir.text import to_text
@@ -76,7 +78,7 @@ class CudaKernelGenerator:
         schedule = graph._schedule()
         constants = [node for node in schedule.nodes if node.kind == "constant"]
         lasting = [*graph._inputs, *constants, *graph._outputs]
-        refs, temporaries = assign_memory(schedule.kernels, lasting, schedule.layouts)
+        refs, temporaries = assign_memory(schedule, lasting)
         # Without tensor cores, tiles are chosen as for a target that has none.
         sm = self._sm if self._tensor_cores else min(SUPPORTED)
         target = dataclasses.replace(current_model(), sm=sm)
@@ -85,7 +87,8 @@ class CudaKernelGenerator:
         inputs = {node.attrs["name"]: refs[node] for node in graph._inputs}
         arrays = {refs[node]: node.attrs["array"] for node in constants}
         outputs = [refs[node] for node in graph._outputs]
-        return Plan(kernels, inputs, arrays, outputs, temporaries, graph._assemble, self._sm)
+        memory = inputs, arrays, outputs, temporaries
+        return Plan(kernels, *memory, graph._assemble, self._sm, graph._nodes.sizes)
 
     def generate_ptx(self, graph: ComputationGraph) -> str:
         """One module, with an entry for each distinct kernel of the graph's plan."""
@@ -103,20 +106,25 @@ class CudaKernelGenerator:
         body, first = Block(), (group.anchors or list(group.stores))[0]
         with Builder(body, first.loc):
             blocks = TEMPLATES[group.kind](writer, settings)
-        arguments, body.args = tuple(writer.arguments), list(writer.arguments.values())
-        kernel = Kernel("", [Param(f"array{i}") for i in range(len(arguments))], body)
+        arrays, scalars = list(writer.arguments), writer.scalars.arguments.values()
+        body.args = [*writer.arguments.values(), *(value for _, value in scalars)]
+        names = [f"array{i}" for i in range(len(arrays))] + [
+            f"size{i}" for i in range(len(scalars))
+        ]
+        kernel = Kernel("", list(map(Param, names)), body)
+        named = list(zip(names, arrays, strict=False))
+        kernel.most_facts = {name: lasting_facts(ref) for name, ref in named if varies(ref)}
         hints = Hints(opt_level=3 if self._tensor_cores else 0)
 
         # The name stands for all that decides the code, so it is unique within a module.
-        places = [(ref.buffer, ref.offset) for ref in arguments]
+        places = [repr((ref.buffer, ref.offset)) for ref in arrays]
         facts = [
             (
-                ref.shape,
-                ref.strides,
-                ref.offset * ref.dtype.itemsize % VECTOR_BYTES,
+                kernel.most_facts.get(name)
+                or (ref.shape, ref.strides, ref.offset * ref.dtype.itemsize % VECTOR_BYTES),
                 places.index(place),
             )
-            for ref, place in zip(arguments, places, strict=True)
+            for (name, ref), place in zip(named, places, strict=True)
         ]
         digest = hashlib.sha256(repr((to_text(kernel), facts, hints)).encode()).hexdigest()
         kernel.name = f"{first.label if group.anchors else 'map'}_{digest[:16]}"
@@ -124,19 +132,24 @@ class CudaKernelGenerator:
         shared = self._kernels.setdefault(kernel.name, kernel)
         computed = sorted(group.computes, key=lambda node: node.number)
         ops = tuple(node.label for node in computed if node.kind not in ("view", "full"))
-        grid = blocks, 1, 1
-        launch = Launch(shared, grid, arguments)
-        gpu = self._sm, settings.target.multiprocessors
+        x, y = blocks if isinstance(blocks, tuple) else (blocks, 1)
+        launch = Launch(shared, (x, y, 1), (*arrays, *(size for size, _ in scalars)))
+        grid, gpu = (example(x), example(y), 1), (self._sm, settings.target.multiprocessors)
         return FusedKernel(kernel.name, ops, grid, _bytes_moved(group), launch, *gpu)
 
 
 def _bytes_moved(group: Group) -> int:
     """What the kernel reads and writes if the cache serves every repeated read."""
-    total = sum(node.size * node.dtype.itemsize for node in group.stores)
+    scatters = [node for node in group.stores if node.kind == "scatter"]
+    total = sum(example(node.size) * node.dtype.itemsize for node in group.stores)
+    for node in scatters:  # It touches only the elements that it chooses.
+        touched = min(example(node.operands[1].size), example(node.size))
+        total = touched * node.dtype.itemsize * (2 if node.attrs["accumulate"] else 1)
     for node, places in group.loads.items():
         reach = sum(
-            math.prod(x.high + 1 for x in {v for index in at for v in index.variables})
+            math.prod(example(x.high) + 1 for x in {v for index in at for v in index.variables})
             for at in places
         )
-        total += min(node.size, reach) * node.dtype.itemsize
-    return total
+        if not any(node is x.operands[0] for x in scatters):
+            total += min(example(node.size), reach) * node.dtype.itemsize
+    return int(total)

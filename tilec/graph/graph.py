@@ -2,27 +2,18 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tilec.graph.model import maths
 from tilec.graph.model.nodes import Node, Nodes, Shape, needed_for
-from tilec.graph.schedule.fusion import GIVEN, fuse
-from tilec.graph.schedule.groups import Group
-from tilec.graph.schedule.layouts import Layouts
+from tilec.graph.schedule.fusion import GIVEN
+from tilec.graph.schedule.updates import Schedule, schedule
 from tilec.graph.tracing.promotion import as_ints, as_node, read_dtype, refusing
 from tilec.graph.tracing.tensor import Tensor
 from tilec.ops.execute import library_of
 from tilec.runtime.refs import dense_strides
-
-
-@dataclass(frozen=True)
-class Schedule:
-    nodes: list[Node]
-    layouts: Layouts
-    kernels: list[Group]
 
 
 class ComputationGraph:
@@ -37,6 +28,7 @@ class ComputationGraph:
         self._nodes = Nodes()
         self._inputs: list[Node] = []
         self._outputs: list[Node] = []
+        self._updates: dict[Node, Node] = {}  # The new values of inputs.
         self._strides: dict[Node, Shape] = {}
         self._assemble: Callable[[list[Any]], Any] = lambda results: ()
 
@@ -88,18 +80,22 @@ class ComputationGraph:
 
     def _add_output(self, node: Node, strides: Shape) -> None:
         """Every output has memory of its own."""
-        if node.kind in (*GIVEN, "full", "iota") or node in self._strides:
-            node = maths.copy(node)
-        self._outputs.append(node)
+        self._outputs.append(node := self._own(node))
         self._strides[node] = strides
 
+    def _add_update(self, given: Node, value: Node) -> None:
+        """The plan writes `value` into the memory of an input. This comes before any output."""
+        if value is not given and value.size:
+            self._updates[given] = self._own(value)
+
+    def _own(self, node: Node) -> Node:
+        is_taken = node in self._strides or node in self._updates.values()
+        return maths.copy(node) if is_taken or node.kind in (*GIVEN, "full", "iota") else node
+
     def _schedule(self) -> Schedule:
-        if not self._outputs:
+        if not self._outputs and not self._nodes.updated:
             self._nodes.refuse("the graph has no outputs", "return an array, or call graph.output")
-        nodes = needed_for([*self._inputs, *self._outputs])
-        constants = {x: dense_strides(x.shape) for x in nodes if x.kind == "constant"}
-        layouts = Layouts(nodes, self._strides | constants)
-        return Schedule(nodes, layouts, fuse(nodes, self._outputs, layouts))
+        return schedule(self._inputs, self._outputs, self._updates, self._strides)
 
     def __str__(self) -> str:
         nodes = needed_for([*self._inputs, *self._outputs]) if self._outputs else self._nodes.all
@@ -139,7 +135,7 @@ def _refer(node: Node) -> str:
 def _describe(node: Node) -> str:
     if node.kind == "view":
         return f"{node.label} {_refer(node.operands[0])}{node.attrs['mapping']}"
-    hidden = ("op", "combine", "array", "propagate_nan")
+    hidden = ("op", "combine", "array", "propagate_nan", "extents", "target", "unique")
     attrs = [f"{name}={value!r}" for name, value in node.attrs.items() if name not in hidden]
     return f"{node.label}({', '.join([*map(_refer, node.operands), *attrs])})"
 

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from tilec.graph.model.sizes import Sizes, example
+from tilec.graph.varying import VaryingSequence, evaluated
 from tilec.ops.execute import library_of
 from tilec.runtime import CompiledKernel, TileArgumentError, devices
 from tilec.runtime.compiled import compile_for_gpu
@@ -34,7 +36,10 @@ class LaunchConfig:
 
 @dataclass(frozen=True, eq=False)
 class FusedKernel:
-    """One launch of a plan. `bytes_moved` counts each element that it reads or writes once."""
+    """One launch of a plan. `bytes_moved` counts each element that it reads or writes once.
+
+    Where sizes may vary, the figures are for those of the call that made the plan.
+    """
 
     name: str
     ops: tuple[str, ...]
@@ -47,7 +52,7 @@ class FusedKernel:
     @property
     def compiled(self) -> CompiledKernel:
         """Its code for the generator's target and aligned arrays, as from `tilec.compile`."""
-        launch = self._launch
+        launch = evaluated(self._launch, example)
         return compile_for_gpu(
             launch.kernel, launch.args, self.grid, self._sm, self._multiprocessors
         )
@@ -74,9 +79,10 @@ class Plan:
         temporaries: Sequence[Ref],
         assemble: Callable[[list[Any]], Any],
         sm: int,
+        sizes: Sizes,
     ) -> None:
         self.kernels = tuple(kernels)
-        self.temporary_bytes = sum(ref.nbytes for ref in temporaries)
+        self.temporary_bytes = sum(example(ref.nbytes) for ref in temporaries)
         self._inputs, self._assemble, self._sm = list(inputs.items()), assemble, sm
         # However many constants there are, a call has one buffer of them to check.
         block, places = side_by_side(constants, len(inputs))
@@ -87,6 +93,7 @@ class Plan:
         self._constants: dict[Any, Any] = {None: memory}  # By torch's device.
         launches = [kernel._launch.moved(places) for kernel in kernels]
         self._sequence = LaunchSequence(launches, len(inputs) + 1, outputs, temporaries)
+        self._varying = VaryingSequence(self._sequence, sizes)
 
     def __str__(self) -> str:
         lines = [f"{k.name} on {k.grid[0]} blocks: {', '.join(k.ops)}" for k in self.kernels]
@@ -127,16 +134,22 @@ class Plan:
         ]
         return list(map(caller.adopt, self._run(library, inputs)))
 
-    def _run(self, library: ArrayLibrary, inputs: Sequence[Any]) -> list[Any]:
+    def _run(
+        self, library: ArrayLibrary, inputs: Sequence[Any], symbols: tuple[int, ...] = ()
+    ) -> list[Any]:
         """The outputs. The inputs are known to fit."""
-        place = library.device if isinstance(library, Torch) else None
-        if place not in self._constants:
-            self._constants[place] = (
-                sys.modules["torch"].from_numpy(self._constants[None]).to(place)
-            )
-        given = [*inputs, self._constants[place]]
+        given = [
+            *inputs,
+            self._constants_on(library.device if isinstance(library, Torch) else None),
+        ]
         with _on_target(self._sm):
-            return library.run(self._sequence, given)
+            return library.run(self._varying.at(symbols), given)
+
+    def _constants_on(self, place: Any) -> Any:
+        if place not in self._constants:
+            on_host = sys.modules["torch"].from_numpy(self._constants[None])
+            self._constants[place] = on_host.to(place)
+        return self._constants[place]
 
     def _admit(self, library: ArrayLibrary, array: Any, name: str, ref: Ref) -> Any:
         """The array, laid out as the kernels expect. That takes a copy if its strides differ."""

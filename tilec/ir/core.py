@@ -228,6 +228,8 @@ class Kernel:
     body: Block
     debugged: Block | None = field(default=None, repr=False)  # The body with its breakpoints.
     hints: Any = field(default=None, init=False, repr=False)  # The front end's `Hints`.
+    # By parameter, the most that a launch may assume of an array whose sizes are known to vary.
+    most_facts: dict[str, ArrayFacts] = field(default_factory=dict, init=False, repr=False)
     derived: Derived = field(default_factory=Derived, init=False, repr=False)
 
 

@@ -102,6 +102,11 @@ def read_arguments(kernel: AnyKernel, args: Any, stream: int = LEGACY_STREAM) ->
     if isinstance(kernel, Kernel):
         args = with_defaults(kernel.name, [param.name for param in kernel.params], (), args)
         specs = list(map(reader.typed, args, kernel.params, (x.type for x in kernel.body.args)))
+        for i, param in enumerate(kernel.params if kernel.most_facts else ()):
+            if isinstance(spec := specs[i], ArraySpec) and param.name in kernel.most_facts:
+                specs[i] = replace(
+                    spec, facts=facts.common(spec.facts, kernel.most_facts[param.name])
+                )
     else:
         names = [p.name for p in kernel.parameters]
         args = with_defaults(kernel.__name__, names, kernel.defaults, args)

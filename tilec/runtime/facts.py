@@ -38,6 +38,24 @@ def facts_of(views: Sequence[View]) -> ArrayFacts:
     )
 
 
+def common(a: ArrayFacts, b: ArrayFacts) -> ArrayFacts:
+    """What both say."""
+
+    def agreed(x: int | None, y: int | None) -> int | None:
+        return x if x == y else None
+
+    return ArrayFacts(
+        extents=tuple(map(agreed, a.extents, b.extents)),
+        extent_divisors=tuple(map(math.gcd, a.extent_divisors, b.extent_divisors)),
+        strides=tuple(map(agreed, a.strides, b.strides)),
+        stride_divisors=tuple(map(math.gcd, a.stride_divisors, b.stride_divisors)),
+        alignment=min(a.alignment, b.alignment),
+        self_overlap=a.self_overlap or b.self_overlap,
+        small=a.small and b.small,
+        nonempty=a.nonempty and b.nonempty,
+    )
+
+
 def _one_or_unknown(values: Collection[int]) -> int | None:
     return 1 if set(values) == {1} else None
 

@@ -1,7 +1,7 @@
 """The back end for `torch.compile(model, backend="tilec")`.
 
 AOTAutograd gives a forward and a backward graph of ATen ops. `partition` cuts each into segments
-round the ops that `roles` leaves in torch. A `segment` becomes a plan for each set of shapes that
+round the ops that `roles` leaves in torch. A `segment` becomes a plan for each class of sizes that
 it meets, by the rules in `lowerings`.
 """
 
@@ -46,6 +46,7 @@ def compile_module(
     backend = aot_autograd(
         fw_compiler=compiler,
         decompositions=decompositions(),
+        keep_inference_input_mutations=True,
         partition_fn=min_cut_rematerialization_partition,
     )
     return backend(module, example_inputs)

@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from tilec.graph.model import maths
+from tilec.graph.model import maths, sizes
 from tilec.graph.model.nodes import Node, Nodes, whole_line
 from tilec.ir.dtypes import DType
 from tilec.ir.errors import Loc, TileUnsupportedFeatureError
 from tilec.runtime.arrays import torch_dtypes
+from tilec.runtime.libraries import torch_dtype
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 # By the name of an op, for all its overloads. Each takes an `AtenCall`, then the op's own arguments
@@ -134,6 +135,16 @@ class AtenCall:
         """That of the first result."""
         first = self.example[0] if isinstance(self.example, tuple | list) else self.example
         return dtype_for(first.dtype)
+
+    def common_dtype(self, *xs: Any) -> DType:
+        """A tensor with no axes yields to one with some, and a number yields to both."""
+        examples = (
+            torch.empty([1][: x.ndim], dtype=torch_dtype(x.dtype), device="meta")
+            if isinstance(x, Node)
+            else sizes.example(x)
+            for x in xs
+        )
+        return dtype_for(torch.result_type(*examples))
 
     def node(self, x: Any, dtype: DType | None = None) -> Node:
         """A tensor or a number, in this dtype or else the result's."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
-from tilec.graph.backend import layers, pointwise, shapes
+from tilec.graph.backend import layers, pointwise, shapes, statistics
 from tilec.graph.backend.calls import LOWERINGS, AtenCall, Declined, dtype_for, name_of
 from tilec.graph.backend.fast_paths import FAST_PATHS
 from tilec.graph.backend.norms import MENDED
@@ -14,7 +14,7 @@ from tilec.graph.model import maths
 from tilec.graph.model.nodes import Node
 from tilec.ir.errors import TileTypeError
 
-_RULES = layers, pointwise, shapes  # Importing them fills the table.
+_RULES = layers, pointwise, shapes, statistics  # Importing them fills the table.
 
 # Core ATen counts these as primitive, but torch can express them by the ops that are lowered.
 _ALSO_DECOMPOSED = """

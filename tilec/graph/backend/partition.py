@@ -15,7 +15,7 @@ from tilec.graph.generator import CudaKernelGenerator
 
 
 def _writes(fx_node: Any) -> bool:
-    """Graphs are functional, except that a backward one updates its inputs in place."""
+    """Graphs are functional, except where they update their inputs."""
     return hasattr(fx_node.target, "_schema") and fx_node.target._schema.is_mutable
 
 
@@ -23,7 +23,8 @@ class _Partition:
     """Stage n runs its ops in torch, in their first order, and then its segment."""
 
     def __init__(self, module: Any, options: BackendOptions, deterministic: bool) -> None:
-        self.module, self.options, self.roles = module, options, Roles(module.graph, deterministic)
+        self.module, self.options = module, options
+        self.roles = Roles(module.graph, deterministic, options.fuse)
         self.number = {fx_node: i for i, fx_node in enumerate(module.graph.nodes)}
         self.stage: dict[Any, int] = {}
         self.exported: set[Any] = set()
@@ -35,8 +36,10 @@ class _Partition:
         """Each op takes the first stage that its inputs, and any writes to memory, allow."""
         last_in_torch, last_segment, last_write = 0, -1, 0
         for fx_node, role in self.roles.of.items():
-            if role == "free":
+            if role == "free" or self._is_update(fx_node):
                 continue
+            if fx_node.op == "output":  # Inputs are updated last, when nothing reads them any more.
+                self._place_updates(max(last_in_torch, last_segment))
             sources = self._sources([fx_node])[0]
             # A segment's results are there in the next stage, or at once for its own members.
             is_part = fx_node.target is operator.getitem
@@ -53,6 +56,14 @@ class _Partition:
                 stage = last_in_torch = max([*ready, last_in_torch])
             self.stage[fx_node] = stage
             self.exported.update(x for x in sources if role == "torch" or self.stage[x] != stage)
+
+    def _is_update(self, fx_node: Any) -> bool:
+        return _writes(fx_node) and self.roles.of[fx_node] == "lowered"
+
+    def _place_updates(self, stage: int) -> None:
+        for fx_node in filter(self._is_update, self.roles.of):
+            self.stage[fx_node] = stage
+            self.exported.update(x for x in self._sources([fx_node])[0] if self.stage[x] != stage)
 
     def _sources(self, fx_nodes: list[Any]) -> tuple[set[Any], set[Any]]:
         """The nodes that these read, looking through free ones; and those free ones."""
@@ -90,8 +101,10 @@ class _Partition:
             sorted(x, key=self.number.__getitem__)
             for x in (sources - {*members}, free | {*members})
         )
-        outputs = [x for x in members if x in self.exported]
-        if not outputs:
+        updates = list(filter(self._is_update, members))
+        self.copies |= {x: self.copies[x.args[0]] for x in updates}
+        outputs = [x for x in members if x in self.exported and x not in updates]
+        if not outputs and not updates:
             return
         segment = Segment(self.roles.device, self.options, self.generators, inputs, body, outputs)
 

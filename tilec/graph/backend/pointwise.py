@@ -4,16 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
-from tilec.graph.backend.calls import AtenCall, Declined, dtype_for, lowers, name_of
+from tilec.graph.backend.calls import AtenCall, Declined, lowers, name_of
 from tilec.graph.model import maths, views
 from tilec.graph.model.maths import add, apply, div, mul, sub, where
 from tilec.graph.model.nodes import Node
 from tilec.ir import dtypes
-from tilec.runtime.libraries import torch_dtype
 
-MOST_TOPK = 8
 _FLOAT32_NORMS = "native_layer_norm", "native_group_norm"
 
 
@@ -24,14 +20,7 @@ def _arithmetic(names: str, function: Callable[..., Node]) -> None:
 def _comparison(name: str, op: str, step: int = 1) -> None:
     @lowers(name)
     def compare(call: AtenCall, *xs: Any) -> Node:
-        # A tensor with no axes yields to one with some, and a number yields to both.
-        examples = (
-            torch.empty([1][: x.ndim], dtype=torch_dtype(x.dtype), device="meta")
-            if isinstance(x, Node)
-            else x
-            for x in xs
-        )
-        common = dtype_for(torch.result_type(*examples))
+        common = call.common_dtype(*xs)
         return apply(op, *(call.node(x, common) for x in xs[::step]))
 
 
@@ -178,23 +167,6 @@ def _extreme(combine: str, call: AtenCall, x: Node, dim: Any = None, keepdim: bo
         return apply(combine, call.wide(x), call.wide(dim))
     value = _dropped(maths.reduce(x, combine, _axes(x, dim)), dim, keepdim)
     return value if dim is None else (value, _arg_extreme(combine, call, x, dim, keepdim))
-
-
-@lowers("topk")
-def _topk(
-    call: AtenCall, x: Node, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
-) -> list[Node]:
-    """One reduction for each, which suits the few that a router or a metric wants."""
-    if not largest or not x.ndim or not 0 < k <= MOST_TOPK:
-        raise Declined(f"other than of the 1 to {MOST_TOPK} largest")
-    numbers, found = maths.iota(call.owner, x.shape, dim), []
-    left, taken = numbers, x.shape[dim]
-    for _ in range(k):
-        rest = where(apply("eq", left, taken), maths.identity("maximum", x.dtype), x)
-        peak = maths.reduce(rest, "maximum", [dim])
-        found.append((peak, maths.first_match(rest, peak, left, [dim])))
-        left = where(apply("eq", numbers, found[-1][1]), taken, left)
-    return [maths.concatenate(parts, dim) for parts in zip(*found, strict=True)]
 
 
 def _along(function: Callable[[Node, int], Node]) -> Callable[..., Node]:

@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from tilec.graph.backend.calls import LOWERINGS, Declined, dtype_for, has_gaps, hint, name_of
-from tilec.graph.backend.segment import evaluate
+from tilec.graph.backend.segment import UPDATE, evaluate
 from tilec.graph.model.nodes import Node, Nodes
 from tilec.ir import dtypes
 from tilec.runtime.libraries import is_strided
@@ -22,13 +22,14 @@ _SIZES = torch.SymInt | torch.SymFloat | torch.SymBool | int | float
 
 
 class Roles:
-    def __init__(self, graph: Any, deterministic: bool) -> None:
+    def __init__(self, graph: Any, deterministic: bool, fuses: bool) -> None:
         self.deterministic = deterministic
         self.has_races = False  # Whether an op's kernel would depend on the order of its warps.
         devices = [x.device for fx_node in graph.nodes for x in _tensors(fx_node)]
         self.device = next((x for x in devices if x.type == "cuda"), torch.device("cpu"))
         self.declined: dict[str, Any] = {}  # What has no lowering, and where it was first met.
         self.of: dict[Any, Role] = {}
+        self.updates = _last_updates(graph) if fuses else set()
         for fx_node in graph.nodes:
             self.of[fx_node] = self._role(fx_node)
         self._keep_gaps()
@@ -37,6 +38,9 @@ class Roles:
         target, name = fx_node.target, name_of(fx_node.target)
         if fx_node.op != "call_function" or name.startswith(("_assert", "sym_constrain")):
             return "torch"
+        if target is UPDATE:  # Whatever else, torch can copy.
+            is_ours = fx_node in self.updates and _is_plain_copy(fx_node, self.device)
+            return "lowered" if is_ours else "torch"
         if target is operator.getitem:
             return self.of[fx_node.args[0]]
         if isinstance(fx_node.meta.get("val"), _SIZES) and (not name or name.startswith("sym_")):
@@ -79,9 +83,41 @@ def _tensors(fx_node: Any) -> list[Any]:
     return [x for x in tree_leaves(fx_node.meta.get("val")) if isinstance(x, torch.Tensor)]
 
 
+def _last_updates(graph: Any) -> set[Any]:
+    """The writes to inputs after which the graph uses neither the input nor a view of it."""
+    found, needed = set(), set[Any]()
+    for fx_node in reversed(graph.nodes):
+        if fx_node.target is UPDATE:
+            given = fx_node.args[0]
+            is_read = any(user.op != "output" for user in fx_node.users)
+            if given.op == "placeholder" and given not in needed and not is_read:
+                found.add(fx_node)
+        if fx_node.op == "call_function" and fx_node not in found:
+            needed.update(map(_viewed, fx_node.all_input_nodes))
+    return found
+
+
+def _viewed(fx_node: Any) -> Any:
+    while getattr(fx_node.target, "is_view", False) or fx_node.target is operator.getitem:
+        fx_node = fx_node.args[0]
+    return fx_node
+
+
+def _is_plain_copy(fx_node: Any, device: Any) -> bool:
+    given, source = (x.meta["val"] for x in fx_node.args[:2])
+    try:
+        dtype_for(given.dtype)
+    except Declined:
+        return False
+    is_alike = (given.device, given.dtype) == (source.device, source.dtype)
+    if _viewed(fx_node.args[1]).op == "placeholder":  # There is nothing to fuse it with.
+        return False
+    return is_alike and given.device == device and is_strided(given) and is_strided(source)
+
+
 def _depends_on_order(node: Node) -> bool:
     """Where positions repeat, float sums round by their order, and the last write wins."""
-    if node.kind != "scatter":
+    if node.kind != "scatter" or node.attrs["unique"]:
         return False
     return node.dtype.is_float if node.attrs["accumulate"] else node.operands[1].kind != "full"
 

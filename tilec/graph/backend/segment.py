@@ -1,6 +1,7 @@
-"""A run of ATen ops that becomes one graph, with a plan for each set of shapes that it meets."""
+"""A run of ATen ops that becomes one graph, with a plan for each class of sizes."""
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,15 +19,29 @@ from tilec.graph.backend.calls import (
     report,
 )
 from tilec.graph.backend.lowerings import lower
+from tilec.graph.backend.signatures import Pattern, Signature, signature_of
+from tilec.graph.backend.tensors import Tensors
 from tilec.graph.generator import TF32, CudaKernelGenerator, has_any
 from tilec.graph.graph import ComputationGraph
-from tilec.graph.model import maths
+from tilec.graph.model import maths, views, writes
 from tilec.graph.model.nodes import Node, Nodes
+from tilec.graph.model.sizes import Size, pinned
 from tilec.graph.plan import Plan
 from tilec.ir import dtypes
 from tilec.ops.execute import current_model
 from tilec.runtime.libraries import Torch
 from tilec.runtime.refs import dense_strides
+
+SIGNATURES_KEPT = 256
+UPDATE = torch.ops.aten.copy_.default
+_OPERATORS = "getitem add sub mul floordiv mod neg pos abs pow lt le gt ge"
+# The functions of sizes that need not fix their values.
+_ON_SIZES = {
+    torch.sym_max: max,
+    torch.sym_min: min,
+    torch.sym_sum: lambda *xs: sum(xs[0] if isinstance(xs[0], Sequence) else xs),
+    **{getattr(operator, name): getattr(operator, name) for name in _OPERATORS.split()},
+}
 
 
 @dataclass(frozen=True)
@@ -44,8 +59,12 @@ def evaluate(
     args, kwargs = map_arg((fx_node.args, fx_node.kwargs), value_of)
     if name in ("sym_size", "sym_numel"):
         return args[0].shape[args[1]] if name == "sym_size" else args[0].size
-    if not name:  # Arithmetic on sizes, or one of several results.
-        return fx_node.target(*args, **kwargs)
+    if fx_node.target in _ON_SIZES:  # Or one of several results.
+        return _ON_SIZES[fx_node.target](*args)
+    if not name:
+        return fx_node.target(*map(pinned, args), **kwargs)
+    if fx_node.target is UPDATE:
+        return views.broadcast(maths.cast(args[1], args[0].dtype), args[0].shape)
     return lower(AtenCall(owner, fx_node, seed), args, kwargs)
 
 
@@ -59,9 +78,12 @@ def _tf32(device: Any) -> tuple[bool, bool]:
 
 @dataclass(frozen=True)
 class _Specialised:
-    plan: Plan
-    results: list[Any]  # A node stands for the plan's next output; a size stands for itself.
-    needs_seed: bool
+    settings: Any
+    pattern: Pattern
+    plan: Plan | None  # None if an op has a lowering for the traced sizes, but not for these.
+    is_tensor: Sequence[bool] = ()  # For each output. Any other is a number, or absent.
+    others: Sequence[Any] = ()
+    needs_seed: bool = False
 
 
 @dataclass(eq=False)
@@ -72,25 +94,50 @@ class Segment:
     inputs: Sequence[Any]  # These three hold FX nodes.
     body: Sequence[Any]
     outputs: Sequence[Any]
-    _known: dict[Any, _Specialised | None] = field(default_factory=dict)
+    _plans: list[_Specialised] = field(default_factory=list)
+    _known: dict[Any, tuple[_Specialised, tuple[int, ...]]] = field(default_factory=dict)
+    _divisors: dict[Any, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._updates = [x for x in self.body if x.target is UPDATE]
+        tensors = [x for x in self.inputs if isinstance(x.meta.get("val"), torch.Tensor)]
+        self._tensors = Tensors(
+            [self.inputs.index(x) for x in tensors],
+            [i for i, x in enumerate(tensors) if x.meta["val"].device != self.device],
+            [tensors.index(x.args[0]) for x in self._updates],
+            self.device,
+        )
 
     def run(self, *values: Any) -> list[Any]:
-        accept = Torch().accept
-        given = [accept(x.to(self.device)) if isinstance(x, torch.Tensor) else x for x in values]
-        tensors = [x for x in given if isinstance(x, torch.Tensor)]
-        settings = current_model(self.device.index).sm, _tf32(self.device)
-        # The text of a number tells -0.0 from 0.0, which equality does not.
-        sizes = ((x.shape, x.stride()) if isinstance(x, torch.Tensor) else repr(x) for x in given)
-        key = settings, *sizes
-        if key not in self._known:
-            self._known[key] = self._specialise(given, self._generator(*settings))
-        if (own := self._known[key]) is None:
+        given, tensors = self._tensors.readable(values)
+        key = (current_model(self.device.index).sm, _tf32(self.device)), signature_of(given)
+        own, symbols = self._known.get(key) or self._find(*key, given)
+        if own.plan is None:
             return self._run_in_torch(values)
         if own.needs_seed:
             tensors.append(torch.randint(2**62, (), device=self.device))
         library = Torch(tensors[:1] or [torch.empty(0, device=self.device)])
-        arrays = iter(own.plan._run(library, tensors))
-        return [next(arrays) if isinstance(x, Node) else x for x in own.results]
+        arrays = own.plan._run(library, tensors, symbols)
+        self._tensors.write_back(values, given)
+        if not own.others:
+            return arrays
+        found = iter(arrays), (x(*symbols)[0] if callable(x) else x for x in own.others)
+        return [next(found[not is_tensor]) for is_tensor in own.is_tensor]
+
+    def _find(
+        self, settings: Any, signature: Signature, given: Sequence[Any]
+    ) -> tuple[_Specialised, tuple[int, ...]]:
+        for own in self._plans:
+            if own.settings == settings and (symbols := own.pattern.symbols(signature)) is not None:
+                break
+        else:
+            self._plans.append(own := self._specialise(settings, signature, given))
+            symbols = own.pattern.symbols(signature)
+            assert symbols is not None, "a plan's guards hold for its own example"
+        if len(self._known) >= SIGNATURES_KEPT:
+            self._known.clear()
+        self._known[settings, signature] = own, symbols
+        return own, symbols
 
     def _run_in_torch(self, given: Sequence[Any]) -> list[Any]:
         values = dict(zip(self.inputs, given, strict=True))
@@ -107,15 +154,17 @@ class Segment:
         return self.generators[sm]
 
     def _specialise(
-        self, given: Sequence[Any], generator: CudaKernelGenerator
-    ) -> _Specialised | None:
-        """None if an op that had a lowering for the traced sizes has none for these."""
+        self, settings: Any, signature: Signature, given: Sequence[Any]
+    ) -> _Specialised:
         graph, values, seeds, draws = ComputationGraph(), {}, list[Node](), itertools.count()
-        graph._nodes.follows = self.device.type
-        for fx_node, x in zip(self.inputs, given, strict=True):
+        graph._nodes.follows, sizes = self.device.type, graph._nodes.sizes
+        pattern = Pattern(self.inputs, signature, sizes, self._divisors)
+        for fx_node, x, entry in zip(self.inputs, given, pattern.entries, strict=True):
             if isinstance(x, torch.Tensor):
-                x = graph._add_input(fx_node.name, tuple(x.shape), dtype_for(x.dtype), x.stride())
-            values[fx_node] = x
+                shape, strides = tuple(entry[: x.ndim]), tuple(entry[x.ndim :])
+                x = graph._add_input(fx_node.name, shape, dtype_for(x.dtype), strides)
+            values[fx_node] = entry[0] if type(x) is int else x
+        graph._nodes.updated.update(values[x.args[0]] for x in self._updates)
 
         def seed() -> Node:
             if not seeds:
@@ -124,17 +173,29 @@ class Segment:
 
         for fx_node in self.body:
             try:
-                values[fx_node] = evaluate(graph._nodes, fx_node, values.__getitem__, seed)
+                found = evaluate(graph._nodes, fx_node, values.__getitem__, seed)
             except Declined as reason:
                 report({f"{fx_node.target} {reason}": fx_node}, self.options.fallback)
-                return None
+                pattern.close()
+                return _Specialised(settings, pattern, None)
+            values[fx_node] = writes.straightened(found) if isinstance(found, Node) else found
+        for fx_node in self._updates:
+            graph._add_update(values[fx_node.args[0]], values[fx_node])
         for fx_node in self.outputs:
             if isinstance(node := values[fx_node], Node):
                 # Later code may take views that only these strides allow.
                 graph._add_output(
                     node, dense_strides(node.shape, order_in_memory(fx_node.meta["val"]))
                 )
-        plan = generator.compile(graph)
+        plan = self._generator(*settings).compile(graph)
+        pattern.close()
         if self.options.on_plan:
             self.options.on_plan(plan)
-        return _Specialised(plan, [values[x] for x in self.outputs], bool(seeds))
+        results = [values[x] for x in self.outputs]
+        others = [
+            sizes.values([x]) if isinstance(x, Size) else x
+            for x in results
+            if not isinstance(x, Node)
+        ]
+        is_tensor = [isinstance(x, Node) for x in results]
+        return _Specialised(settings, pattern, plan, is_tensor, others, bool(seeds))

@@ -14,10 +14,12 @@ from tilec.graph.backend.calls import (
     lowers_by_name,
     order_in_memory,
 )
-from tilec.graph.model import maths, views
+from tilec.graph.model import maths, views, writes
 from tilec.graph.model.index import coordinates
 from tilec.graph.model.nodes import Node
+from tilec.graph.model.sizes import Size
 from tilec.ir import dtypes
+from tilec.ops.tiling import cdiv
 
 Ints = Sequence[int]
 
@@ -95,7 +97,8 @@ def _slice_scatter(call: AtenCall, op: Any) -> Node:
         parts[op.dim] = slice(op.index, op.index + 1 or None)
     else:
         parts[op.dim] = slice(op.start, op.end, op.step)
-    return maths.overwrite(op.self, parts, call.node(op.src))
+    overwrite = writes.overwrite if writes.is_in_place(op.self) else maths.overwrite
+    return overwrite(op.self, parts, call.node(op.src))
 
 
 @lowers("diagonal_scatter")
@@ -131,14 +134,17 @@ def _as_strided_scatter(
 @lowers("arange")
 def _arange(call: AtenCall, *bounds: Any, **_: Any) -> Node:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    is_whole = all(isinstance(bound, int) for bound in bounds)
-    count = len(range(start, end, step)) if is_whole else math.ceil((end - start) / step)
+    is_whole = all(isinstance(bound, int | Size) for bound in bounds)
+    if is_whole:
+        count = max(cdiv(end - start, step) if step > 0 else cdiv(start - end, -step), 0)
+    else:
+        count = math.ceil((end - start) / step)
     return _iota(call, count, start=start, step=step)
 
 
 @lowers("prims.iota")
 def _iota(call: AtenCall, length: int, *, start: float, step: float, **_: Any) -> Node:
-    is_whole = isinstance(start, int) and isinstance(step, int)
+    is_whole = isinstance(start, int | Size) and isinstance(step, int | Size)
     dtype = dtypes.int64 if is_whole else dtypes.float64
     numbers = maths.cast(maths.iota(call.owner, [length]), dtype)
     return numbers if (start, step) == (0, 1) else maths.add(maths.mul(numbers, step), start)

@@ -20,8 +20,10 @@ import numpy as np
 
 from tilec.graph.model.index import Atom, Digit, Index, Lookup, Variable, total, variable
 from tilec.graph.model.nodes import Guard
+from tilec.graph.model.sizes import Size, bounds, known_divisor, surely_less
 from tilec.ir import build, dtypes, ops
 from tilec.ir.core import Value
+from tilec.ir.types import TileType
 from tilec.ops.tiling import cdiv
 
 
@@ -66,21 +68,40 @@ def choose(mask: Value | None, x: Value, fill: float) -> Value:
     return x if mask is None else combine(ops.where, mask, x, build.full(fill, x.dtype))
 
 
-def index_dtype(*bounds: int) -> dtypes.DType:
-    return dtypes.int32 if max(map(abs, bounds), default=0) < 2**31 else dtypes.int64
+def index_dtype(*limits: int) -> dtypes.DType:
+    return dtypes.int32 if all(-(2**31) < n < 2**31 for n in limits) else dtypes.int64
+
+
+class Scalars:
+    """A kernel's integer parameters: one for each size that it needs."""
+
+    def __init__(self) -> None:
+        self.arguments: dict[str, tuple[Size, Value]] = {}
+
+    def __call__(self, n: int, dtype: dtypes.DType | None = None) -> Value:
+        """The code says what divides the size and how small it can be, for the compiler's sake."""
+        if not isinstance(n, Size):
+            return build.full(n, dtype or index_dtype(n))
+        factor, own = known_divisor(n), index_dtype(n)
+        part: Any = n // factor
+        _, value = self.arguments.setdefault(f"{part} {own}", (part, Value(TileType(own))))
+        if surely_less(-1, part):
+            value = ops.maximum(value, build.full(min(bounds(part)[0], 1), own))
+        return build.cast(value * factor if factor > 1 else value, dtype or own)
 
 
 class Scope:
     """What is known at one place in a kernel. A loop's body has a scope `within` the outer one."""
 
-    def __init__(self) -> None:
+    def __init__(self, scalars: Scalars) -> None:
+        self.scalar = scalars
         self.axes: dict[Atom, Axis] = {}
         self.blocks: dict[Axis, Value] = {}
         self.known: ChainMap[Any, Value] = ChainMap()  # Of atoms, and of elements of nodes.
 
     def within(self, *bindings: tuple[Axis, Value | None]) -> Scope:
         """A scope in which each axis is at the tile with the given number, or at its only one."""
-        inner = Scope()
+        inner = Scope(self.scalar)
         inner.axes, inner.blocks = dict(self.axes), dict(self.blocks)
         inner.known = self.known.new_child()
         for axis, block in bindings:
@@ -116,11 +137,14 @@ class Scope:
         return self._evaluate(self._refine(index))
 
     def _evaluate(self, index: Index) -> Value:
-        reach = sum(abs(k) * max(-atom.low, atom.high) for atom, k in index.terms.items())
-        dtype = index_dtype(reach + abs(index.constant))
-        terms = [build.cast(self._atom(atom), dtype) * k for atom, k in index.terms.items()]
+        reach = sum(abs(k) * _magnitude(atom) for atom, k in index.terms.items())
+        dtype = index_dtype(reach + _magnitude(Index(index.constant)))
+        terms = [
+            combine(ops.mul, build.cast(self._atom(atom), dtype), self.scalar(k, dtype))
+            for atom, k in index.terms.items()
+        ]
         # Scalars and lines are added up first, so that little work is done for each element.
-        by_shape: dict[tuple[int, ...], Value] = {(): build.full(index.constant, dtype)}
+        by_shape: dict[tuple[int, ...], Value] = {(): self.scalar(index.constant, dtype)}
         for term in terms:
             by_shape[term.shape] = by_shape[term.shape] + term if term.shape in by_shape else term
         return functools.reduce(functools.partial(combine, ops.add), by_shape.values())
@@ -129,10 +153,14 @@ class Scope:
         if atom not in self.known:
             assert isinstance(atom, Digit), f"{atom} has no value"
             found = self._evaluate(atom.of)
-            found = build.cast(found, index_dtype(found.dtype.limits[1], atom.place))
-            found = found // atom.place if atom.place > 1 else found
-            self.known[atom] = found % atom.base if atom.base else found
+            if atom.place > 1:
+                found = self._with(ops.floordiv, found, atom.place)
+            self.known[atom] = self._with(ops.mod, found, atom.base) if atom.base else found
         return self.known[atom]
+
+    def _with(self, kind: Callable[..., Value], x: Value, n: int) -> Value:
+        dtype = index_dtype(x.dtype.limits[1], n)
+        return combine(kind, build.cast(x, dtype), self.scalar(n, dtype))
 
     def mask(self, guards: Sequence[Guard]) -> Value | None:
         """Where all the guards hold, or None if they always do."""
@@ -140,8 +168,13 @@ class Scope:
         for index, limit in dict.fromkeys(guards):
             if not (refined := self._refine(index)).is_within(limit):
                 value = self._evaluate(refined)
-                if refined.low < 0:
+                if not surely_less(-1, refined.low):
                     tests.append(value >= 0)
-                if refined.high >= limit:
-                    tests.append(value < limit)
+                if not surely_less(refined.high, limit):
+                    tests.append(self._with(ops.lt, value, limit))
         return functools.reduce(functools.partial(combine, ops.and_), tests) if tests else None
+
+
+def _magnitude(x: Atom | Index) -> int:
+    """At least its absolute value."""
+    return x.high if surely_less(-1, x.low) else abs(x.low) + abs(x.high)

@@ -14,15 +14,18 @@ from tilec.frontend.language.tile import Tile, as_builtin
 from tilec.frontend.translate import inline
 from tilec.graph.kernels.scope import Axis, Scope, choose, combine
 from tilec.graph.kernels.writer import Writer
-from tilec.graph.model.index import Index, Variable, offset, unravel
+from tilec.graph.model.index import Index, Variable, bind, offset, unravel
 from tilec.graph.model.maths import identity
 from tilec.graph.model.nodes import Node
+from tilec.graph.model.orders import last_value
+from tilec.graph.model.sizes import ceiling, divides, surely_equal, typical, typical_count
 from tilec.graph.schedule.groups import Group, names_in
-from tilec.graph.schedule.layouts import step_along
+from tilec.graph.schedule.layouts import order_of, step_along
 from tilec.ir import build, ops
 from tilec.ir.core import OPS, Value, build_block
 from tilec.ir.dtypes import DType
 from tilec.ir.types import TileType
+from tilec.ops import tiling
 from tilec.ops.kernels import common
 from tilec.ops.kernels.attention_loops import Place, Scores, attend
 from tilec.ops.kernels.bands import Band
@@ -30,10 +33,10 @@ from tilec.ops.kernels.matmul import BAND_ROWS
 from tilec.ops.kernels.running_softmax import running_softmax
 from tilec.ops.plan import GpuModel
 from tilec.ops.tiles import attention, products
-from tilec.ops.tiling import cover, operand_dtype
 
 # Elements of a tile: for plain work, for a whole row at most, and for a piece of a longer row.
 PLAIN_TILE, LARGEST_ROW, ROW_PIECE = 1024, 8192, 4096
+SORTED_TILE = 512
 SHORT_WINDOW = 64  # Up to so many scattered elements are reduced one by one, not as a tile.
 
 
@@ -44,37 +47,48 @@ class Settings:
 
     def operand(self, node: Node) -> DType:
         allowed = node.label in self.tf32 and self.target.has("mma")
-        return operand_dtype(node.operands[0].dtype, allowed, self.target)
+        return tiling.operand_dtype(node.operands[0].dtype, allowed, self.target)
 
 
-def _block_numbers(*counts: int) -> list[Value]:
+def cover(n: int, least: int = 1, most: int = 2**62) -> int:
+    """The side of a tile for an extent that may vary."""
+    return tiling.cover(typical(n), least, most)
+
+
+def _block_numbers(writer: Writer, *counts: int) -> list[Value]:
     """This block's coordinates in a grid with these extents."""
-    return [x.ir for x in inline(common.unravel, ct.bid(0), counts)]
+    extents = tuple(Tile(writer.scalars(n)) for n in counts)
+    return [x.ir for x in inline(common.unravel, ct.bid(0), extents)]
 
 
-def _share_out(*axes: Axis) -> tuple[Scope, int]:
+def _share_out(writer: Writer, *axes: Axis) -> tuple[Scope, int]:
     """The scope of one block, where there is a block for each tile of these axes."""
     counts = [axis.count for axis in axes]
-    return Scope().within(*zip(axes, _block_numbers(*counts), strict=True)), math.prod(counts)
+    numbers = _block_numbers(writer, *counts)
+    return Scope(writer.scalars).within(*zip(axes, numbers, strict=True)), math.prod(counts)
 
 
-def _loop(axis: Axis, carried: list[Value], body: Callable[..., list[Value]]) -> list[Value]:
+def _loop(
+    scope: Scope, axis: Axis, carried: list[Value], body: Callable[..., list[Value]]
+) -> list[Value]:
     """`body` takes the number of a tile of `axis`, and the carried values."""
-    if axis.count == 1:
+    if surely_equal(axis.count, 1):
         return body(build.full(0), *carried)
-    return build.loop(build.full(0), build.full(axis.count), carried, body)
+    return build.loop(build.full(0), scope.scalar(axis.count), carried, body)
 
 
 def _addresses(writer: Writer) -> list[Index]:
     """Those of the kernel's loads, from the largest arrays first."""
-    loads = sorted(writer.group.loads.items(), key=lambda item: (-item[0].size, item[0].number))
+    loads = sorted(
+        writer.group.loads.items(), key=lambda item: (-typical(item[0].size), item[0].number)
+    )
     ordered = [(node, at) for node, places in loads for at in sorted(places, key=str)]
     return [offset(at, writer.refs[node].strides) for node, at in ordered]
 
 
 def write_map(writer: Writer, settings: Settings) -> int:
     shape, stores = writer.group.shape, list(writer.group.stores)
-    order = [axis for axis in writer.refs[stores[0]].order if shape[axis] > 1]
+    order = [axis for axis in order_of(shape, writer.refs[stores[0]].strides) if shape[axis] > 1]
     variables = {axis: Variable(f"i{axis}", 0) for axis in order}
     addresses = _addresses(writer)
     addresses += [offset(writer.group.position, writer.refs[x].strides) for x in stores]
@@ -99,8 +113,11 @@ def write_map(writer: Writer, settings: Settings) -> int:
     for part, own in zip(parts, axes, strict=True):
         for axis, index in zip(part, unravel(own.index, [shape[a] for a in part]), strict=True):
             at[axis] = index
-    scope, blocks = _share_out(*axes)
-    for node in reversed(stores):
+    scope, blocks = _share_out(writer, *axes)
+    for node in reversed(stores):  # A store in place may overwrite what another value needs.
+        if writer.refs[node].buffer in {writer.refs[x].buffer for x in writer.group.loads}:
+            for other in reversed(stores):
+                writer.value(scope, other, tuple(at))
         writer.store(scope, node, tuple(at))
     return blocks
 
@@ -118,7 +135,12 @@ def _row_axes(writer: Writer, rows: int, length: int) -> tuple[Axis, Axis]:
     r, c = Variable("r", rows), Variable("c", length)
     address = next((x for x in _addresses(writer) if c in x.variables), Index(0, {c: 1}))
     stores_rows = any("c" in names_in(at) for at in writer.group.stores.values())
-    if address.terms.get(c) != 1 and length <= SHORT_WINDOW and rows >= 256 and not stores_rows:
+    if (
+        address.terms.get(c) != 1
+        and typical(length) <= SHORT_WINDOW
+        and typical(rows) >= 256
+        and not stores_rows
+    ):
         return Axis("r", rows, cover(rows, most=PLAIN_TILE // 2)), Axis("c", length, 1, 1)
     is_across = step_along(address, r) == 1 and step_along(address, c) != 1
     height = cover(rows, most=32) if is_across else 1
@@ -142,14 +164,15 @@ def _passes(group: Group) -> list[list[Node]]:
 def write_rows(writer: Writer, settings: Settings) -> int:
     """A row that fits a tile is read once. A longer one is read again for each pass."""
     group = writer.group
-    count = group.anchors[0].size
-    rows, columns = _row_axes(writer, count, math.prod(group.shape) // count)
-    outer, blocks = _share_out(rows)
-    if columns.count == 1:
+    first = group.anchors[0]
+    length = math.prod(first.operands[0].shape[axis] for axis in first.attrs["axes"])
+    rows, columns = _row_axes(writer, first.size, length)
+    outer, blocks = _share_out(writer, rows)
+    if surely_equal(columns.count, 1):
         outer = outer.within((columns, None))
 
     def piece(number: Value) -> Scope:
-        return outer if columns.count == 1 else outer.within((columns, number))
+        return outer if surely_equal(columns.count, 1) else outer.within((columns, number))
 
     def step(nodes: list[Node], number: Value, *partials: Value) -> list[Value]:
         scope, found = piece(number), []
@@ -157,7 +180,7 @@ def write_rows(writer: Writer, settings: Settings) -> int:
             x = writer.value(scope, node.operands[0], group.rows[node])
             x = choose(scope.mask([columns.guard]), x, _identity(node))
             x = build.broadcast(x, partial.shape)
-            found.append(x if columns.count == 1 else _combiner(node)(partial, x))
+            found.append(x if surely_equal(columns.count, 1) else _combiner(node)(partial, x))
         return found
 
     def store(scope: Scope, whole_rows: bool) -> list[Value]:
@@ -168,11 +191,11 @@ def write_rows(writer: Writer, settings: Settings) -> int:
 
     for nodes in _passes(group):
         start = [build.full(_identity(x), x.dtype, (rows.size, columns.size)) for x in nodes]
-        partials = _loop(columns, start, functools.partial(step, nodes))
+        partials = _loop(outer, columns, start, functools.partial(step, nodes))
         for node, partial in zip(nodes, partials, strict=True):
             outer.known[node, group.homes[node]] = build.reduce(partial, 1, _combiner(node))
     store(outer, False)
-    _loop(columns, [], lambda number: store(piece(number), True))
+    _loop(outer, columns, [], lambda number: store(piece(number), True))
     return blocks
 
 
@@ -189,7 +212,7 @@ def write_scan(writer: Writer, settings: Settings) -> int:
     width = cover(length, most=ROW_PIECE)
     height = cover(math.prod(leading[-1:]), most=max(PLAIN_TILE // width, 1))
     *batch, rows = [Axis(f"i{axis}", n) for axis, n in enumerate(leading)] or [Axis("z", 1)]
-    outer, blocks = _share_out(*batch, replace(rows, size=height))
+    outer, blocks = _share_out(writer, *batch, replace(rows, size=height))
     columns = Axis(f"i{len(leading)}", length, width, 1)
     join, nothing = _combiner(node), _identity(node)
 
@@ -201,7 +224,26 @@ def write_scan(writer: Writer, settings: Settings) -> int:
         _finish(writer, scope, combine(join, before, running))
         return [join(before, build.reduce(x, 1, join))]
 
-    _loop(columns, [build.full(nothing, node.dtype, (height, 1))], step)
+    _loop(outer, columns, [build.full(nothing, node.dtype, (height, 1))], step)
+    return blocks
+
+
+def write_sort(writer: Writer, settings: Settings) -> int:
+    (node,), at = writer.group.anchors, writer.group.position
+    (x,), descending = node.operands, node.attrs["descending"]
+    width = tiling.cover(ceiling(x.shape[1]))
+    rows = Axis("i0", x.shape[0], cover(x.shape[0], most=max(SORTED_TILE // width, 1)))
+    columns = Axis("c", x.shape[1], width, 1)
+    kept = Axis("i1", node.shape[1], min(ceiling(node.shape[1]), width), 1)
+    outer, blocks = _share_out(writer, rows)
+    scope = outer.within((columns, None))
+    tile = writer.value(scope, x, (rows.index, columns.index))
+    tile = choose(scope.mask([columns.guard]), tile, last_value(x.dtype, descending))
+    found = ct.topk(Tile(build.broadcast(tile, (rows.size, width))), kept.size, 1, descending)
+    scope = outer.within((kept, None))
+    for positions in writer.results().values():
+        scope.known[positions, at] = found[1].ir
+    _finish(writer, scope, found[0].ir)
     return blocks
 
 
@@ -209,16 +251,19 @@ def write_scatter(writer: Writer, settings: Settings) -> int:
     (node,) = writer.group.anchors
     _, values, *choosers = node.operands
     elements = Axis("x", values.size, cover(values.size, most=PLAIN_TILE), 1)
-    scope, blocks = _share_out(elements)
+    scope, blocks = _share_out(writer, elements)
     at = unravel(elements.index, values.shape)
-    target = tuple(
+    chosen = [
         at[x.attrs["axis"]] if x.kind == "iota" else writer.check_positions(scope, x, at, n)
-        for x, n in zip(choosers, node.shape, strict=True)
-    )
+        for x, n in zip(choosers, node.attrs["extents"], strict=True)
+    ]
+    target = tuple(index.substitute(bind(chosen)) for index in node.attrs["target"])
     tile = build.broadcast(writer.value(scope, values, at), (1, elements.size))
     operands = writer.indexed(scope, node, target, [elements.guard], tile)
     if node.attrs["accumulate"]:
         ops.atomic(*operands, combine="add", order="relaxed", check_bounds=False)
+    elif node.attrs["unique"]:
+        ops.scatter.emit(*operands, check_bounds=False)
     else:  # Positions may repeat, and only a strong write may meet another.
         ops.scatter.emit(*operands, order="relaxed", scope="device", check_bounds=False)
     return blocks
@@ -227,22 +272,25 @@ def write_scatter(writer: Writer, settings: Settings) -> int:
 def write_product(writer: Writer, settings: Settings) -> int:
     (node,), dtype = writer.group.anchors, settings.operand(writer.group.anchors[0])
     (a, b), (count, m, n) = node.operands, node.shape
+    extents = typical_count(m), typical(n), typical(a.shape[2])
     # An operand may be computed on the way in, so nothing says that a pipeline can copy it.
-    product = products.Product(m, n, a.shape[2], count, dtype, aligned=False)
+    product = products.Product(*extents, typical_count(count), dtype, aligned=False)
     tm, tn, tk = products.best_tile(product, settings.target)
     batch, rows, columns = Axis("i0", count), Axis("i1", m, tm), Axis("i2", n, tn, 1)
     across, down = Axis("k", a.shape[2], tk, 1), Axis("k", a.shape[2], tk, 0)
     # As in `banded_tile`, but bands of one height need no division by a variable.
-    band = max(height for height in range(1, BAND_ROWS // tm + 1) if rows.count % height == 0)
-    z, top, j, i = _block_numbers(count, rows.count // band, columns.count, band)
-    scope = Scope().within((batch, z), (rows, top * band + i), (columns, j))
+    band = max(height for height in range(1, BAND_ROWS // tm + 1) if divides(height, rows.count))
+    z, top, j, i = _block_numbers(writer, count, rows.count // band, columns.count, band)
+    scope = Scope(writer.scalars).within((batch, z), (rows, top * band + i), (columns, j))
 
     @as_builtin
     def operands(k: Value) -> tuple[Value, Value]:
         left = writer.operand(scope.within((across, k)), a, [batch.index], rows, across)
         return left, writer.operand(scope.within((down, k)), b, [batch.index], down, columns)
 
-    acc = inline(common.sum_of_products, operands, (0, across.count), (tm, tn), dtype)
+    acc = inline(
+        common.sum_of_products, operands, (0, Tile(writer.scalars(across.count))), (tm, tn), dtype
+    )
     _finish(writer, scope, acc.ir)
     return count * rows.count * columns.count
 
@@ -257,7 +305,7 @@ def write_attention(writer: Writer, settings: Settings) -> int:
     tm, tn = attention.best_tile(problem, settings.target)
     rows = Axis("i2", q.shape[2], tm)
     across, down = (Axis("n", k.shape[2], tn, dim) for dim in (1, 0))
-    outer, blocks = _share_out(Axis("i0", q.shape[0]), Axis("i1", q.shape[1]), rows)
+    outer, blocks = _share_out(writer, Axis("i0", q.shape[0]), Axis("i1", q.shape[1]), rows)
 
     def load(x: Node, along: Axis, columns: Axis, number: Value) -> Value:
         scope = outer.within((along, number), (columns, None))
@@ -284,6 +332,7 @@ TEMPLATES = {
     "map": write_map,
     "reduce": write_rows,
     "scan": write_scan,
+    "sort": write_sort,
     "scatter": write_scatter,
     "product": write_product,
     "attention": write_attention,

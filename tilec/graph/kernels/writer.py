@@ -12,9 +12,10 @@ from dataclasses import replace
 
 from tilec.frontend.language.random import random_uniform
 from tilec.frontend.language.tile import Tile
-from tilec.graph.kernels.scope import Axis, Scope, choose, combine, index_dtype, together
+from tilec.graph.kernels.scope import Axis, Scalars, Scope, choose, combine, index_dtype, together
 from tilec.graph.model.index import Atom, Index, Lookup, Position, bind, of_atom, offset
 from tilec.graph.model.nodes import Guard, Node
+from tilec.graph.model.sizes import Size, divides
 from tilec.graph.schedule.groups import Group, Use
 from tilec.ir import build, dtypes, ops
 from tilec.ir.core import OPS, Builder, Value
@@ -41,6 +42,11 @@ class Writer:
     def __init__(self, group: Group, refs: Mapping[Node, Ref], shared: Container[Node]) -> None:
         self.group, self.refs, self.shared = group, refs, shared
         self.arguments: dict[Ref, Value] = {}
+        self.scalars = Scalars()
+
+    def results(self) -> dict[str, Node]:
+        """The further results of the kernel's anchor that are needed."""
+        return {x.label: x for x in self.group.computes if x.kind == "result"}
 
     def value(self, scope: Scope, node: Node, at: Position) -> Value:
         """The elements `at` of a node. A template must first put its anchors in `scope.known`."""
@@ -70,7 +76,7 @@ class Writer:
         while node.kind == "view" and node not in self.group.loads:
             mapping, values = node.attrs["mapping"], bind(at)
             guards = [(index.substitute(values), limit) for index, limit in mapping.guards]
-            if kept := tuple(guard for guard in guards if not guard[0].is_within(guard[1])):
+            if kept := tuple(guard for guard in guards if not guard[0].stays_within(guard[1])):
                 paddings.append((kept, mapping.fill))
             ((node, at),) = node.reads(at)
         return node, at, paddings
@@ -105,6 +111,8 @@ class Writer:
             return self.value(scope, table, inner)
         operands = [scope.known[use] for use in node.reads(at)]
         match node.kind:
+            case "full" if isinstance(node.attrs["value"], Size):
+                return self.scalars(node.attrs["value"], node.dtype)
             case "full":
                 return build.full(node.attrs["value"], node.dtype)
             case "iota":
@@ -115,9 +123,8 @@ class Writer:
                 return random_uniform(*map(Tile, operands)).ir
         attrs = dict(node.attrs)
         name = attrs.pop("op")
-        if name == "divisor":
-            is_legal = combine(ops.ne, operands[0], build.full(0, node.dtype))
-            _check(scope, node, at, is_legal, "an integer is divided by zero")
+        if name == "check":
+            _check(scope, node, at, operands[1], attrs["message"])
             return operands[0]
         if name == "mul" and node.dtype.is_float and node in self.shared:
             # Each loop computes it anew. Were one to fuse it with a sum, they would disagree, and
@@ -129,8 +136,9 @@ class Writer:
         """Assert that the elements of `chooser` are below `limit`, and give them as an index."""
         given = build.cast(self.value(scope, chooser, at), dtypes.int64)
         atom = Lookup(chooser, at, limit)
-        is_legal = (given >= 0) & (given < limit)
-        _check(scope, chooser, at, is_legal, f"a position is outside an axis of extent {limit}")
+        is_legal = (given >= 0) & combine(ops.lt, given, self.scalars(limit, given.dtype))
+        axis = "its axis" if isinstance(limit, Size) else f"an axis of extent {limit}"
+        _check(scope, chooser, at, is_legal, f"a position is outside {axis}")
         scope.known[atom] = build.cast(choose(is_legal, given, 0), index_dtype(limit))
         return of_atom(atom)
 
@@ -147,7 +155,7 @@ class Writer:
         tiled: dict[Atom, Axis] = {axis.variable: axis for axis in axes}
         # An axis of one element moves no address, but its other lanes must still be left out.
         terms = {x: 0 for x, axis in tiled.items() if axis.extent == 1} | address.terms
-        is_plain = all(index.is_within(n) for index, n in zip(at, node.shape, strict=True))
+        is_plain = all(index.stays_within(n) for index, n in zip(at, node.shape, strict=True))
         is_inside = is_plain and address.constant >= 0 and address.high < span(ref)
         if not (is_inside and terms and terms.keys() >= tiled.keys()):
             return None
@@ -164,7 +172,7 @@ class Writer:
     ) -> list[Value]:
         """The operands of a gather, a scatter or an atomic, with a mask that covers its bounds."""
         ref = self.refs[node]
-        outside = [(i, n) for i, n in zip(at, node.shape, strict=True) if not i.is_within(n)]
+        outside = [(i, n) for i, n in zip(at, node.shape, strict=True) if not i.stays_within(n)]
         mask = scope.mask([*guards, *outside]) or build.full(True, dtypes.bool_)
         flat = self._argument(replace(ref, shape=(span(ref),), strides=(1,)))
         return [flat, *together(mask, value, scope.index(offset(at, ref.strides)))]
@@ -215,4 +223,4 @@ def _shape(axes: Sequence[Axis]) -> tuple[int, ...]:
 
 
 def _is_ragged(axes: Sequence[Axis]) -> bool:
-    return any(axis.extent % axis.size for axis in axes)
+    return not all(divides(axis.size, axis.extent) for axis in axes)

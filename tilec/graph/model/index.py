@@ -5,6 +5,7 @@ simplified as it is built, so that views which undo each other leave no arithmet
 
     ravel(unravel(i, (4, 6)), (4, 6)) == i
 
+Any of its numbers may be a `Size`, and only what surely holds of that simplifies an index.
 Equal indices have equal values. The converse may fail, which costs a fusion but never a result.
 """
 
@@ -14,6 +15,15 @@ import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+from tilec.graph.model.sizes import (
+    divides,
+    example,
+    known_divisor,
+    surely_equal,
+    surely_less,
+    typical,
+)
 
 
 class _Expression:
@@ -63,9 +73,10 @@ Atom = Variable | Digit | Lookup
 class Index(_Expression):
     def __init__(self, constant: int = 0, terms: Mapping[Atom, int] | None = None) -> None:
         self.constant = constant
-        self.terms = dict(sorted((terms or {}).items(), key=lambda t: (-abs(t[1]), t[0].text)))
-        ends = [(atom.low * k, atom.high * k) for atom, k in self.terms.items()]
-        self.low, self.high = constant + sum(map(min, ends)), constant + sum(map(max, ends))
+        pairs = sorted((terms or {}).items(), key=lambda t: (-abs(typical(t[1])), t[0].text))
+        self.terms = dict(pairs)
+        ends = [(x.low * k, x.high * k)[:: -1 if k < 0 else 1] for x, k in pairs]
+        self.low, self.high = (constant + sum(end[side] for end in ends) for side in (0, 1))
         parts = [atom.text if k == 1 else f"{atom} * {k}" for atom, k in self.terms.items()]
         self.text = " + ".join([*parts, str(constant)] if constant or not parts else parts)
 
@@ -80,10 +91,15 @@ class Index(_Expression):
         return frozenset(variables_of(self.terms))
 
     def is_within(self, extent: int) -> bool:
-        return self.low >= 0 and self.high < extent
+        return surely_less(-1, self.low) and surely_less(self.high, extent)
+
+    def stays_within(self, extent: int) -> bool:
+        """The same, but where the example's sizes make it so, a guard keeps it so."""
+        holds = example(self.low) >= 0 and example(self.high) < example(extent)
+        return holds and self.low >= 0 and self.high < extent
 
     def __add__(self, other: Index | int) -> Index:
-        return total([self, Index(other) if isinstance(other, int) else other])
+        return total([self, other if isinstance(other, Index) else Index(other)])
 
     def __sub__(self, other: Index | int) -> Index:
         return self + other * -1
@@ -100,23 +116,24 @@ class Index(_Expression):
 
     def _split(self, factor: int) -> tuple[Index, Index]:
         """`(whole, rest)` such that this is `whole * factor + rest`."""
-        whole = {atom: k // factor for atom, k in self.terms.items() if k % factor == 0}
+        whole = {atom: k // factor for atom, k in self.terms.items() if divides(factor, k)}
         rest = Index(self.constant, {a: k for a, k in self.terms.items() if a not in whole})
         carry = rest.low // factor
         return Index(carry, whole), Index(self.constant - carry * factor, rest.terms)
 
     def _divide(self, divisor: int) -> tuple[Index, Index]:
         whole, rest = self._split(divisor)
-        if rest.high < divisor:
+        if surely_less(rest.high, divisor):
             return whole, rest
         # In (8 * a + b) // 32 with b below 8, b cannot change the quotient.
-        for factor in sorted({math.gcd(k, divisor) for k in rest.terms.values()} - {1})[::-1]:
+        factors = dict.fromkeys(_common_factor(k, divisor) for k in rest.terms.values())
+        for factor in sorted((x for x in factors if surely_less(1, x)), key=typical)[::-1]:
             upper, lower = rest._split(factor)
-            if lower.high < factor:
+            if surely_less(lower.high, factor):
                 quotient, remainder = upper._divide(divisor // factor)
                 return whole + quotient, remainder * factor + lower
         inner = rest.atom
-        if isinstance(inner, Digit) and (inner.base or 0) % divisor == 0:
+        if isinstance(inner, Digit) and divides(divisor, inner.base or 0):
             upper = _digit(inner.of, inner.place * divisor, inner.base and inner.base // divisor)
             return whole + upper, _digit(inner.of, inner.place, divisor)
         return whole + _digit(rest, divisor, None), _digit(rest, 1, divisor)
@@ -132,8 +149,14 @@ class Index(_Expression):
 Position = tuple[Index, ...]  # An index for each axis.
 
 
+def _common_factor(k: int, divisor: int) -> int:
+    if surely_less(0, k) and divides(k, divisor):
+        return k
+    return math.gcd(known_divisor(k), known_divisor(divisor))
+
+
 def of_atom(atom: Atom) -> Index:
-    return Index(atom.low) if atom.low >= atom.high else Index(0, {atom: 1})
+    return Index(atom.low) if surely_less(atom.high, atom.low + 1) else Index(0, {atom: 1})
 
 
 def variable(name: str, extent: int) -> Index:
@@ -190,8 +213,8 @@ def total(indices: Iterable[Index]) -> Index:
     for low in digits:
         for high in digits if low.base else ():
             assert low.base
-            adjacent = high.of == low.of and high.place == low.place * low.base
-            if adjacent and terms[high] == terms[low] * low.base:
+            adjacent = high.of == low.of and surely_equal(high.place, low.place * low.base)
+            if adjacent and surely_equal(terms[high], terms[low] * low.base):
                 joined = _digit(low.of, low.place, high.base and high.base * low.base)
                 del terms[high]
                 factor = terms.pop(low)

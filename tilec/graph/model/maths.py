@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from tilec.graph.model import views
+from tilec.graph.model.index import coordinates
 from tilec.graph.model.nodes import Node, Nodes
+from tilec.graph.model.sizes import Size, ceiling, pinned, sliced
 from tilec.ir import dtypes
 from tilec.ir.core import OPS, Op, Value
 from tilec.ir.dtypes import DType
@@ -48,7 +50,7 @@ where = functools.partial(apply, "where")
 def cast(x: Node, dtype: DType) -> Node:
     if x.dtype is dtype:
         return x
-    if x.kind == "full":
+    if x.kind == "full" and not isinstance(x.attrs["value"], Size):
         return x.owner.full(x.attrs["value"], x.shape, dtype)
     if dtype is dtypes.bool_:
         return apply("ne", x, 0)
@@ -86,6 +88,18 @@ def widen(x: Node) -> Node:
 
 def copy(x: Node) -> Node:
     return x.owner.add("copy", "copy", [x], x.shape, x.dtype)
+
+
+def checked(x: Node, is_legal: Node, message: str) -> Node:
+    """`x`, with an assertion about each element that is computed."""
+    return x.owner.add(
+        "apply", "check", [x, is_legal], x.shape, x.dtype, op="check", message=message
+    )
+
+
+def result(anchor: Node, name: str, shape: Sequence[int], dtype: DType) -> Node:
+    """Something else that the kernel of `anchor` finds."""
+    return anchor.owner.add("result", name, [anchor], shape, dtype, name=name)
 
 
 def iota(owner: Nodes, shape: Sequence[int], axis: int = 0) -> Node:
@@ -165,11 +179,12 @@ def sigmoid(x: Node) -> Node:
 
 def _divide_integers(name: str, x: Node, y: Node) -> Node:
     """The op "floordiv" or "mod". By zero, NumPy gives zero, and torch on a CPU an error."""
-    if y.kind == "full" and y.attrs["value"] not in (0, -1):
+    number = y.attrs["value"] if y.kind == "full" else 0
+    if number not in (0, -1) and y.dtype.limits[0] <= number <= y.dtype.limits[1]:
         return apply(name, x, y)
     if x.owner.follows == "cpu":
         x, y = views.broadcast_together(name, [x, y])
-        y = y.owner.add("apply", "divisor", [y], y.shape, y.dtype, op="divisor")
+        y = checked(y, apply("ne", y, 0), "an integer is divided by zero")
     # The least integer over -1 overflows, where its product with -1 wraps.
     is_special = apply("eq", y, 0)
     if y.dtype.is_signed:
@@ -207,7 +222,7 @@ def floor_divide(x: Node, y: Node) -> Node:
 
 
 def power(x: Node, y: Node) -> Node:
-    exponent = y.attrs["value"] if y.kind == "full" else None
+    exponent = pinned(y.attrs["value"]) if y.kind == "full" else None
     if exponent in range(5 if x.dtype.is_float else 65):
         x, y = views.broadcast_together("power", [x, y])
         factors = [x] * int(exponent or 0)
@@ -270,10 +285,14 @@ def mean(x: Node, axes: Sequence[int]) -> Node:
     return cast(div(reduce(widen(x), "add", axes), count(x, axes)), x.dtype)
 
 
+def _freedom(length: int, correction: float) -> float:
+    return max(length - (int(correction) if float(correction).is_integer() else correction), 0)
+
+
 def variance(x: Node, axes: Sequence[int], correction: float = 0) -> Node:
     centred = sub(widen(x), mean(widen(x), axes))
     squares = reduce(mul(centred, centred), "add", axes)
-    return cast(div(squares, max(count(x, axes) - correction, 0)), x.dtype)
+    return cast(div(squares, _freedom(count(x, axes), correction)), x.dtype)
 
 
 def unit_for_squares(x: Node, axes: Sequence[int]) -> Node:
@@ -298,8 +317,11 @@ def moments(
     `any_size`, one more reduction keeps the squares within float32's range.
     """
     length, source = count(x, axes), x.operands[0] if x.label == "cast" else x
-    shrink = 1 if source.dtype is dtypes.float16 else 1 / cover(length)  # So no sum overflows.
-    centre = div(reduce(x if shrink == 1 else mul(x, shrink), "add", axes), length * shrink)
+    shrink = (
+        1 if source.dtype is dtypes.float16 else 1 / cover(ceiling(length))
+    )  # So no sum overflows.
+    total = reduce(x if shrink == 1 else mul(x, shrink), "add", axes)
+    centre = div(total, mul(x.owner.full(length, (), x.dtype), shrink))
     unit, rest = None, None
     if any_size and length and x.dtype is dtypes.float32 and source.dtype is not dtypes.float16:
         unit = unit_for_squares(x, axes)
@@ -313,7 +335,7 @@ def moments(
     if rest is not None:
         reduced = apply("maximum", sub(squares, mul(mul(rest, rest), length)), 0)
         squares = where(is_infinite(squares), squares, reduced)
-    spread = div(squares, max(length - correction, 0))
+    spread = div(squares, _freedom(length, correction))
     if unit is None:
         return apply("sqrt", spread), spread, centre
     size = div(1, unit)
@@ -345,7 +367,8 @@ def scan(x: Node, combine: str, axis: int) -> Node:
 
 def concatenate(xs: Sequence[Node], axis: int) -> Node:
     axis = views.axis_of(xs[0], "concatenate", axis)
-    if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in xs}) > 1:
+    others = [(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in xs]
+    if any(own != others[0] for own in others):
         shapes = " and ".join(str(x.shape) for x in xs)
         xs[0].owner.refuse(f"concatenate cannot join the shapes {shapes} along axis {axis}")
     if len(xs) == 1:
@@ -353,7 +376,7 @@ def concatenate(xs: Sequence[Node], axis: int) -> Node:
     # Halving keeps the work for each element low, where many parts take several kernels.
     left, right = concatenate(xs[: len(xs) // 2], axis), concatenate(xs[len(xs) // 2 :], axis)
     cut, extent = left.shape[axis], left.shape[axis] + right.shape[axis]
-    if cut in (0, extent):
+    if not cut or not right.shape[axis]:
         return left if cut else right
     left, right = views.place(left, axis, extent, 0), views.place(right, axis, extent, cut)
     return where(apply("lt", iota(left.owner, left.shape, axis), cut), left, right)
@@ -400,7 +423,9 @@ def lookup(x: Node, positions: Sequence[Node]) -> Node:
     return x.owner.add("lookup", "lookup", [x, *positions], positions[0].shape, x.dtype)
 
 
-def scatter(x: Node, positions: Sequence[Node], values: Node, *, accumulate: bool) -> Node:
+def scatter(
+    x: Node, positions: Sequence[Node], values: Node, *, accumulate: bool, unique: bool = False
+) -> Node:
     """`x`, with `values` written or added at the positions. Repeats come in any order."""
     values = views.broadcast(values, positions[0].shape)
     if not values.size:
@@ -409,19 +434,21 @@ def scatter(x: Node, positions: Sequence[Node], values: Node, *, accumulate: boo
     wide = accumulator(x.dtype) if x.dtype.is_float else dtypes.int32
     dtype = wide if accumulate and x.dtype.bitwidth < 32 else x.dtype
     operands = [copy(cast(x, dtype)), cast(values, dtype), *positions]
-    result = x.owner.add("scatter", "scatter", operands, x.shape, dtype, accumulate=accumulate)
+    attrs: dict[str, Any] = {"accumulate": accumulate, "unique": unique}
+    attrs |= {"extents": x.shape, "target": coordinates(x.shape)}
+    result = x.owner.add("scatter", "scatter", operands, x.shape, dtype, **attrs)
     return cast(result, x.dtype)
 
 
 def overwrite(x: Node, parts: Sequence[slice], values: Node) -> Node:
     """`x`, with `values` in place of `x[parts]`. There is a slice for each axis."""
-    ranges = [range(n)[part] for n, part in zip(x.shape, parts, strict=True)]
-    values = views.reshape(values, list(map(len, ranges)))
+    ranges = [sliced(n, part) for n, part in zip(x.shape, parts, strict=True)]
+    values = views.reshape(values, [length for _, _, length in ranges])
     inside = x.owner.full(True, values.shape, dtypes.bool_)
-    for axis, kept in enumerate(ranges):
-        if kept.step < 0:
-            kept, values = kept[::-1], views.slice_(values, axis, slice(None, None, -1))
+    for axis, (start, step, length) in enumerate(ranges):
+        if step < 0:
+            start, step, values = start + (length - 1) * step, -step, views.flip(values, [axis])
         values, inside = (
-            views.place(y, axis, x.shape[axis], kept.start, kept.step) for y in (values, inside)
+            views.place(y, axis, x.shape[axis], start, step) for y in (values, inside)
         )
     return where(inside, values, x)

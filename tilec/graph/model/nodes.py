@@ -1,17 +1,20 @@
-"""The few kinds of node from which every op is composed. A node is an array of fixed shape.
+"""The few kinds of node from which every op is composed. A node is an array.
 
     input, constant   an argument of the plan; an array that the graph holds
-    full, iota        one number everywhere; each element's own position
+    full, iota        one number or `Size` everywhere; each element's own position
     view              elements of its operand, chosen by a `Mapping`
     lookup            (table, *positions): elements that other nodes choose
-    apply             an element-wise op of tile IR, on operands of its own shape, or "divisor",
-                      which gives its operand and asserts that it is not zero
+    apply             an element-wise op of tile IR, on operands of its own shape, or "check",
+                      which gives its first operand and asserts its second
     random            (seed, offsets): uniform numbers
     copy              its operand, in memory of its own
     reduce, scan      along `axes`, which keep an extent of 1; along the last axis
+    sort              (rows, length): the first elements of each row, in order
+    result            a further result of its operand's kernel, such as the positions of a sort
     product           (batch, m, k) by (batch, k, n), giving the accumulator's dtype
     attention         (q, k, v[, bias]), each (batch, heads, rows, columns)
-    scatter           (copy, values, *positions): writes into the memory of the copy
+    scatter           (copy, values, *positions): writes into the memory of the copy. The
+                      positions are below `extents`, and `target` maps them into the copy.
 
 So a convolution is the product of two views, and pooling is the reduction of a view.
 """
@@ -31,6 +34,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tilec.graph.model.index import Index, Lookup, Position, bind, of_atom
+from tilec.graph.model.sizes import Size, Sizes
 from tilec.ir.dtypes import DType
 from tilec.ir.errors import Loc, TileTypeError
 
@@ -109,6 +113,8 @@ class Nodes:
     loc: Loc | None = None  # For new nodes, in place of the line that Python is running.
     # Whose values to give where tile IR defines none: "numpy", or torch's on "cpu" or "cuda".
     follows: str = "numpy"
+    sizes: Sizes = field(default_factory=Sizes)
+    updated: set[Node] = field(default_factory=set)  # The inputs that the plan will write.
     _known: dict[Any, Node] = field(default_factory=dict)
 
     def add(
@@ -133,7 +139,7 @@ class Nodes:
 
     def full(self, value: Any, shape: Sequence[int], dtype: DType) -> Node:
         with np.errstate(all="ignore"):
-            exact = np.array(value).astype(dtype.numpy).item()
+            exact = value if isinstance(value, Size) else np.array(value).astype(dtype.numpy).item()
         return self.add("full", "full", (), shape, dtype, value=exact)
 
     def constant(self, array: np.ndarray[Any, Any], dtype: DType) -> Node:

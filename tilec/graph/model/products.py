@@ -5,10 +5,9 @@ bias before rounding.
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from tilec.graph.model import maths, views
 from tilec.graph.model.nodes import Node
+from tilec.graph.model.sizes import broadcast_shapes
 from tilec.ops.kernels.common import accumulator
 from tilec.ops.tiling import cdiv
 
@@ -22,7 +21,7 @@ def product(a: Node, b: Node, label: str = "matmul") -> Node:
     (batch, m, k), n = a.shape, b.shape[2]
     if a.dtype is not b.dtype or a.dtype.restricted:
         a.owner.refuse(f"{label} does not take {a.dtype} and {b.dtype}")
-    if not a.dtype.is_float or k <= 1 or (batch > 1 and min(m, n) == 1 and label != "matmul"):
+    if not a.dtype.is_float or k <= 1 or (label != "matmul" and batch > 1 and 1 in (m, n)):
         # Tensor cores have nothing to offer integers, an outer product or a depthwise convolution.
         left, right = maths.widen(views.expand_dims(a, [3])), maths.widen(views.expand_dims(b, [1]))
         return maths.sum_out(maths.mul(left, right), [2])
@@ -40,11 +39,10 @@ def _in_pieces(x: Node, pieces: int) -> Node:
 
 
 def _common_batch(op: str, xs: Sequence[Node]) -> tuple[int, ...]:
-    try:
-        return tuple(np.broadcast_shapes(*(x.shape[:-2] for x in xs)))
-    except ValueError:
+    if (batch := broadcast_shapes([x.shape[:-2] for x in xs])) is None:
         shapes = " and ".join(str(x.shape) for x in xs)
         xs[0].owner.refuse(f"{op} cannot broadcast the leading axes of the shapes {shapes}")
+    return batch
 
 
 def matmul(a: Node, b: Node) -> Node:

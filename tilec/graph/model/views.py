@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import TypeVar
 
-import numpy as np
-
 from tilec.graph.model.index import Index, Position, coordinates, reshaped
 from tilec.graph.model.nodes import Guard, Mapping, Node, Shape
+from tilec.graph.model.sizes import broadcast_shapes, sliced
 
 T = TypeVar("T")
 
@@ -23,10 +22,10 @@ def view(
     inverse: Position | None = None,
 ) -> Node:
     """`x[position]` for the `coordinates` of `shape`, and `fill` where that is outside `x`."""
-    if min(shape, default=0) < 0:
+    if any(n < 0 for n in shape):
         x.owner.refuse(f"{label} cannot give an array of shape {x.shape} the shape {tuple(shape)}")
     tests = [*zip(position, x.shape, strict=True), *guards]
-    kept = tuple((index, limit) for index, limit in tests if not index.is_within(limit))
+    kept = tuple((index, limit) for index, limit in tests if not index.stays_within(limit))
     if 0 in shape or not x.size:
         return x.owner.full(fill, shape, x.dtype)
     if x.kind == "full" and not kept:
@@ -55,7 +54,7 @@ def axes_of(x: Node, op: str, axes: Sequence[int], ndim: int | None = None) -> S
 def reshape(x: Node, shape: Sequence[int]) -> Node:
     known = math.prod(n for n in shape if n != -1)
     target = tuple(x.size // known if n == -1 and known else n for n in shape)
-    if math.prod(target) != x.size or min(target, default=0) < 0 or list(shape).count(-1) > 1:
+    if math.prod(target) != x.size or any(n < 0 for n in target) or list(shape).count(-1) > 1:
         x.owner.refuse(f"reshape cannot give an array of shape {x.shape} the shape {tuple(shape)}")
     if x.label == "reshape":
         x = x.operands[0]
@@ -112,18 +111,16 @@ def squeeze(x: Node, axes: Sequence[int]) -> Node:
 
 def broadcast(x: Node, shape: Sequence[int]) -> Node:
     added = len(shape) - x.ndim
-    if added < 0 or any(n not in (1, m) for n, m in zip(x.shape, shape[added:], strict=True)):
+    if added < 0 or any(n != 1 and n != m for n, m in zip(x.shape, shape[added:], strict=True)):
         x.owner.refuse(f"an array of shape {x.shape} cannot be broadcast to {tuple(shape)}")
-    if x.size == math.prod(shape):
+    if all(m == 1 or n != 1 for n, m in zip((1,) * added + x.shape, shape, strict=True)):
         return reshape(x, shape)
     pairs = zip(coordinates(shape)[added:], x.shape, strict=True)
     return view(x, "broadcast", shape, [index if n > 1 else Index() for index, n in pairs])
 
 
 def broadcast_together(op: str, xs: Sequence[Node]) -> list[Node]:
-    try:
-        shape = np.broadcast_shapes(*(x.shape for x in xs))
-    except ValueError:
+    if (shape := broadcast_shapes([x.shape for x in xs])) is None:
         shapes = " and ".join(str(x.shape) for x in xs)
         xs[0].owner.refuse(f"{op} cannot broadcast the shapes {shapes} together")
     return [broadcast(x, shape) for x in xs]
@@ -136,10 +133,10 @@ def _replaced(items: Sequence[T], axis: int, new: T) -> list[T]:
 def slice_(x: Node, axis: int, part: slice) -> Node:
     if part.step == 0:
         x.owner.refuse("a slice cannot have a step of 0")
-    kept = range(x.shape[axis])[part]
-    shape = _replaced(x.shape, axis, len(kept))
+    start, step, length = sliced(x.shape[axis], part)
+    shape = _replaced(x.shape, axis, length)
     at = coordinates(shape)
-    return view(x, "slice", shape, _replaced(at, axis, at[axis] * kept.step + kept.start))
+    return view(x, "slice", shape, _replaced(at, axis, at[axis] * step + start))
 
 
 def flip(x: Node, axes: Sequence[int]) -> Node:

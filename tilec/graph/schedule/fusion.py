@@ -8,6 +8,7 @@ or by a new one. A kernel only ever loads what one of a lower rank has stored.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tilec.graph.model.index import Position, coordinates
 from tilec.graph.model.nodes import Node
@@ -21,9 +22,15 @@ REPEATABLE_COST, LOAD_COST, RANDOM_COST = 16, 6, 100
 MOST_NODES, MOST_ARRAYS = 400, 48
 
 
-def fuse(nodes: Sequence[Node], outputs: Sequence[Node], layouts: Layouts) -> list[Group]:
+class Demands(NamedTuple):
+    outputs: Sequence[Node]
+    kept: set[Node]  # Copies that take over the memory of their operand, and so need no kernel.
+    early: set[Node]  # To be stored as soon as their operands allow.
+
+
+def fuse(nodes: Sequence[Node], demands: Demands, layouts: Layouts) -> list[Group]:
     """The kernels, in the order in which they run."""
-    return _Fusion(nodes, outputs, Grouping(nodes, outputs, layouts)).run()
+    return _Fusion(nodes, demands, Grouping(nodes, demands.outputs, layouts)).run()
 
 
 def behind_views(node: Node) -> Node:
@@ -33,7 +40,8 @@ def behind_views(node: Node) -> Node:
 
 
 class _Fusion:
-    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node], grouping: Grouping) -> None:
+    def __init__(self, nodes: Sequence[Node], demands: Demands, grouping: Grouping) -> None:
+        outputs, self.kept, self.early = demands
         self.nodes, self.grouping = [x for x in nodes if x.size], grouping
         self.maps: list[Group] = []
         self.uses: dict[Node, dict[Group, set[Position]]] = defaultdict(dict)
@@ -41,7 +49,12 @@ class _Fusion:
         # Tensor cores are fed straight from memory, and a scatter writes into its first operand.
         fed = [x for n in self.nodes if n.kind in ("product", "attention") for x in n.operands[:3]]
         targets = [node.operands[0] for node in self.nodes if node.kind == "scatter"]
-        self.pinned = {*outputs, *targets, *(x for x in map(behind_views, fed) if x.kind != "full")}
+        self.pinned = {
+            *outputs,
+            *self.early,
+            *targets,
+            *(x for x in map(behind_views, fed) if x.kind != "full"),
+        }
         self._release_members()
         self.cost = self._costs()
 
@@ -94,7 +107,7 @@ class _Fusion:
         level, owner = self.grouping.level[node], self.grouping.group_of(node)
         # What depends on a group can only be stored after that group, which must compute it.
         outside = {group: places for group, places in uses.items() if group.rank != (level,)}
-        stored = node.kind in GIVEN
+        stored = node.kind in GIVEN or node in self.kept
         if not stored and (node in self.pinned or outside):
             if owner:
                 owner.stores[node] = owner.homes[node]
@@ -120,6 +133,8 @@ class _Fusion:
     def _reads(self, group: Group, node: Node, at: Position) -> list[Use]:
         if node.kind == "reduce":
             return [(node.operands[0], group.rows[node])]
+        if node.kind == "result":
+            return [(node.operands[0], group.position)]
         if node.kind in ANCHORS:
             return [(x, coordinates(x.shape)) for x in node.operands]
         return [(x, inner) for x, inner in node.reads(at) if x.kind != "full"]
@@ -141,14 +156,16 @@ class _Fusion:
 
     def _find_storer(self, node: Node, uses: dict[Group, set[Position]]) -> Group:
         level = self.grouping.level[node]
-        if uses:  # The first kernel to need it, if that computes each element once.
+        if node in self.early:
+            candidates = []
+        elif uses:  # The first kernel to need it, if that computes each element once.
             first = min(uses, key=lambda group: group.rank)
             fits = first.kind in ("map", "reduce") and uses[first] == {first.position}
             candidates = [first] if fits else []
         else:  # An output that nothing reads can go with another.
             candidates = [group for group in self.maps[-1:] if group.rank[0] == level]
         for group in candidates:
-            if group.shape == node.shape and not self._is_full(group):
+            if repr(group.shape) == repr(node.shape) and not self._is_full(group):
                 return group
         self.maps.append(Group("map", (level, node.number), node.shape, coordinates(node.shape)))
         return self.maps[-1]

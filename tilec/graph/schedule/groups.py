@@ -15,9 +15,10 @@ from dataclasses import dataclass, field
 
 from tilec.graph.model.index import Index, Position, bind, coordinates, reshaped, unravel, variable
 from tilec.graph.model.nodes import Node, Shape
+from tilec.graph.model.sizes import surely_equal
 from tilec.graph.schedule.layouts import Layouts
 
-ANCHORS = ("reduce", "product", "attention", "scan", "scatter")
+ANCHORS = ("reduce", "product", "attention", "scan", "sort", "scatter")
 ELEMENTWISE = ("apply", "copy", "random")
 # These bound the size of a kernel and of its parameters, and keep the time of fusion linear.
 MOST_MEMBERS, MOST_OUTSIDERS, LONGEST_SEARCH, LONGEST_POSITION = 256, 32, 96, 600
@@ -57,6 +58,12 @@ def row_position(shape: Shape, axes: Sequence[int], order: Sequence[int]) -> Pos
     return tuple(found[axis] for axis in range(len(shape)))
 
 
+def result_position(node: Node) -> Position:
+    """It shares its anchor's variables, but for a last axis that is one of its own."""
+    at, anchor = coordinates(node.shape), node.operands[0]
+    return at if anchor.kind == "sort" else (*at[:-1], variable(node.label, node.shape[-1]))
+
+
 def names_in(position: Sequence[Index]) -> set[str]:
     return {x.text for index in position for x in index.variables}
 
@@ -77,6 +84,8 @@ class Grouping:
             elif node.kind in ANCHORS:
                 self._start(node, node.shape, coordinates(node.shape))
                 self._admit(node, len(self.groups) - 1, coordinates(node.shape))
+            elif node.kind == "result":
+                self._admit(node, self.level[node], result_position(node))
             elif node.kind == "view":
                 self._follow_view(node)
             elif node.kind in ELEMENTWISE and self._is_open(self.level[node]):
@@ -120,7 +129,7 @@ class Grouping:
         """Positions in these nodes, of one shape, that visit each element exactly once."""
         group, shape = self.groups[level], nodes[0].shape
         found = [self.home[x] for x in nodes if x in self.home and self.level[x] == level]
-        if math.prod(shape) == math.prod(group.shape):
+        if surely_equal(math.prod(shape), math.prod(group.shape)):
             found.append(reshaped(group.position, group.shape, shape))
         return found
 
@@ -159,7 +168,8 @@ class Grouping:
     def _rows_within(self, node: Node, level: int) -> Position | None:
         """Where a group would read the operand, if its rows are those of this reduction."""
         group, (x,), axes = self.groups[level], node.operands, node.attrs["axes"]
-        same_sizes = x.size == math.prod(group.shape) and node.size == group.anchors[0].size
+        pairs = (x.size, math.prod(group.shape)), (node.size, group.anchors[0].size)
+        same_sizes = all(surely_equal(*pair) for pair in pairs)
         if group.kind != "reduce" or not same_sizes:
             return None
         for at in self._candidates([x], level):

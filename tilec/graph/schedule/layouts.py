@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from tilec.graph.model.index import Atom, Digit, Index, Variable, offset, variables_of
 from tilec.graph.model.nodes import Node, Shape
+from tilec.graph.model.sizes import typical
 from tilec.runtime.refs import dense_strides
 
 # Attention's result is next read as (batch, rows, heads * features).
@@ -17,7 +18,7 @@ _ORDERS = {"product": (0, 1, 2), "attention": (0, 2, 1, 3)}
 def order_of(shape: Shape, steps: Sequence[int]) -> list[int]:
     """The axes from the slowest to the fastest. One that moves no address keeps its place."""
     moving = [axis for axis, n in enumerate(shape) if n > 1 and steps[axis]]
-    ranked = iter(sorted(moving, key=lambda axis: -steps[axis]))
+    ranked = iter(sorted(moving, key=lambda axis: -typical(steps[axis])))
     return [next(ranked) if axis in moving else axis for axis in range(len(shape))]
 
 
@@ -27,7 +28,8 @@ class Layouts:
         # For each axis, about how far a step along it moves in the memory behind the node.
         self.steps: dict[Node, Shape] = {}
         for node in nodes:
-            self.steps[node] = fixed[node] if node in fixed else self._derive(node)
+            steps = fixed[node] if node in fixed else self._derive(node)
+            self.steps[node] = tuple(map(typical, steps))
 
     def order(self, node: Node) -> list[int]:
         return order_of(node.shape, self.steps[node])
@@ -38,7 +40,7 @@ class Layouts:
     def _derive(self, node: Node) -> Shape:
         if node.kind in ("full", "iota", "random") or not node.size:
             return (0,) * node.ndim
-        if node.kind in ("product", "attention", "lookup", "scan"):
+        if node.kind in ("product", "attention", "lookup", "scan", "sort", "result"):
             return dense_strides(node.shape, _ORDERS.get(node.kind))
         if node.kind == "view":
             address = offset(node.attrs["mapping"].position, self.steps[node.operands[0]])
@@ -57,9 +59,13 @@ def step_along(address: Index, variable: Atom) -> int:
 
     def slope(atom: Atom) -> int:
         if isinstance(atom, Digit):
-            return step_along(atom.of, variable) // atom.place % (atom.base or 2**62)
+            return (
+                step_along(atom.of, variable) // typical(atom.place) % typical(atom.base or 2**62)
+            )
         return int(atom == variable)
 
-    steps = [abs(k) * slope(atom) for atom, k in address.terms.items()]
-    moves = [abs(k) for atom, k in address.terms.items() if variable in {*variables_of([atom])}]
+    steps = [abs(typical(k)) * slope(atom) for atom, k in address.terms.items()]
+    moves = [
+        abs(typical(k)) for atom, k in address.terms.items() if variable in {*variables_of([atom])}
+    ]
     return sum(steps) or min(moves, default=0)
