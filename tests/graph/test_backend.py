@@ -106,7 +106,7 @@ def test_batch_sizes_may_change_in_training(compile_strictly, dynamic):
         return model(x).sum() / x.shape[0]
 
     compiled = compile_strictly(loss, dynamic)
-    for batch in (4, 7, 33, 7):
+    for batch in (5, 7, 15, 7):
         x, made = torch.randn(batch, 3, 4), len(compile_strictly.plans)
         found, wanted = (
             (y := f(x), *torch.autograd.grad(y, model.parameters())) for f in (compiled, loss)

@@ -114,7 +114,7 @@ def test_attention_with_hidden_rows_and_other_head_counts(dtype, compile_strictl
 )
 def test_layer_norm(dtype, length, device, compile_strictly):
     x, vectors = extremes.norm_rows(dtype, length), tensor_noise(2, length, dtype=dtype)
-    # Like torch's, its variance overflows, and its mean is one rounded number.
+    # Like torch's, its mean is one rounded number.
     x = x[[0, 1, 2, 3, 4, 5, 6, 7, 11]]
     ours = compile_strictly(lambda x, w, b: F.layer_norm(x, [length], w, b))
     with tilec.device(device):
@@ -146,6 +146,10 @@ def batch_norm(x):
         (lambda x: x.std(-1), torch.float32, 50),
         (lambda x: x.var(-1), torch.float32, 9001),
         (batch_norm, torch.float32, 50),
+        (lambda x: F.layer_norm(x, [50]), torch.float32, 50),
+        pytest.param(
+            lambda x: F.group_norm(x, 1, x.new_full([3], 2)), torch.float32, 50, marks=long
+        ),
         pytest.param(
             lambda x: torch.stack(torch.std_mean(x, -1), -1), torch.float32, 50, marks=long
         ),
@@ -159,11 +163,6 @@ def test_moments_whose_squares_leave_float32(function, dtype, length, compile_st
     compiled, x = compile_strictly(lambda x: function(x)), tensor_noise(2, 3, length, dtype=dtype)
     for size in (1e-33, 1e-25, 1e-18, 1, 1e10, 1e19, 1e25, 1e33):
         assert_follows(f"size {size}", compiled, function, [x * size], least=0)
-
-
-def test_a_layer_norm_does_not_pay_for_squares_that_torch_loses_too(compile_strictly):
-    compile_strictly(lambda x: F.layer_norm(x, [8]))(torch.randn(4, 8))
-    assert "max" not in compile_strictly.plans[0].kernels[0].ops
 
 
 def test_bools_round_and_square_to_numpys_dtypes():

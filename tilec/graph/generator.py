@@ -8,13 +8,14 @@ from tilec.codegen.target import SUPPORTED, Target
 from tilec.compilation.linking import link
 from tilec.frontend.kernel import Hints
 from tilec.graph.graph import ComputationGraph
-from tilec.graph.kernels.templates import TEMPLATES, Settings
+from tilec.graph.kernels.blocks import Settings
+from tilec.graph.kernels.templates import TEMPLATES
 from tilec.graph.kernels.writer import Writer, shared_nodes
-from tilec.graph.model.sizes import example
+from tilec.graph.model.sizes import example, typical
 from tilec.graph.plan import FusedKernel, LaunchConfig, Plan
 from tilec.graph.schedule.groups import Group
 from tilec.graph.schedule.memory import assign_memory
-from tilec.graph.varying import lasting_facts, varies
+from tilec.graph.varying import lasting_facts, steadied, varies
 from tilec.ir.core import Block, Builder, Kernel, Param
 from tilec.ir.errors import TileUnsupportedFeatureError
 from tilec.ir.text import to_text
@@ -106,7 +107,7 @@ class CudaKernelGenerator:
         body, first = Block(), (group.anchors or list(group.stores))[0]
         with Builder(body, first.loc):
             blocks = TEMPLATES[group.kind](writer, settings)
-        arrays, scalars = list(writer.arguments), writer.scalars.arguments.values()
+        arrays, scalars = list(map(steadied, writer.arguments)), writer.scalars.arguments.values()
         body.args = [*writer.arguments.values(), *(value for _, value in scalars)]
         names = [f"array{i}" for i in range(len(arrays))] + [
             f"size{i}" for i in range(len(scalars))
@@ -114,6 +115,8 @@ class CudaKernelGenerator:
         kernel = Kernel("", list(map(Param, names)), body)
         named = list(zip(names, arrays, strict=False))
         kernel.most_facts = {name: lasting_facts(ref) for name, ref in named if varies(ref)}
+        x, y = blocks if isinstance(blocks, tuple) else (blocks, 1)
+        kernel.usual_blocks = typical(x * y) if varies(x) else 0
         hints = Hints(opt_level=3 if self._tensor_cores else 0)
 
         # The name stands for all that decides the code, so it is unique within a module.
@@ -126,13 +129,14 @@ class CudaKernelGenerator:
             )
             for (name, ref), place in zip(named, places, strict=True)
         ]
-        digest = hashlib.sha256(repr((to_text(kernel), facts, hints)).encode()).hexdigest()
+        digest = hashlib.sha256(
+            repr((to_text(kernel), facts, hints, kernel.usual_blocks)).encode()
+        ).hexdigest()
         kernel.name = f"{first.label if group.anchors else 'map'}_{digest[:16]}"
         kernel.hints = hints
         shared = self._kernels.setdefault(kernel.name, kernel)
         computed = sorted(group.computes, key=lambda node: node.number)
         ops = tuple(node.label for node in computed if node.kind not in ("view", "full"))
-        x, y = blocks if isinstance(blocks, tuple) else (blocks, 1)
         launch = Launch(shared, (x, y, 1), (*arrays, *(size for size, _ in scalars)))
         grid, gpu = (example(x), example(y), 1), (self._sm, settings.target.multiprocessors)
         return FusedKernel(kernel.name, ops, grid, _bytes_moved(group), launch, *gpu)

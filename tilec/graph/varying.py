@@ -41,6 +41,13 @@ def evaluated(x: Any, evaluate: Evaluate) -> Any:
     return replace(x, shape=shape, strides=strides, offset=evaluate(x.offset))
 
 
+def steadied(ref: Ref) -> Ref:
+    """A launch would make up the stride of an axis of one element from the sizes that vary."""
+    pairs = zip(ref.shape, ref.strides, strict=True)
+    strides = tuple(VECTOR_BYTES if _is_one(n) and not step else step for n, step in pairs)
+    return replace(ref, strides=strides) if varies(ref) else ref
+
+
 def lasting_facts(ref: Ref) -> ArrayFacts:
     """Those that hold at every size, so that no new size needs new code."""
     vector, size = VECTOR_BYTES // ref.dtype.itemsize, ref.dtype.itemsize

@@ -230,6 +230,7 @@ class Kernel:
     hints: Any = field(default=None, init=False, repr=False)  # The front end's `Hints`.
     # By parameter, the most that a launch may assume of an array whose sizes are known to vary.
     most_facts: dict[str, ArrayFacts] = field(default_factory=dict, init=False, repr=False)
+    usual_blocks: int = field(default=0, init=False, repr=False)  # If so, they stand for any grid.
     derived: Derived = field(default_factory=Derived, init=False, repr=False)
 
 

@@ -70,7 +70,8 @@ class Variant:
         """
         hints, size = self.hints.for_target(sm), GridSize.LARGE
         if grid and self.minds_the_grid:
-            size = GridSize.of(math.prod(grid), multiprocessors or CARDS[sm].multiprocessors)
+            blocks = self.ir.usual_blocks or math.prod(grid)
+            size = GridSize.of(blocks, multiprocessors or CARDS[sm].multiprocessors)
         return Options(
             sm,
             opt_level=min(hints["opt_level"], devices.max_opt_level()),
@@ -163,7 +164,9 @@ def _build(kernel: AnyKernel, specs: Sequence[Spec]) -> Kernel:
         Param(param.name, spec.facts if isinstance(spec, ArraySpec) else None)
         for param, spec in zip(kernel.params, elements, strict=True)
     ]
-    return Kernel(kernel.name, params, kernel.body, kernel.debugged)
+    built = Kernel(kernel.name, params, kernel.body, kernel.debugged)
+    built.usual_blocks = kernel.usual_blocks
+    return built
 
 
 def _type(spec: Leaf) -> Type:

@@ -14,6 +14,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import list_mode_options
 
+from tilec.graph.backend.attention import keep_whole
 from tilec.graph.backend.lowerings import decompositions
 from tilec.graph.backend.partition import partition
 from tilec.graph.backend.segment import BackendOptions
@@ -49,6 +50,7 @@ def compile_module(
         keep_inference_input_mutations=True,
         partition_fn=min_cut_rematerialization_partition,
     )
+    keep_whole(module)
     return backend(module, example_inputs)
 
 

@@ -1,5 +1,7 @@
 """What a lowering knows of one call of an ATen op, and the table in which lowerings are found."""
 
+import functools
+import math
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -12,8 +14,10 @@ import torch
 
 from tilec.graph.model import maths, sizes
 from tilec.graph.model.nodes import Node, Nodes, whole_line
+from tilec.ir import dtypes
 from tilec.ir.dtypes import DType
 from tilec.ir.errors import Loc, TileUnsupportedFeatureError
+from tilec.ops.checks import FLOAT8
 from tilec.runtime.arrays import torch_dtypes
 from tilec.runtime.libraries import torch_dtype
 
@@ -58,8 +62,35 @@ def lowers_by_name(names: str) -> Callable[[Lowering], Lowering]:
 
 def dtype_for(dtype: Any) -> DType:
     found = torch_dtypes().get(dtype)
-    if found is None or found.restricted:
+    if found is None or (found.restricted and found not in FLOAT8):
         raise Declined(f"with {dtype}")
+    return found
+
+
+@functools.cache
+def _overflowed(dtype: DType) -> float:
+    """It depends on torch's release."""
+    with torch.utils._python_dispatch._disable_current_modes():
+        return float(torch.tensor(1e6).to(torch_dtype(dtype)).item())
+
+
+def cast(x: Node, dtype: DType) -> Node:
+    """As torch does it. Kernels saturate an 8-bit float, where torch may give inf or NaN."""
+    if dtype not in FLOAT8 or x.dtype is dtype:
+        return maths.cast(
+            maths.widen(x) if x.dtype in FLOAT8 and x.dtype is not dtype else x, dtype
+        )
+    wide, limits = maths.cast(x, dtypes.float32), dtype.finfo
+    beyond = _overflowed(dtype)
+    found = maths.cast(wide, dtype)
+    if math.isfinite(beyond):
+        return found
+    # The tie above the greatest value goes to the even side.
+    tie = float(limits.max) + 2.0 ** (int(limits.maxexp) - 2) * float(limits.eps)
+    test = "lt" if math.isnan(beyond) else "le"
+    for sign in (1, -1):
+        is_beyond = maths.apply(test, tie, maths.mul(wide, sign))
+        found = maths.where(is_beyond, beyond * sign, found)
     return found
 
 
@@ -86,6 +117,8 @@ def has_gaps(example: Any) -> bool:
 
 def name_of(target: Any) -> str:
     """Such as "add" for `aten.add.Tensor`, and "prims.iota". Other libraries' ops keep theirs."""
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return str(target.name())
     packet = getattr(target, "overloadpacket", None)
     return str(packet).removeprefix("aten.") if packet else ""
 
@@ -149,7 +182,7 @@ class AtenCall:
     def node(self, x: Any, dtype: DType | None = None) -> Node:
         """A tensor or a number, in this dtype or else the result's."""
         dtype = dtype or self.dtype
-        return maths.cast(x, dtype) if isinstance(x, Node) else self.owner.full(x, (), dtype)
+        return cast(x, dtype) if isinstance(x, Node) else self.owner.full(x, (), dtype)
 
     def wide(self, x: Any) -> Node:
         """In the dtype in which torch computes the result: float32 for a 16-bit float."""

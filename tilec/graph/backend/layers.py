@@ -1,28 +1,14 @@
-"""Lowerings of products, convolution, pooling and attention, and of their gradients."""
+"""Lowerings of convolution and pooling, and of their gradients."""
 
 import itertools
-import math
 from dataclasses import replace
 from typing import Any
 
-import torch
-
-from tilec.graph.backend.calls import AtenCall, Declined, dtype_for, hint, lowers, lowers_by_name
-from tilec.graph.model import maths, products, views, windows
+from tilec.graph.backend.calls import AtenCall, hint, lowers, lowers_by_name
+from tilec.graph.model import maths, views, windows
 from tilec.graph.model.maths import add, apply, mul, sub
 from tilec.graph.model.nodes import Node, Shape
 from tilec.graph.model.windows import Window
-
-lowers("mm bmm")(lambda call, a, b, *_: products.matmul(a, b))
-
-
-@lowers("addmm baddbmm")
-def _addmm(
-    call: AtenCall, bias: Node, a: Node, b: Node, *, beta: float = 1, alpha: float = 1
-) -> Node:
-    found = products.matmul(a, b)
-    found, bias = found if alpha == 1 else mul(found, alpha), maths.cast(bias, found.dtype)
-    return found if beta == 0 else add(found, bias if beta == 1 else mul(bias, beta))
 
 
 def _is_channels_last(example: Any) -> bool:
@@ -111,67 +97,3 @@ def _adaptive_avg_pool_backward(call: AtenCall, grad: Node, x: Node) -> Node:
         terms = maths.where(apply("lt", 0, shares), mul(views.expand_dims(found, [-1]), shares), 0)
         found, x = views.swap(maths.sum_out(terms, [-2])), views.swap(x)
     return found
-
-
-# Torch has a form of attention for each of its own kernels. They differ in the names and order of
-# their arguments, and in the state that they keep for their gradient.
-_FORMS = ["flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"]
-
-
-def _attention_options(call: AtenCall, op: Any) -> tuple[Node | None, bool, float]:
-    """The bias, whether it is causal, and the scale."""
-    if op.dropout_p or getattr(op, "return_debug_mask", False) or op.query.ndim != 4:
-        raise Declined("with dropout, a debug mask or nested tensors")
-    is_flash = call.name.removesuffix("_backward").endswith("flash_attention")
-    if op.is_causal and is_flash and op.query.shape[2] != op.key.shape[2]:
-        raise Declined("with a causal mask that ends at the last key")
-    bias = getattr(op, "attn_mask", None) or getattr(op, "attn_bias", None)
-    return bias, op.is_causal, op.query.shape[3] ** -0.5 if op.scale is None else op.scale
-
-
-@lowers_by_name(" ".join(f"_scaled_dot_product_{form}" for form in _FORMS))
-def _attention(call: AtenCall, op: Any) -> list[Any]:
-    q, k, options = op.query, op.key, _attention_options(call, op)
-    # Only torch's own gradient needs these sums, so they are seldom computed.
-    scores = products.scores(q, k, *options)
-    peak = maths.reduce(scores, "maximum", [-1])
-    sums = add(apply("log", maths.reduce(apply("exp", sub(scores, peak)), "add", [-1])), peak)
-    sums = maths.where(apply("eq", peak, -math.inf), 0, sums)
-    sums = views.reshape(sums, sums.shape[: call.example[1].ndim])
-    if "efficient" in call.name:  # This form pads them, or leaves them out.
-        wanted = q.shape[2] + -q.shape[2] % 32 if op.compute_log_sumexp else 0
-        sums = views.pad(sums, [(0, 0), (0, 0), (0, wanted - q.shape[2])])
-
-    lengths = iter([q.shape[2], k.shape[2]])
-
-    def state(example: Any) -> Any:
-        if isinstance(example, torch.Tensor):
-            return call.owner.full(0, list(map(hint, example.shape)), dtype_for(example.dtype))
-        return None if example is None else next(lengths)
-
-    return [products.attention(q, k, op.value, *options), sums, *map(state, call.example[2:])]
-
-
-@lowers_by_name(" ".join(f"_scaled_dot_product_{form}_backward" for form in _FORMS))
-def _attention_backward(call: AtenCall, op: Any) -> list[Node | None]:
-    (bias, causal, scale), q, k, v = _attention_options(call, op), op.query, op.key, op.value
-    grad = op.grad_out_ if "efficient" in call.name else op.grad_out
-    # The saved logs of the sums have lost their last digits where the scores are large.
-    weights = products.weights(products.scores(q, k, bias, causal, scale))
-    to_weights = products.matmul(grad, views.swap(products.shared_heads(v, q)))
-    to_scores = mul(weights, sub(to_weights, maths.reduce(mul(weights, to_weights), "add", [-1])))
-    to_dots = maths.cast(mul(to_scores, scale), q.dtype)
-
-    def by_key(left: Node, right: Node, like: Node) -> Node:
-        """Summed over the queries of all the heads that share a key."""
-        left, right = (views.reshape(x, (*like.shape[:2], -1, x.shape[3])) for x in (left, right))
-        return products.matmul(views.swap(left), right)
-
-    to_q = products.matmul(to_dots, products.shared_heads(k, q))
-    found = [to_q, by_key(to_dots, q, k), by_key(maths.cast(weights, v.dtype), grad, v)]
-    return [*found, bias and _summed_to(to_scores, bias.shape)][: len(call.example)]
-
-
-def _summed_to(x: Node, shape: Shape) -> Node:
-    padded = (1,) * (x.ndim - len(shape)) + shape
-    return views.reshape(maths.reduce(x, "add", [a for a, n in enumerate(padded) if n == 1]), shape)

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
-from tilec.graph.backend import layers, pointwise, shapes, statistics
-from tilec.graph.backend.calls import LOWERINGS, AtenCall, Declined, dtype_for, name_of
+from tilec.graph.backend import attention, flex, layers, pointwise, products, shapes, statistics
+from tilec.graph.backend.calls import LOWERINGS, AtenCall, Declined, cast, dtype_for, name_of
 from tilec.graph.backend.fast_paths import FAST_PATHS
+from tilec.graph.backend.lists import foreach_decompositions
 from tilec.graph.backend.norms import MENDED
-from tilec.graph.model import maths
 from tilec.graph.model.nodes import Node
 from tilec.ir.errors import TileTypeError
 
-_RULES = layers, pointwise, shapes, statistics  # Importing them fills the table.
+# Importing them fills the table.
+_RULES = attention, flex, layers, pointwise, products, shapes, statistics
 
 # Core ATen counts these as primitive, but torch can express them by the ops that are lowered.
 _ALSO_DECOMPOSED = """
@@ -36,7 +37,7 @@ _ALSO_DECOMPOSED = """
 @functools.cache
 def decompositions() -> dict[Any, Any]:
     more = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED.split()])
-    table = {**core_aten_decompositions(), **more, **FAST_PATHS}
+    table = {**core_aten_decompositions(), **more, **FAST_PATHS, **foreach_decompositions()}
     table |= {op: functools.partial(mend, table[op]) for op, mend in MENDED.items()}
     return {op: rule for op, rule in table.items() if name_of(op) not in LOWERINGS}
 
@@ -57,5 +58,5 @@ def _like(result: Any, example: Any) -> Any:
     if isinstance(example, tuple | list):
         return [_like(x, y) for x, y in zip(result, example, strict=True)]
     if isinstance(result, Node) and example is not None:
-        return maths.cast(result, dtype_for(example.dtype))
+        return cast(result, dtype_for(example.dtype))
     return result

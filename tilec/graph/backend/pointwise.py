@@ -4,13 +4,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilec.graph.backend.calls import AtenCall, Declined, lowers, name_of
+from tilec.graph.backend.calls import AtenCall, Declined, lowers
 from tilec.graph.model import maths, views
 from tilec.graph.model.maths import add, apply, div, mul, sub, where
 from tilec.graph.model.nodes import Node
 from tilec.ir import dtypes
-
-_FLOAT32_NORMS = "native_layer_norm", "native_group_norm"
 
 
 def _arithmetic(names: str, function: Callable[..., Node]) -> None:
@@ -144,10 +142,8 @@ def _any(call: AtenCall, x: Node, dim: Any = None, keepdim: bool = False) -> Nod
 def _moments(
     call: AtenCall, x: Node, dim: Any = None, *, correction: Any = None, keepdim: bool = False
 ) -> Node | list[Node]:
-    # Torch's own layer and group norms square in float32, so theirs need no more than that.
-    any_size = name_of(call.fx_node.meta.get("original_aten")) not in _FLOAT32_NORMS
     correction = 1 if correction is None else correction
-    found = maths.moments(call.wide(x), _axes(x, dim), correction, any_size=any_size)
+    found = maths.moments(call.wide(x), _axes(x, dim), correction)
     deviation, variance, mean = (_dropped(y, dim, keepdim) for y in found)
     spread = deviation if call.name.startswith("std") else variance
     return [spread, mean] if call.name.endswith("_mean") else spread

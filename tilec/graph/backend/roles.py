@@ -12,10 +12,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from tilec.graph.backend.calls import LOWERINGS, Declined, dtype_for, has_gaps, hint, name_of
-from tilec.graph.backend.segment import UPDATE, evaluate
+from tilec.graph.backend.segment import UPDATE, evaluate, function_of
 from tilec.graph.model.nodes import Node, Nodes
 from tilec.ir import dtypes
 from tilec.runtime.libraries import is_strided
+from tilec.torch.operators import NAMESPACE
 
 Role = Literal["lowered", "free", "torch"]
 _SIZES = torch.SymInt | torch.SymFloat | torch.SymBool | int | float
@@ -36,6 +37,10 @@ class Roles:
 
     def _role(self, fx_node: Any) -> Role:
         target, name = fx_node.target, name_of(fx_node.target)
+        if function_of(fx_node):
+            return "free"
+        if getattr(target, "namespace", "") == NAMESPACE:  # It launches tilec's kernels itself.
+            return "torch"
         if fx_node.op != "call_function" or name.startswith(("_assert", "sym_constrain")):
             return "torch"
         if target is UPDATE:  # Whatever else, torch can copy.
@@ -60,7 +65,7 @@ class Roles:
             self.has_races = True
             if self.deterministic:  # torch sorts the positions first.
                 return "torch"
-        return "free" if target.is_view else "lowered"
+        return "free" if getattr(target, "is_view", False) else "lowered"
 
     def _keep_gaps(self) -> None:
         """Leave to torch a result with gaps whose memory it may address, as `as_strided` does.
@@ -140,7 +145,9 @@ def _try_lowering(fx_node: Any) -> list[Node]:
         raise Declined("in pinned memory")
     wanted = [stand_in(x).shape for x in _tensors(fx_node)]
     seed = owner.add("input", "input", (), (), dtypes.int64)
-    result = evaluate(owner, fx_node, lambda x: stand_in(x.meta.get("val")), lambda: seed)
+    result = evaluate(
+        owner, fx_node, lambda x: function_of(x) or stand_in(x.meta.get("val")), lambda: seed
+    )
     pairs = zip(tree_leaves(result), tree_leaves(fx_node.meta["val"]), strict=True)
     if [x.shape for x, y in pairs if isinstance(x, Node) and y is not None] != wanted:
         raise Declined("with these shapes")

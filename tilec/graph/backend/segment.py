@@ -51,11 +51,20 @@ class BackendOptions:
     on_plan: Callable[[Plan], object] | None = None  # Is shown each plan before its first run.
 
 
+def function_of(fx_node: Any) -> Any:
+    """The graph that a node stands for, if it is one that an op such as `flex_attention` takes."""
+    is_held = fx_node.op == "get_attr"
+    found = is_held and operator.attrgetter(fx_node.target)(fx_node.graph.owning_module)
+    return found if isinstance(found, torch.fx.GraphModule) else None
+
+
 def evaluate(
     owner: Nodes, fx_node: Any, value_of: Callable[[Any], Any], seed: Callable[[], Node]
 ) -> Any:
     """The value of an FX node, from those of its inputs: nodes, numbers or lists of them."""
     owner.loc, name = line_of(fx_node), name_of(fx_node.target)
+    if function := function_of(fx_node):
+        return function
     args, kwargs = map_arg((fx_node.args, fx_node.kwargs), value_of)
     if name in ("sym_size", "sym_numel"):
         return args[0].shape[args[1]] if name == "sym_size" else args[0].size
@@ -143,7 +152,8 @@ class Segment:
         values = dict(zip(self.inputs, given, strict=True))
         for fx_node in self.body:
             args, kwargs = map_arg((fx_node.args, fx_node.kwargs), values.__getitem__)
-            values[fx_node] = fx_node.target(*args, **kwargs)
+            is_call = fx_node.op == "call_function"
+            values[fx_node] = fx_node.target(*args, **kwargs) if is_call else function_of(fx_node)
         return [values[x] for x in self.outputs]
 
     def _generator(self, sm: int, tf32: tuple[bool, bool]) -> CudaKernelGenerator:

@@ -11,8 +11,8 @@ from tilec.ir import dtypes
 
 
 def _ordered(x: Node, dim: int, count: int | None, descending: bool) -> list[Node]:
-    found = orders.first(views.swap(views.reshape(x, x.shape or [1]), dim), count, descending)
-    return [views.swap(y, dim) if x.ndim else views.reshape(y, ()) for y in found]
+    found = orders.first(views.swap(views.reshape(x, x.shape or [1]), dim, -1), count, descending)
+    return [views.swap(y, dim, -1) if x.ndim else views.reshape(y, ()) for y in found]
 
 
 lowers_by_name("sort")(lambda call, op: _ordered(op.self, op.dim, None, op.descending))

@@ -1,80 +1,37 @@
 """One template for each kind of kernel. It cuts the domain into tiles, computes its anchors, and
 leaves all else to the `Writer`. It returns the number of blocks.
 
-Products and attention run the main loops of `tilec.ops`, with loaders that the `Writer` supplies.
+Reductions, products and attention run the main loops of `tilec.ops`, with the `Writer`'s loaders.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import tilec as ct
 from tilec.frontend.language.tile import Tile, as_builtin
 from tilec.frontend.translate import inline
+from tilec.graph.kernels import attention, products
+from tilec.graph.kernels.blocks import Grid, Settings, cover, finish, loop, share_out
 from tilec.graph.kernels.scope import Axis, Scope, choose, combine
 from tilec.graph.kernels.writer import Writer
+from tilec.graph.model import orders
 from tilec.graph.model.index import Index, Variable, bind, offset, unravel
 from tilec.graph.model.maths import identity
 from tilec.graph.model.nodes import Node
-from tilec.graph.model.orders import last_value
-from tilec.graph.model.sizes import ceiling, divides, surely_equal, typical, typical_count
+from tilec.graph.model.sizes import ceiling, surely_equal, typical
 from tilec.graph.schedule.groups import Group, names_in
 from tilec.graph.schedule.layouts import order_of, step_along
 from tilec.ir import build, ops
 from tilec.ir.core import OPS, Value, build_block
-from tilec.ir.dtypes import DType
 from tilec.ir.types import TileType
-from tilec.ops import tiling
-from tilec.ops.kernels import common
-from tilec.ops.kernels.attention_loops import Place, Scores, attend
-from tilec.ops.kernels.bands import Band
-from tilec.ops.kernels.matmul import BAND_ROWS
-from tilec.ops.kernels.running_softmax import running_softmax
-from tilec.ops.plan import GpuModel
-from tilec.ops.tiles import attention, products
+from tilec.ops.kernels.rows import reduce_rows
 
 # Elements of a tile: for plain work, for a whole row at most, and for a piece of a longer row.
 PLAIN_TILE, LARGEST_ROW, ROW_PIECE = 1024, 8192, 4096
 SORTED_TILE = 512
 SHORT_WINDOW = 64  # Up to so many scattered elements are reduced one by one, not as a tile.
-
-
-@dataclass(frozen=True)
-class Settings:
-    target: GpuModel
-    tf32: frozenset[str]  # The labels of the products that may round float32 operands.
-
-    def operand(self, node: Node) -> DType:
-        allowed = node.label in self.tf32 and self.target.has("mma")
-        return tiling.operand_dtype(node.operands[0].dtype, allowed, self.target)
-
-
-def cover(n: int, least: int = 1, most: int = 2**62) -> int:
-    """The side of a tile for an extent that may vary."""
-    return tiling.cover(typical(n), least, most)
-
-
-def _block_numbers(writer: Writer, *counts: int) -> list[Value]:
-    """This block's coordinates in a grid with these extents."""
-    extents = tuple(Tile(writer.scalars(n)) for n in counts)
-    return [x.ir for x in inline(common.unravel, ct.bid(0), extents)]
-
-
-def _share_out(writer: Writer, *axes: Axis) -> tuple[Scope, int]:
-    """The scope of one block, where there is a block for each tile of these axes."""
-    counts = [axis.count for axis in axes]
-    numbers = _block_numbers(writer, *counts)
-    return Scope(writer.scalars).within(*zip(axes, numbers, strict=True)), math.prod(counts)
-
-
-def _loop(
-    scope: Scope, axis: Axis, carried: list[Value], body: Callable[..., list[Value]]
-) -> list[Value]:
-    """`body` takes the number of a tile of `axis`, and the carried values."""
-    if surely_equal(axis.count, 1):
-        return body(build.full(0), *carried)
-    return build.loop(build.full(0), scope.scalar(axis.count), carried, body)
 
 
 def _addresses(writer: Writer) -> list[Index]:
@@ -86,7 +43,7 @@ def _addresses(writer: Writer) -> list[Index]:
     return [offset(at, writer.refs[node].strides) for node, at in ordered]
 
 
-def write_map(writer: Writer, settings: Settings) -> int:
+def write_map(writer: Writer, settings: Settings) -> Grid:
     shape, stores = writer.group.shape, list(writer.group.stores)
     order = [axis for axis in order_of(shape, writer.refs[stores[0]].strides) if shape[axis] > 1]
     variables = {axis: Variable(f"i{axis}", 0) for axis in order}
@@ -113,7 +70,7 @@ def write_map(writer: Writer, settings: Settings) -> int:
     for part, own in zip(parts, axes, strict=True):
         for axis, index in zip(part, unravel(own.index, [shape[a] for a in part]), strict=True):
             at[axis] = index
-    scope, blocks = _share_out(writer, *axes)
+    scope, blocks = share_out(writer, *axes)
     for node in reversed(stores):  # A store in place may overwrite what another value needs.
         if writer.refs[node].buffer in {writer.refs[x].buffer for x in writer.group.loads}:
             for other in reversed(stores):
@@ -161,27 +118,25 @@ def _passes(group: Group) -> list[list[Node]]:
     return list(batches.values())
 
 
-def write_rows(writer: Writer, settings: Settings) -> int:
+def write_rows(writer: Writer, settings: Settings) -> Grid:
     """A row that fits a tile is read once. A longer one is read again for each pass."""
     group = writer.group
     first = group.anchors[0]
     length = math.prod(first.operands[0].shape[axis] for axis in first.attrs["axes"])
     rows, columns = _row_axes(writer, first.size, length)
-    outer, blocks = _share_out(writer, rows)
+    outer, blocks = share_out(writer, rows)
     if surely_equal(columns.count, 1):
         outer = outer.within((columns, None))
 
     def piece(number: Value) -> Scope:
         return outer if surely_equal(columns.count, 1) else outer.within((columns, number))
 
-    def step(nodes: list[Node], number: Value, *partials: Value) -> list[Value]:
-        scope, found = piece(number), []
-        for node, partial in zip(nodes, partials, strict=True):
-            x = writer.value(scope, node.operands[0], group.rows[node])
-            x = choose(scope.mask([columns.guard]), x, _identity(node))
-            x = build.broadcast(x, partial.shape)
-            found.append(x if surely_equal(columns.count, 1) else _combiner(node)(partial, x))
-        return found
+    def terms(nodes: list[Node], number: Value | int) -> tuple[Value, ...]:
+        scope = piece(number if isinstance(number, Value) else build.full(number))
+        inside, shape = scope.mask([columns.guard]), (rows.size, columns.size)
+        values = (writer.value(scope, x.operands[0], group.rows[x]) for x in nodes)
+        pairs = zip(values, map(_identity, nodes), strict=True)
+        return tuple(build.broadcast(choose(inside, *pair), shape) for pair in pairs)
 
     def store(scope: Scope, whole_rows: bool) -> list[Value]:
         for node, at in reversed(group.stores.items()):
@@ -190,29 +145,23 @@ def write_rows(writer: Writer, settings: Settings) -> int:
         return []
 
     for nodes in _passes(group):
-        start = [build.full(_identity(x), x.dtype, (rows.size, columns.size)) for x in nodes]
-        partials = _loop(outer, columns, start, functools.partial(step, nodes))
-        for node, partial in zip(nodes, partials, strict=True):
-            outer.known[node, group.homes[node]] = build.reduce(partial, 1, _combiner(node))
+        count = 1 if surely_equal(columns.count, 1) else Tile(writer.scalars(columns.count))
+        rules = tuple(as_builtin(_combiner(x)) for x in nodes), tuple(map(_identity, nodes))
+        totals = inline(reduce_rows, as_builtin(functools.partial(terms, nodes)), count, *rules)
+        for node, total in zip(nodes, totals, strict=True):
+            outer.known[node, group.homes[node]] = total.ir
     store(outer, False)
-    _loop(outer, columns, [], lambda number: store(piece(number), True))
+    loop(outer, columns, [], lambda number: store(piece(number), True))
     return blocks
 
 
-def _finish(writer: Writer, scope: Scope, result: Value) -> None:
-    """The epilogue of a kernel with one anchor, whose variables are that node's coordinates."""
-    scope.known[writer.group.anchors[0], writer.group.position] = result
-    for node, at in reversed(writer.group.stores.items()):
-        writer.store(scope, node, at)
-
-
-def write_scan(writer: Writer, settings: Settings) -> int:
+def write_scan(writer: Writer, settings: Settings) -> Grid:
     (node,), at = writer.group.anchors, writer.group.position
     *leading, length = node.shape
     width = cover(length, most=ROW_PIECE)
     height = cover(math.prod(leading[-1:]), most=max(PLAIN_TILE // width, 1))
     *batch, rows = [Axis(f"i{axis}", n) for axis, n in enumerate(leading)] or [Axis("z", 1)]
-    outer, blocks = _share_out(writer, *batch, replace(rows, size=height))
+    outer, blocks = share_out(writer, *batch, replace(rows, size=height))
     columns = Axis(f"i{len(leading)}", length, width, 1)
     join, nothing = _combiner(node), _identity(node)
 
@@ -221,37 +170,37 @@ def write_scan(writer: Writer, settings: Settings) -> int:
         x = build.broadcast(writer.value(scope, node.operands[0], at), (height, width))
         combiner = build_block([TileType(node.dtype)] * 2, lambda a, b: [join(a, b)])
         running = ops.scan.emit(x, blocks=[combiner], axis=1).result
-        _finish(writer, scope, combine(join, before, running))
+        finish(writer, scope, combine(join, before, running))
         return [join(before, build.reduce(x, 1, join))]
 
-    _loop(outer, columns, [build.full(nothing, node.dtype, (height, 1))], step)
+    loop(outer, columns, [build.full(nothing, node.dtype, (height, 1))], step)
     return blocks
 
 
-def write_sort(writer: Writer, settings: Settings) -> int:
+def write_sort(writer: Writer, settings: Settings) -> Grid:
     (node,), at = writer.group.anchors, writer.group.position
     (x,), descending = node.operands, node.attrs["descending"]
-    width = tiling.cover(ceiling(x.shape[1]))
+    width = cover(ceiling(x.shape[1]), most=orders.LONGEST_RUN)
     rows = Axis("i0", x.shape[0], cover(x.shape[0], most=max(SORTED_TILE // width, 1)))
     columns = Axis("c", x.shape[1], width, 1)
     kept = Axis("i1", node.shape[1], min(ceiling(node.shape[1]), width), 1)
-    outer, blocks = _share_out(writer, rows)
+    outer, blocks = share_out(writer, rows)
     scope = outer.within((columns, None))
     tile = writer.value(scope, x, (rows.index, columns.index))
-    tile = choose(scope.mask([columns.guard]), tile, last_value(x.dtype, descending))
+    tile = choose(scope.mask([columns.guard]), tile, orders.last_value(x.dtype, descending))
     found = ct.topk(Tile(build.broadcast(tile, (rows.size, width))), kept.size, 1, descending)
     scope = outer.within((kept, None))
     for positions in writer.results().values():
         scope.known[positions, at] = found[1].ir
-    _finish(writer, scope, found[0].ir)
+    finish(writer, scope, found[0].ir)
     return blocks
 
 
-def write_scatter(writer: Writer, settings: Settings) -> int:
+def write_scatter(writer: Writer, settings: Settings) -> Grid:
     (node,) = writer.group.anchors
     _, values, *choosers = node.operands
     elements = Axis("x", values.size, cover(values.size, most=PLAIN_TILE), 1)
-    scope, blocks = _share_out(writer, elements)
+    scope, blocks = share_out(writer, elements)
     at = unravel(elements.index, values.shape)
     chosen = [
         at[x.attrs["axis"]] if x.kind == "iota" else writer.check_positions(scope, x, at, n)
@@ -269,71 +218,14 @@ def write_scatter(writer: Writer, settings: Settings) -> int:
     return blocks
 
 
-def write_product(writer: Writer, settings: Settings) -> int:
-    (node,), dtype = writer.group.anchors, settings.operand(writer.group.anchors[0])
-    (a, b), (count, m, n) = node.operands, node.shape
-    extents = typical_count(m), typical(n), typical(a.shape[2])
-    # An operand may be computed on the way in, so nothing says that a pipeline can copy it.
-    product = products.Product(*extents, typical_count(count), dtype, aligned=False)
-    tm, tn, tk = products.best_tile(product, settings.target)
-    batch, rows, columns = Axis("i0", count), Axis("i1", m, tm), Axis("i2", n, tn, 1)
-    across, down = Axis("k", a.shape[2], tk, 1), Axis("k", a.shape[2], tk, 0)
-    # As in `banded_tile`, but bands of one height need no division by a variable.
-    band = max(height for height in range(1, BAND_ROWS // tm + 1) if divides(height, rows.count))
-    z, top, j, i = _block_numbers(writer, count, rows.count // band, columns.count, band)
-    scope = Scope(writer.scalars).within((batch, z), (rows, top * band + i), (columns, j))
-
-    @as_builtin
-    def operands(k: Value) -> tuple[Value, Value]:
-        left = writer.operand(scope.within((across, k)), a, [batch.index], rows, across)
-        return left, writer.operand(scope.within((down, k)), b, [batch.index], down, columns)
-
-    acc = inline(
-        common.sum_of_products, operands, (0, Tile(writer.scalars(across.count))), (tm, tn), dtype
-    )
-    _finish(writer, scope, acc.ir)
-    return count * rows.count * columns.count
-
-
-def write_attention(writer: Writer, settings: Settings) -> int:
-    (node,), dtype = writer.group.anchors, settings.operand(writer.group.anchors[0])
-    (q, k, v, *bias), scale, at = node.operands, node.attrs["scale"], writer.group.position
-    features = Axis("e", q.shape[3], cover(q.shape[3], 16), 1)
-    values = Axis("i3", v.shape[3], cover(v.shape[3], 16), 1)
-    heads, sizes = q.shape[0] * q.shape[1], (q.shape[2], k.shape[2], features.size, values.size)
-    problem = attention.Attention(heads, heads, *sizes, dtype, node.attrs["causal"])
-    tm, tn = attention.best_tile(problem, settings.target)
-    rows = Axis("i2", q.shape[2], tm)
-    across, down = (Axis("n", k.shape[2], tn, dim) for dim in (1, 0))
-    outer, blocks = _share_out(writer, Axis("i0", q.shape[0]), Axis("i1", q.shape[1]), rows)
-
-    def load(x: Node, along: Axis, columns: Axis, number: Value) -> Value:
-        scope = outer.within((along, number), (columns, None))
-        return build.cast(writer.operand(scope, x, at[:2], along, columns), dtype)
-
-    def add_bias(scores: Value, place: Place) -> Value:
-        scope = outer.within((across, place.j.ir))
-        added = writer.value(scope, bias[0], (*at[:3], across.index))
-        return combine(ops.add, (Tile(scores) * scale).ir, added)
-
-    # A bias is added to scaled scores. Without one, the scale is left to the softmax.
-    softmax = running_softmax(1 if bias else scale, q.dtype, biased=bool(bias))
-    band = Band(q.shape[2], k.shape[2], high=0 if node.attrs["causal"] else None)
-    rules = Scores(softmax, band, as_builtin(add_bias) if bias else None)
-    keys = as_builtin(functools.partial(load, k, down, features))
-    loaders = keys, as_builtin(functools.partial(load, v, down, values))
-    query, i = Tile(load(q, rows, features, outer.blocks[rows])), Tile(outer.blocks[rows])
-    result, *_ = inline(attend, query, i, *loaders, rules, tn, values.size)
-    _finish(writer, outer.within((values, None)), result.ir)
-    return blocks
-
-
-TEMPLATES = {
+TEMPLATES: dict[str, Callable[[Writer, Settings], Grid]] = {
     "map": write_map,
     "reduce": write_rows,
     "scan": write_scan,
     "sort": write_sort,
     "scatter": write_scatter,
-    "product": write_product,
-    "attention": write_attention,
+    "product": products.write_product,
+    "attention": attention.write_attention,
+    "query gradient": attention.write_query_gradient,
+    "key gradient": attention.write_key_gradient,
 }

@@ -13,13 +13,24 @@ from dataclasses import replace
 from tilec.frontend.language.random import random_uniform
 from tilec.frontend.language.tile import Tile
 from tilec.graph.kernels.scope import Axis, Scalars, Scope, choose, combine, index_dtype, together
-from tilec.graph.model.index import Atom, Index, Lookup, Position, bind, of_atom, offset
+from tilec.graph.model.index import (
+    Atom,
+    Index,
+    Lookup,
+    Position,
+    Variable,
+    bind,
+    coordinates,
+    of_atom,
+    offset,
+)
 from tilec.graph.model.nodes import Guard, Node
 from tilec.graph.model.sizes import Size, divides
-from tilec.graph.schedule.groups import Group, Use
+from tilec.graph.schedule.groups import Group, Use, names_in
 from tilec.ir import build, dtypes, ops
 from tilec.ir.core import OPS, Builder, Value
 from tilec.ir.types import ArrayType
+from tilec.runtime.facts import VECTOR_BYTES
 from tilec.runtime.refs import Ref
 
 Padding = tuple[tuple[Guard, ...], float]  # The value that stands where a guard fails.
@@ -70,6 +81,19 @@ class Writer:
             return build.broadcast(self._load(scope, base, inner, paddings, axes), shape)
         inside = scope.mask([axis.guard for axis in axes])
         return build.broadcast(choose(inside, self.value(scope, node, at), 0), shape)
+
+    def is_plainly_loaded(self, node: Node) -> bool:
+        """Whether a matrix lies in memory as rows of whole, aligned vectors, which TMA can copy."""
+        base, at, paddings = self._behind_views(node, coordinates(node.shape))
+        if paddings or base not in self.group.loads:
+            return False
+        address, vector = offset(at, self.refs[base].strides), VECTOR_BYTES // node.dtype.itemsize
+        steps = [k for k in address.terms.values() if k != 1]
+        is_linear = all(
+            isinstance(x, Variable) or names_in([of_atom(x)]) == {"i0"} for x in address.terms
+        )
+        is_aligned = all(divides(vector, k) for k in (address.constant, *steps))
+        return is_linear and is_aligned and len(steps) < len(address.terms)
 
     def _behind_views(self, node: Node, at: Position) -> tuple[Node, Position, list[Padding]]:
         paddings = []

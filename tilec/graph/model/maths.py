@@ -308,13 +308,11 @@ def unit_for_squares(x: Node, axes: Sequence[int]) -> Node:
     return unit
 
 
-def moments(
-    x: Node, axes: Sequence[int], correction: float, *, any_size: bool
-) -> tuple[Node, Node, Node]:
+def moments(x: Node, axes: Sequence[int], correction: float) -> tuple[Node, Node, Node]:
     """The standard deviation, the variance and the mean. All are exact for equal elements.
 
-    A plain mean is off by a rounding of their size, and a norm would blow that up. With
-    `any_size`, one more reduction keeps the squares within float32's range.
+    A plain mean is off by a rounding of their size, and a norm would blow that up. One
+    more reduction keeps the squares within float32's range.
     """
     length, source = count(x, axes), x.operands[0] if x.label == "cast" else x
     shrink = (
@@ -323,7 +321,7 @@ def moments(
     total = reduce(x if shrink == 1 else mul(x, shrink), "add", axes)
     centre = div(total, mul(x.owner.full(length, (), x.dtype), shrink))
     unit, rest = None, None
-    if any_size and length and x.dtype is dtypes.float32 and source.dtype is not dtypes.float16:
+    if length and x.dtype is dtypes.float32 and source.dtype is not dtypes.float16:
         unit = unit_for_squares(x, axes)
         x, centre = mul(x, unit), mul(centre, unit)
     if source.dtype not in (dtypes.float16, dtypes.bfloat16) or length > LONGEST_EXACT_SUM:

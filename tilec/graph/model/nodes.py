@@ -12,7 +12,8 @@
     sort              (rows, length): the first elements of each row, in order
     result            a further result of its operand's kernel, such as the positions of a sort
     product           (batch, m, k) by (batch, k, n), giving the accumulator's dtype
-    attention         (q, k, v[, bias]), each (batch, heads, rows, columns)
+    attention         and its "query gradient" and "key gradient", whose operands have `names`
+    tile              what the main loop of one of those holds at each step
     scatter           (copy, values, *positions): writes into the memory of the copy. The
                       positions are below `extents`, and `target` maps them into the copy.
 

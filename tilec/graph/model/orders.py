@@ -37,25 +37,23 @@ def first(x: Node, count: int | None, descending: bool) -> tuple[Node, Node]:
 
 def _first(x: Node, count: int | None, descending: bool) -> tuple[Node, Node]:
     rows, length = x.shape
-    if ceiling(length) <= LONGEST_RUN:
+    if length <= LONGEST_RUN:
         shape = rows, length if count is None else count
         values = x.owner.add("sort", "sort", [x], shape, x.dtype, descending=descending)
         return values, maths.result(values, "positions", shape, dtypes.int32)
-    is_few = count is not None and ceiling(count) <= LONGEST_RUN // 4
+    is_few = count is not None and count <= LONGEST_RUN // 4
     runs = _in_runs(x, LONGEST_RUN, last_value(x.dtype, descending))
     values, positions = first(runs, count if is_few else None, descending)
     starts = maths.mul(maths.iota(x.owner, positions.shape, 1), LONGEST_RUN)
     values, positions = (views.reshape(y, (rows, -1)) for y in (values, add(positions, starts)))
-    if is_few and ceiling(values.shape[1]) < ceiling(length):
+    if is_few:
         values, chosen = _first(values, count, descending)
         return values, take(positions, chosen)
-    run = count if is_few and count else LONGEST_RUN
-    while (left := cdiv(ceiling(values.shape[1]), run)) > 1:
-        together = min(left, MERGED_AT_ONCE)
+    run = LONGEST_RUN
+    while run < length:
+        together = min(cdiv(ceiling(length), run), MERGED_AT_ONCE)
         values, positions = _merged(values, positions, run, together, descending)
         run *= together
-        if together == left:
-            break
     kept = slice(length if count is None else count)
     return views.slice_(values, 1, kept), views.slice_(positions, 1, kept)
 

@@ -1,4 +1,4 @@
-"""Matrix products and attention. Each gives the accumulator's dtype, so that the caller can add a
+"""Matrix products. Each gives the accumulator's dtype, so that the caller can add a
 bias before rounding.
 """
 
@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from tilec.graph.model import maths, views
 from tilec.graph.model.nodes import Node
 from tilec.graph.model.sizes import broadcast_shapes
+from tilec.ir import dtypes
 from tilec.ops.kernels.common import accumulator
 from tilec.ops.tiling import cdiv
 
 # A sum longer than this for a small result is cut into pieces, so that more blocks share it.
 LONGEST_SUM, SMALL_RESULT, SUM_PIECE = 2**14, 2**20, 2**12
-LONGEST_HEAD = 256  # Of fused attention.
 
 
 def product(a: Node, b: Node, label: str = "matmul") -> Node:
@@ -38,7 +38,7 @@ def _in_pieces(x: Node, pieces: int) -> Node:
     return views.reshape(padded, (-1, SUM_PIECE, x.shape[2]))
 
 
-def _common_batch(op: str, xs: Sequence[Node]) -> tuple[int, ...]:
+def common_batch(op: str, xs: Sequence[Node]) -> tuple[int, ...]:
     if (batch := broadcast_shapes([x.shape[:-2] for x in xs])) is None:
         shapes = " and ".join(str(x.shape) for x in xs)
         xs[0].owner.refuse(f"{op} cannot broadcast the leading axes of the shapes {shapes}")
@@ -51,7 +51,7 @@ def matmul(a: Node, b: Node) -> Node:
         a.owner.refuse(f"matmul needs equal inner extents, but got shapes {a.shape} and {b.shape}")
     left = views.expand_dims(a, [0]) if a.ndim == 1 else a
     right = views.expand_dims(b, [1]) if b.ndim == 1 else b
-    batch, (m, k), n = _common_batch("matmul", [left, right]), left.shape[-2:], right.shape[-1]
+    batch, (m, k), n = common_batch("matmul", [left, right]), left.shape[-2:], right.shape[-1]
     count = math.prod(batch)
     if math.prod(right.shape[:-2]) == 1:  # The batch is just more rows.
         left, right = views.reshape(left, (1, count * m, k)), views.reshape(right, (1, k, n))
@@ -62,48 +62,31 @@ def matmul(a: Node, b: Node) -> Node:
     return views.reshape(product(left, right), (*batch, *a.shape[-2:-1], *columns))
 
 
-def shared_heads(x: Node, q: Node) -> Node:
-    """Keys or values with a head for each of the queries', if a run of those shares each one."""
-    if x.ndim < 3 or q.ndim < 3 or x.shape[-3] <= 1 or q.shape[-3] % x.shape[-3]:
-        return x
-    return views.repeat(x, x.ndim - 3, q.shape[-3] // x.shape[-3])
+def of_bytes(a: Node, b: Node) -> Node:
+    """Of two matrices of 8-bit floats, or of 8-bit integers."""
+    if {a.dtype.bitwidth, b.dtype.bitwidth} != {8} or a.dtype.is_float != b.dtype.is_float:
+        a.owner.refuse(f"this product does not take {a.dtype} and {b.dtype}")
+    shape, dtype = (a.shape[0], b.shape[1]), dtypes.float32 if a.dtype.is_float else dtypes.int32
+    if not a.size or not b.size:
+        return a.owner.full(0, shape, dtype)
+    operands = [views.expand_dims(x, [0]) for x in (a, b)]
+    return views.squeeze(a.owner.add("product", "matmul", operands, (1, *shape), dtype), [0])
 
 
-def scores(q: Node, k: Node, bias: Node | None, causal: bool, scale: float) -> Node:
-    found = maths.mul(matmul(q, views.swap(shared_heads(k, q))), scale)
-    if bias is not None:
-        found = maths.add(found, maths.cast(bias, found.dtype))
-    if causal:
-        rows, columns = (maths.iota(q.owner, found.shape, axis) for axis in (-2, -1))
-        found = maths.where(maths.apply("le", columns, rows), found, -math.inf)
-    return found
+def grouped(a: Node, b: Node, ends: Node) -> Node:
+    """`ends` cuts the matrix `a` into groups.
 
-
-def weights(scores: Node) -> Node:
-    """The softmax of each row, or zeros for a row that is wholly masked."""
-    masked = maths.apply("eq", maths.reduce(scores, "maximum", [-1]), -math.inf)
-    return maths.where(masked, 0, maths.softmax(scores, -1))
-
-
-def attention(q: Node, k: Node, v: Node, bias: Node | None, causal: bool, scale: float) -> Node:
-    """`softmax(q @ k.mT * scale + bias) @ v`, for shapes (..., heads, length, features)."""
-    ranked = min(q.ndim, k.ndim, v.ndim) >= 2
-    if not ranked or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
-        q.owner.refuse(f"attention cannot match the shapes {q.shape}, {k.shape} and {v.shape}")
-    if not (q.dtype is k.dtype is v.dtype and q.dtype.is_float and not q.dtype.restricted):
-        q.owner.refuse(f"attention does not take {q.dtype}, {k.dtype} and {v.dtype}")
-    k, v = shared_heads(k, q), shared_heads(v, q)
-    batch, m, (n, width) = _common_batch("attention", [q, k, v]), q.shape[-2], v.shape[-2:]
-    if not n:
-        return q.owner.full(0, (*batch, m, width), accumulator(q.dtype))
-    if not 0 < q.shape[-1] <= LONGEST_HEAD or width > LONGEST_HEAD:
-        return matmul(maths.cast(weights(scores(q, k, bias, causal, scale)), v.dtype), v)
-
-    heads = math.prod(batch[:-1]), math.prod(batch[-1:])
-    operands = [views.broadcast(x, (*batch, *x.shape[-2:])) for x in (q, k, v)]
-    if bias is not None:
-        operands.append(views.broadcast(maths.cast(bias, accumulator(q.dtype)), (*batch, m, n)))
-    operands = [views.reshape(x, (*heads, *x.shape[-2:])) for x in operands]
-    shape, dtype = (*heads, m, width), accumulator(q.dtype)
-    node = q.owner.add("attention", "attention", operands, shape, dtype, causal=causal, scale=scale)
-    return views.reshape(node, (*batch, m, width))
+    If `b` has a matrix for each, they are groups of rows, and any rows after the last are zero.
+    If `b` is one matrix, they are ranges of the sum, and each has a result of its own.
+    """
+    if a.dtype is not b.dtype or not a.dtype.is_float or a.dtype.restricted:
+        a.owner.refuse(f"a grouped product does not take {a.dtype} and {b.dtype}")
+    ragged, count = ("rows", 1) if b.ndim == 3 else ("sum", ends.shape[0])
+    shape, dtype = (count, a.shape[0], b.shape[-1]), accumulator(a.dtype)
+    if a.size and b.size:
+        matrices = (views.reshape(x, (-1, *x.shape[-2:])) for x in (a, b))
+        operands = [*matrices, maths.cast(ends, dtypes.int32)]
+        found = a.owner.add("product", "matmul", operands, shape, dtype, ragged=ragged)
+    else:
+        found = a.owner.full(0, shape, dtype)
+    return views.squeeze(found, [0]) if b.ndim == 3 else found

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from tilec.graph.model.index import Position, coordinates
 from tilec.graph.model.nodes import Node
-from tilec.graph.schedule.groups import ANCHORS, Group, Grouping, Use, is_intricate
+from tilec.graph.model.sizes import typical
+from tilec.graph.schedule.groups import ANCHORS, PRODUCTS, Group, Grouping, Use, is_intricate
 from tilec.graph.schedule.layouts import Layouts
 
 GIVEN = ("input", "constant")
@@ -20,6 +21,7 @@ GIVEN = ("input", "constant")
 REPEATABLE_COST, LOAD_COST, RANDOM_COST = 16, 6, 100
 # For one kernel. LLVM's time grows faster than a kernel's length, and parameters are limited.
 MOST_NODES, MOST_ARRAYS = 400, 48
+MOST_OPERAND_NODES = 64
 
 
 class Demands(NamedTuple):
@@ -39,6 +41,24 @@ def behind_views(node: Node) -> Node:
     return node
 
 
+def _matrices(node: Node) -> Sequence[Node]:
+    return node.operands[: {"product": 2, "attention": 3, "key gradient": 4}.get(node.kind, 5)]
+
+
+def _expands(product: Node, operand: Node) -> bool:
+    """Whether a little work makes the operand from arrays far smaller, as dequantising does."""
+    top = behind_views(operand)
+    found, pending = {top}, [top]
+    while pending and len(found) <= MOST_OPERAND_NODES:
+        if (node := pending.pop()).kind in ("apply", "view", "lookup"):
+            pending += set(node.operands) - found
+            found.update(node.operands)
+    sources = (x for x in found if x.kind not in ("apply", "view", "lookup", "full", "iota"))
+    given, made = (sum(typical(x.size) * x.dtype.itemsize for x in xs) for xs in (sources, [top]))
+    is_given = all(x.kind not in (*ANCHORS, "result", "random") for x in found)
+    return product.kind == "product" and not pending and is_given and 0 < 4 * given <= 3 * made
+
+
 class _Fusion:
     def __init__(self, nodes: Sequence[Node], demands: Demands, grouping: Grouping) -> None:
         outputs, self.kept, self.early = demands
@@ -47,7 +67,9 @@ class _Fusion:
         self.uses: dict[Node, dict[Group, set[Position]]] = defaultdict(dict)
         self.arrays: dict[Group, int] = defaultdict(int)  # Loads so far, and undecided uses.
         # Tensor cores are fed straight from memory, and a scatter writes into its first operand.
-        fed = [x for n in self.nodes if n.kind in ("product", "attention") for x in n.operands[:3]]
+        fed = [
+            x for n in self.nodes if n.kind in PRODUCTS for x in _matrices(n) if not _expands(n, x)
+        ]
         targets = [node.operands[0] for node in self.nodes if node.kind == "scatter"]
         self.pinned = {
             *outputs,
@@ -142,7 +164,7 @@ class _Fusion:
     def _is_worth_storing(self, node: Node, uses: dict[Group, set[Position]]) -> bool:
         if node in self.pinned:
             return True
-        if not node.operands:
+        if not node.operands or node in self.grouping.in_loops:
             return False
         if any(is_intricate(at) for places in uses.values() for at in places):
             return True

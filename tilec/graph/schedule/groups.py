@@ -13,12 +13,22 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tilec.graph.model.index import Index, Position, bind, coordinates, reshaped, unravel, variable
+from tilec.graph.model.index import (
+    Index,
+    Position,
+    Variable,
+    bind,
+    coordinates,
+    reshaped,
+    unravel,
+    variable,
+)
 from tilec.graph.model.nodes import Node, Shape
 from tilec.graph.model.sizes import surely_equal
 from tilec.graph.schedule.layouts import Layouts
 
-ANCHORS = ("reduce", "product", "attention", "scan", "sort", "scatter")
+PRODUCTS = ("product", "attention", "query gradient", "key gradient")
+ANCHORS = (*PRODUCTS, "reduce", "scan", "sort", "scatter")
 ELEMENTWISE = ("apply", "copy", "random")
 # These bound the size of a kernel and of its parameters, and keep the time of fusion linear.
 MOST_MEMBERS, MOST_OUTSIDERS, LONGEST_SEARCH, LONGEST_POSITION = 256, 32, 96, 600
@@ -60,8 +70,11 @@ def row_position(shape: Shape, axes: Sequence[int], order: Sequence[int]) -> Pos
 
 def result_position(node: Node) -> Position:
     """It shares its anchor's variables, but for a last axis that is one of its own."""
-    at, anchor = coordinates(node.shape), node.operands[0]
-    return at if anchor.kind == "sort" else (*at[:-1], variable(node.label, node.shape[-1]))
+    at = coordinates(node.shape)
+    if node.label not in ("keys", "values"):
+        return at
+    # Even with one element, so that no node needs both this and the anchor.
+    return (*at[:-1], Index(0, {Variable(node.label, node.shape[-1]): 1}))
 
 
 def names_in(position: Sequence[Index]) -> set[str]:
@@ -74,12 +87,16 @@ class Grouping:
         self.groups: list[Group] = []
         self.level: dict[Node, int] = {}  # The last group that a node depends on, or -1.
         self.home: dict[Node, Position] = {}  # Of members, and of views that only rearrange one.
+        self.in_loops: set[Node] = set()  # Those that follow from a main loop's tile.
         self._latest_rows: dict[tuple[Shape, Shape], int] = {}
         for node in nodes:
             self.level[node] = max((self.level[x] for x in node.operands if node.size), default=-1)
             if not node.size:
                 continue
-            if node.kind == "reduce":
+            is_inner = node.kind not in ANCHORS and not self.in_loops.isdisjoint(node.operands)
+            if is_inner or node.kind == "tile":
+                self.in_loops.add(node)
+            elif node.kind == "reduce":
                 self._place_reduction(node)
             elif node.kind in ANCHORS:
                 self._start(node, node.shape, coordinates(node.shape))

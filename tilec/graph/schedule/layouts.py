@@ -12,7 +12,8 @@ from tilec.graph.model.sizes import typical
 from tilec.runtime.refs import dense_strides
 
 # Attention's result is next read as (batch, rows, heads * features).
-_ORDERS = {"product": (0, 1, 2), "attention": (0, 2, 1, 3)}
+_BY_HEAD = "attention", "query gradient", "key gradient", "values"
+_ORDERS = {"product": (0, 1, 2), **dict.fromkeys(_BY_HEAD, (0, 2, 1, 3))}
 
 
 def order_of(shape: Shape, steps: Sequence[int]) -> list[int]:
@@ -38,10 +39,10 @@ class Layouts:
         return self._fixed.get(node) or dense_strides(node.shape, self.order(node))
 
     def _derive(self, node: Node) -> Shape:
-        if node.kind in ("full", "iota", "random") or not node.size:
+        if node.kind in ("full", "iota", "random", "tile") or not node.size:
             return (0,) * node.ndim
-        if node.kind in ("product", "attention", "lookup", "scan", "sort", "result"):
-            return dense_strides(node.shape, _ORDERS.get(node.kind))
+        if node.kind in (*_ORDERS, "lookup", "scan", "sort", "result"):
+            return dense_strides(node.shape, _ORDERS.get(node.kind) or _ORDERS.get(node.label))
         if node.kind == "view":
             address = offset(node.attrs["mapping"].position, self.steps[node.operands[0]])
             return tuple(step_along(address, Variable(f"i{a}", 0)) for a in range(node.ndim))

@@ -3,7 +3,8 @@
 import operator
 from typing import Any
 
-from tilec.graph.model import maths, products, windows
+from tilec.graph.model import maths, windows
+from tilec.graph.model.attention import attention as attend
 from tilec.graph.model.nodes import Node, Nodes
 from tilec.graph.tracing.promotion import as_ints, as_node, node_in, promoted, refusing
 from tilec.graph.tracing.tensor import Tensor
@@ -99,7 +100,7 @@ def attention(
         owner.refuse(
             f"attention needs a bias of floats, not {added.dtype}", "use np.where(mask, 0, -np.inf)"
         )
-    found = products.attention(query, keys, values, added, bool(causal), factor)
+    found = attend(query, keys, values, added, bool(causal), factor)
     return Tensor(maths.cast(found, query.dtype))
 
 

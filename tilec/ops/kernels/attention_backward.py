@@ -18,7 +18,7 @@ from tilec.ops.kernels.attention_heads import (
     locate,
     serving,
 )
-from tilec.ops.kernels.attention_loops import Place, add_gradients, dots
+from tilec.ops.kernels.attention_loops import Place, add_gradients, dots, row_products
 from tilec.ops.kernels.bands import TileLists
 from tilec.ops.kernels.common import Flag, Index, Int, broadcast_index, load_matrix, store_matrix
 
@@ -65,8 +65,7 @@ def row_dots(
         sequence.query_tile(grad, h, i, TM, options.values),
         sequence.query_tile(out, h, i, TM, options.values),
     )
-    index, lanes = (sequence.batch, h, i), ct.arange(TM, dtype=ct.int32)
-    delta = ct.sum(ct.where(lanes[:, None] == lanes[None, :], dots(left, right), 0), axis=1)
+    index, delta = (sequence.batch, h, i), row_products(left, right).reshape((TM,))
     if lse_grad is not None:
         delta -= ct.load(sequence.queries.of(lse_grad, 2), index, (1, 1, TM)).reshape((TM,))
     store_column(sequence.queries.of(deltas, 2), index, delta)

@@ -55,6 +55,12 @@ def dots(a: ct.Tile, b: ct.Tile) -> ct.Tile:
     return ct.mma(a, ct.transpose(b), ct.zeros((a.shape[0], b.shape[0]), accumulator(a.dtype)))
 
 
+def row_products(a: ct.Tile, b: ct.Tile) -> ct.Tile:
+    """Each row of `a` times the same row of `b`, as a column, and rounded as `dots` rounds it."""
+    lanes = ct.arange(a.shape[0], dtype=ct.int32)
+    return ct.sum(ct.where(lanes[:, None] == lanes[None, :], dots(a, b), 0), axis=1, keepdims=True)
+
+
 def attend(
     query: ct.Tile,
     i: Any,

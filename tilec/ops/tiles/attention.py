@@ -66,8 +66,8 @@ def choose(builder: Builder, problem: Attention) -> Tiling:
     return tilings[0] if tile == tiles[0] else ranked(_ways(problem, tile, builder.target))[0]
 
 
-def best_tile(problem: Attention, target: GpuModel) -> tuple[int, int]:
-    return _ranked_tilings(problem, target)[0].tile
+def likeliest_tiles(problem: Attention, target: GpuModel) -> list[tuple[int, int]]:
+    return list(dict.fromkeys(x.tile for x in _ranked_tilings(problem, target)))
 
 
 def _tiles(problem: Attention, among: Sequence[tuple[int, int]] = TILES) -> list[tuple[int, int]]:

@@ -97,8 +97,8 @@ def takes_im2col(product: Product, step: int) -> bool:
     return product.run > 0 and product.run % step == 0
 
 
-def best_tile(product: Product, target: GpuModel) -> Shape:
-    return _ranked_tilings(product, target)[0].tile
+def likeliest_tiles(product: Product, target: GpuModel) -> list[Shape]:
+    return list(dict.fromkeys(x.tile for x in _ranked_tilings(product, target)))
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,0 +1,142 @@
+"""Lowerings of `flex_attention` and of its gradient.
+
+Its functions of one score are graphs of ops on tensors with no axes. Each is lowered on whole
+arrays in their place, which gives the change that the main loop makes to its tile of scores.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
+
+from tilec.graph.backend.calls import LOWERINGS, AtenCall, Declined, lowers, name_of
+from tilec.graph.model import attention, maths, views
+from tilec.graph.model.maths import apply, mul
+from tilec.graph.model.nodes import Node
+from tilec.ir import dtypes
+from tilec.ops.kernels.common import LOG2_E
+from tilec.ops.tiling import cdiv
+
+SMALLEST_TILE = 16
+# Those that treat each element by itself, beside what torch tags as such.
+_ELEMENTWISE = "_to_copy alias detach full_like prims.convert_element_type"
+
+
+class _Indexed(NamedTuple):
+    """A captured tensor with only its first axes chosen so far."""
+
+    table: Node
+    positions: list[Node]
+
+
+def _applied(call: AtenCall, module: Any, scalars: Sequence[Node], captured: Sequence[Any]) -> Any:
+    from tilec.graph.backend.lowerings import decompositions  # It imports this module.
+    from tilec.graph.backend.segment import evaluate
+
+    examples = [x.meta["val"] for x in module.graph.find_nodes(op="placeholder")]
+    with torch._guards.detect_fake_mode(examples):
+        graph = make_fx(module, decompositions())(*examples).graph
+    values = dict(zip(graph.find_nodes(op="placeholder"), [*scalars, *captured], strict=True))
+    varying = set(list(values)[: len(scalars)])
+    for fx_node in (x for x in graph.nodes if x.op not in ("placeholder", "output")):
+        name = name_of(fx_node.target)
+        if fx_node.op != "call_function":
+            raise Declined("with a tensor that its function makes from a list")
+        if not varying.isdisjoint(fx_node.all_input_nodes):
+            varying.add(fx_node)
+            if name == "index":
+                source, positions = map_arg(fx_node.args, values.__getitem__)
+                values[fx_node] = _index(call, fx_node, source, positions)
+                continue
+            is_elementwise = torch.Tag.pointwise in getattr(fx_node.target, "tags", ())
+            if not (is_elementwise or name in _ELEMENTWISE.split()) or fx_node.meta["val"].ndim:
+                raise Declined(f"with {fx_node.target} in its function")
+        try:
+            values[fx_node] = evaluate(call.owner, fx_node, values.__getitem__, call.seed)
+        except Declined as reason:
+            raise Declined(f"with {fx_node.target} {reason}".strip()) from None
+    return map_arg(graph.output_node().args[0], values.__getitem__)
+
+
+def _index(call: AtenCall, fx_node: Any, source: Any, positions: Sequence[Node]) -> Any:
+    is_whole = isinstance(source, Node) and source.ndim == fx_node.args[0].meta["val"].ndim
+    if any(x is None or x.meta["val"].ndim for x in fx_node.args[1]):
+        raise Declined("with a slice or a vector as a subscript")
+    table, earlier = (source, []) if is_whole else source
+    if fx_node.meta["val"].ndim:
+        return _Indexed(table, [*earlier, *positions])
+    return LOWERINGS["index"](call, table, [*earlier, *positions])
+
+
+def _rules(
+    call: AtenCall, q: Node, k: Node, mask: Any, scale: float, functions: Any, captured: Any
+) -> attention.Rules:
+    """`functions` are the score's, and for a gradient its joint graph."""
+    shape = *q.shape[:3], k.shape[2]
+    at = [
+        views.reshape(maths.iota(call.owner, [n]), [n if i == axis else 1 for i in range(4)])
+        for axis, n in enumerate(shape)
+    ]
+    # torch traces the functions in the dtype of q, but its own kernels keep the scores wide.
+    is_seen = _applied(call, mask[-1], at, captured[1])
+
+    def change(scores: Node) -> Node:
+        changed = _applied(call, functions[0], [scores, *at], captured[0])
+        return maths.where(is_seen, maths.cast(changed, scores.dtype), -math.inf)
+
+    def pull_back(scores: Node, gradient: Node) -> Node:
+        found = _applied(call, functions[1], [scores, *at, gradient], captured[0])[0]
+        return maths.where(is_seen, call.node(found or 0, scores.dtype), 0)
+
+    return attention.Rules(float(scale), False, change, pull_back, _blocks(mask, shape))
+
+
+def _blocks(mask: Any, shape: Sequence[int]) -> attention.Blocks | None:
+    sides = int(mask[-3]), int(mask[-2])
+    if all(side >= n for side, n in zip(sides, shape[2:], strict=True)) and min(sides) > 2**20:
+        return None  # This is how torch says that there is no mask.
+    if any(side % SMALLEST_TILE for side in sides):
+        raise Declined(f"with blocks that are not multiples of {SMALLEST_TILE}")
+    counts, seen = [cdiv(n, side) for n, side in zip(shape[2:], sides, strict=True)], None
+    for lengths, listed in (mask[2:4], mask[4:6]):  # Partly hidden blocks, and whole ones.
+        if lengths is not None:
+            grid = *listed.shape, counts[1]
+            place, column = (maths.iota(listed.owner, grid, axis) for axis in (3, 4))
+            is_used = apply(
+                "lt", place, views.expand_dims(maths.cast(lengths, dtypes.int32), [3, 4])
+            )
+            is_named = apply("eq", column, views.expand_dims(maths.cast(listed, dtypes.int32), [4]))
+            found = views.squeeze(
+                maths.reduce(apply("and", is_used, is_named), "maximum", [3]), [3]
+            )
+            seen = found if seen is None else apply("or", seen, found)
+    assert seen
+    return attention.Blocks(views.slice_(seen, 2, slice(counts[0])), sides)
+
+
+@lowers("flex_attention")
+def _flex(call: AtenCall, q: Node, k: Node, v: Node, function: Any, *rest: Any) -> list[Node]:
+    mask, scale, _, *captured = rest
+    found = attention.attend(q, k, v, _rules(call, q, k, mask, scale, [function], captured))
+    logs = (views.squeeze(mul(x, LOG2_E), [3]) for x in (found.log_sum_exp, found.peak))
+    return [found.result, *logs]
+
+
+@lowers("flex_attention_backward")
+def _flex_backward(call: AtenCall, q: Node, k: Node, v: Node, out: Node, *rest: Any) -> list[Any]:
+    logs, grad, to_logs, function, joint, mask, scale, _, *captured = rest
+    if any(x is not None for x in joint.graph.output_node().args[0][5:]):
+        raise Declined("with a gradient for a tensor that its function captures")
+    rules = _rules(call, q, k, mask, scale, [function, joint], captured)
+    sums = views.expand_dims(mul(logs, 1 / LOG2_E), [3])
+    to_sums = to_logs and views.expand_dims(mul(to_logs, LOG2_E), [3])
+    grad = grad or call.owner.full(0, out.shape, out.dtype)
+    found = attention.gradients(grad, (q, k, v), out, sums, rules, to_sums)
+    unused = [
+        x if x is None else call.owner.full(0, y.shape, y.dtype)
+        for x, y in zip(call.example[3], captured[0], strict=True)
+    ]
+    return [*found[:3], unused]
