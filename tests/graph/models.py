@@ -89,3 +89,23 @@ def small_gpt2(layers=2):
 
 def in_dtype(dtype, model, x):
     return model.to(dtype), x.to(dtype) if x.is_floating_point() else x
+
+
+def smol_lm():
+    """A published Llama-style model of 135 million weights, and a prompt."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    prompt = AutoTokenizer.from_pretrained(name)(
+        "The three longest rivers are", return_tensors="pt"
+    )
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval(), prompt
+
+
+def small_language_model(family="Llama", dtype=torch.float32, **more):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = AutoConfig.for_model(family.lower(), **(sizes | heads | more))
+    return AutoModelForCausalLM.from_config(config, dtype=dtype)

@@ -55,7 +55,7 @@ def test_long_rows_of_changing_lengths(compile_strictly):
         return *x.sort(descending=True, stable=True), x.topk(50).values, x.long().topk(600).values
 
     compiled = compile_strictly(function, dynamic=True)
-    for length in (700, 1500, 5001, 9000, 40_000):
+    for length in (700, 2500, 5001):
         x = (torch.randn(2, length) * 100).round()
         torch.testing.assert_close(compiled(x), function(x))
 

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 import tilec
 from tests.graph import models
+from tilec.runtime import variants
 
 
 def kernels_of(plans):
@@ -162,3 +164,68 @@ def test_other_families_and_their_gradients(compile_strictly, family):
     found, wanted = (torch.autograd.grad(y, weights, pull, materialize_grads=True) for y in results)
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-3)
+
+
+def check_generation(compile_strictly, model, prompt, **options):
+    """Every kernel's code for new arguments starts as a new variant, on any device."""
+    options |= {"max_new_tokens": 32, "min_new_tokens": 32, "do_sample": False}
+    wanted, counts = model.generate(**prompt, **options, disable_compile=True), []
+    model.forward = compile_strictly(model.forward)
+    with mock.patch.object(variants, "_build", wraps=variants._build) as build:
+        model.register_forward_hook(
+            lambda *_: counts.append((len(compile_strictly.plans), build.call_count))
+        )
+        found = model.generate(**prompt, **options, disable_compile=True)
+    print("plans and variants after each token:", counts[:5])
+    assert torch.equal(found, wanted) and len(counts) == 32 and set(counts[3:]) == {counts[-1]}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_small_model_generates_and_then_compiles_nothing(compile_strictly, cache):
+    model = models.small_language_model(initializer_range=0.3).eval()
+    prompt = {"input_ids": torch.randint(96, (1, 7))}
+    check_generation(compile_strictly, model, prompt, cache_implementation=cache)
+
+
+@pytest.mark.long
+def test_a_published_model_generates_and_then_compiles_nothing(compile_strictly):
+    check_generation(compile_strictly, *models.smol_lm())
+
+
+@pytest.mark.long
+def test_a_mixture_of_experts_trains_with_no_fallback(compile_strictly):
+    """transformers compiles a grouped product only in bfloat16."""
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "use_cache": False}
+    model = models.small_language_model("Mixtral", torch.bfloat16, **experts)
+    twin, tokens, losses = copy.deepcopy(model), torch.randint(96, (2, 24)), []
+    options = {"fallback": False, "on_plan": compile_strictly.plans.append}
+    for own in (model, twin):
+        optimiser = torch.optim.AdamW(own.parameters(), lr=torch.tensor(3e-3), foreach=False)
+        forward, step = own, optimiser.step
+        if own is model:
+            forward, step = (
+                compile_strictly(own),
+                torch.compile(step, backend="tilec", options=options),
+            )
+        for _ in range(10):
+            optimiser.zero_grad()
+            (loss := forward(tokens, labels=tokens).loss).backward()
+            step()
+            losses.append(loss.item())
+    print("losses:", losses[:10], losses[10:])
+    assert losses[:10] == pytest.approx(losses[10:], abs=0.02) and losses[9] < losses[0] - 0.5
+    assert len(compile_strictly.plans) == 3
+
+
+@pytest.mark.long
+def test_the_temporaries_of_a_training_step_grow_linearly(compile_strictly):
+    """Nothing is launched. What the forward plan saves for the backward one counts too."""
+    model, needs = models.small_language_model(use_cache=False, attention_dropout=0.1).train(), []
+    for length in (256, 2560):
+        tokens, plans = torch.randint(96, (1, length)), compile_strictly.plans
+        with mock.patch("tilec.runtime.launching.launch"):
+            compile_strictly(model, dynamic=False)(tokens, labels=tokens).loss.backward()
+        needs.append(sum(x.nbytes for plan in plans[-2:] for x in plan._sequence.allocations))
+    print("bytes:", needs)
+    assert needs[1] <= 10 * needs[0]

@@ -111,6 +111,7 @@ class StandIn:
         self.events, self.refuse, self.faults = [], {}, []
         self._queues = None if late is None else Queues(late)
         self._recorded = {}  # By event, the task of its latest record.
+        self._captures, self._graphs = {}, {}  # Lists of launches, by stream and by graph.
         self.registers = None  # Overrides the count that ptxas gives a loaded function.
         self._modules, self._sources, self._arrays = {}, {}, []
         self._hook, self._running = HOOK(self._on_call), threading.Lock()
@@ -204,14 +205,28 @@ class StandIn:
         try:
             if event["call"] == "load":
                 self._load(event)
-            elif self._queues:
-                self._defer(event)
-            elif event["call"] == "launch":
-                self._launch(event)
+            else:
+                self._queue(event)
         except BaseException as fault:  # It cannot pass through C, so `__exit__` raises it.
             self.faults.append(fault)
             return LAUNCH_FAILED
         return 0
+
+    def _queue(self, event):
+        match event:
+            case {"call": "begin capture", "stream": stream}:
+                self._captures[stream] = []
+            case {"call": "end capture", "stream": stream, "graph": graph}:
+                self._graphs[graph] = self._captures.pop(stream)
+            case {"call": "launch", "stream": stream} if stream in self._captures:
+                self._captures[stream].append(event)
+            case {"call": "replay", "stream": stream, "graph": graph}:
+                for launch in self._graphs[graph]:
+                    self._queue(launch | {"stream": stream})
+            case _ if self._queues:
+                self._defer(event)
+            case {"call": "launch"}:
+                self._launch(event)
 
     def _defer(self, event):
         queues = self._queues

@@ -1,8 +1,9 @@
 """From a graph to a plan: lay out, fuse, assign memory, and write each kernel as tile IR."""
 
-import dataclasses
 import hashlib
 import math
+from dataclasses import replace
+from functools import partial
 
 from tilec.codegen.target import SUPPORTED, Target
 from tilec.compilation.linking import link
@@ -15,6 +16,7 @@ from tilec.graph.model.sizes import example, typical
 from tilec.graph.plan import FusedKernel, LaunchConfig, Plan
 from tilec.graph.schedule.groups import Group
 from tilec.graph.schedule.memory import assign_memory
+from tilec.graph.tuning import Choose, Tuner
 from tilec.graph.varying import lasting_facts, steadied, varies
 from tilec.ir.core import Block, Builder, Kernel, Param
 from tilec.ir.errors import TileUnsupportedFeatureError
@@ -50,6 +52,7 @@ class CudaKernelGenerator:
         major, minor = map(int, compute_capability)
         self.compute_capability, self._sm = (major, minor), major * 10 + minor
         self._tensor_cores, self._tf32 = has_any(self._sm, TENSOR_CORES), frozenset[str]()
+        self._tuner: Tuner | None = None
         self._kernels: dict[str, Kernel] = {}
 
     def set_tensor_cores(self, enabled: bool) -> None:
@@ -82,9 +85,16 @@ class CudaKernelGenerator:
         refs, temporaries = assign_memory(schedule, lasting)
         # Without tensor cores, tiles are chosen as for a target that has none.
         sm = self._sm if self._tensor_cores else min(SUPPORTED)
-        target = dataclasses.replace(current_model(), sm=sm)
+        target = replace(current_model(), sm=sm)
         settings, shared = Settings(target, self._tf32), shared_nodes(schedule.nodes)
-        kernels = [self._write(Writer(group, refs, shared), settings) for group in schedule.kernels]
+
+        def write(group: Group, choose: Choose = settings.choose) -> FusedKernel:
+            return self._write(Writer(group, refs, shared), replace(settings, choose=choose))
+
+        kernels = [
+            self._tuner.fastest(partial(write, group), target) if self._tuner else write(group)
+            for group in schedule.kernels
+        ]
         inputs = {node.attrs["name"]: refs[node] for node in graph._inputs}
         arrays = {refs[node]: node.attrs["array"] for node in constants}
         outputs = [refs[node] for node in graph._outputs]

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tilec.graph import running
 from tilec.graph.model.sizes import Sizes, example
 from tilec.graph.varying import VaryingSequence, evaluated
 from tilec.ops.execute import library_of
@@ -135,13 +136,20 @@ class Plan:
         return list(map(caller.adopt, self._run(library, inputs)))
 
     def _run(
-        self, library: ArrayLibrary, inputs: Sequence[Any], symbols: tuple[int, ...] = ()
+        self,
+        library: ArrayLibrary,
+        inputs: Sequence[Any],
+        symbols: tuple[int, ...] = (),
+        replays: bool = False,
     ) -> list[Any]:
         """The outputs. The inputs are known to fit."""
         given = [
             *inputs,
             self._constants_on(library.device if isinstance(library, Torch) else None),
         ]
+        is_ours = (replays or self._varying.places) and given[0].is_cuda
+        if is_ours and (found := running.run(self._varying, given, symbols, replays)) is not None:
+            return found
         with _on_target(self._sm):
             return library.run(self._varying.at(symbols), given)
 

@@ -11,7 +11,7 @@ from tilec.graph.model.sizes import Size, Sizes, known_divisor, typical
 from tilec.ir.types import ArrayFacts
 from tilec.runtime.facts import VECTOR_BYTES
 from tilec.runtime.refs import Ref
-from tilec.runtime.sequence import Launch, LaunchSequence
+from tilec.runtime.sequence import Launch, LaunchSequence, refs_in
 
 Evaluate = Callable[[Any], int]  # It gives an int back unchanged.
 
@@ -76,7 +76,9 @@ class VaryingSequence:
 
     def __init__(self, template: LaunchSequence, sizes: Sizes) -> None:
         self.template = template
-        found = {x.text: x for x in sizes_in(*template.launches, *template.allocations)}
+        starts = (x.offset * x.dtype.itemsize for y in template.launches for x in refs_in(y.args))
+        found = {x.text: x for x in sizes_in(*template.launches, *template.allocations, *starts)}
+        self.layouts: Any = sizes.values((x.shape, x.strides) for x in template.allocations)
         self.places = {text: i for i, text in enumerate(found)}
         self.numbers = sizes.values(found.values())  # Each size's value, at its place.
         self.at = functools.lru_cache(maxsize=16)(self._at)

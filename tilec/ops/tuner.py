@@ -83,7 +83,7 @@ def search(call: OpCall, library: ArrayLibrary, arrays: Sequence[Any]) -> bool:
     for choice in choices:
         try:
             plan = call.plan(choice)
-            times[choice] = sum(map(_microseconds, plan.on(library.buffers(plan, arrays))))
+            times[choice] = sum(map(microseconds, plan.on(library.buffers(plan, arrays))))
         except TileArgumentError as error:  # This candidate cannot run here, though others may.
             reason = str(error)
     if times:
@@ -94,7 +94,7 @@ def search(call: OpCall, library: ArrayLibrary, arrays: Sequence[Any]) -> bool:
     return bool(times)
 
 
-def _microseconds(launch: Launch) -> float:
+def microseconds(launch: Launch) -> float:
     kernel: Any = launch.kernel
     result = exhaustive_search(
         [launch], None, lambda x: x.grid, kernel, lambda x: x.args, quiet=True

@@ -23,7 +23,8 @@ from tilec.codegen import toolkit
 from tilec.version import __version__
 
 MAX_BYTES = 2**30  # Of the disposable entries.
-DISPOSABLE = ("program", "cubin", "estimate", "launcher", "part")  # A part is being written.
+# A choice is the tile of a graph's kernel, and ends with that kernel. A part is being written.
+DISPOSABLE = ("program", "cubin", "estimate", "launcher", "choice", "part")
 KINDS = (*DISPOSABLE, "tuning")
 _OUR_FILE = re.compile(rf"[0-9a-f]{{64}}\.({'|'.join(KINDS)})(\.\w+\.part)?")
 _BLOCK_BYTES = 4096  # The least that a file takes on a disk.

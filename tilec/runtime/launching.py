@@ -195,10 +195,20 @@ def bind_to_buffers(
     request = prepare(stream, grid, kernel, kernel_args)
     if 0 in request.grid:
         return lambda stream, addresses: None
+    launcher = _unordered_launcher(request, dependent_launch)
+    return launcher and launcher.on_buffers(places)
+
+
+def launcher_for(stream: Any, grid: Any, kernel: AnyKernel, args: Any) -> Launcher | None:
+    """On the terms of `bind_to_buffers`, for a caller who will change more than addresses."""
+    return _unordered_launcher(prepare(stream, grid, kernel, args), dependent_launch=False)
+
+
+def _unordered_launcher(request: Request, dependent_launch: bool) -> Launcher | None:
     if not request.stays_on_gpu or any(isinstance(leaf, list) for leaf in request.call.leaves):
         return None
     call = replace(request.call, leaves=map_views(request.call.leaves, View.unordered))
-    return _launcher(replace(request, call=call), dependent_launch).on_buffers(places)
+    return _launcher(replace(request, call=call), dependent_launch)
 
 
 def describe(grid: Any, kernel: AnyKernel, args: Any, ordinal: int | None = None) -> Request:

@@ -45,6 +45,10 @@ class Callee(abc.ABC):
         self.name, self.ops = name, dict[Any, str]()  # By the key of their form.
         callees[name] = self
 
+    def writes(self, form: Form) -> tuple[list[int], int]:
+        """The leaves that it changes in place. If there are any, the number of its results."""
+        return [], 0
+
     @abc.abstractmethod
     def forward(self, args: Any, fake: bool) -> list[Any]: ...
 
@@ -69,7 +73,8 @@ def call(
     for x in operands:  # torch would silently give a custom op's results a tangent of zero.
         if is_torch(x) and torch.autograd.forward_ad.unpack_dual(x).tangent is not None:
             raise TileGradientError("kernels have gradients in reverse mode, but not forward mode")
-    return tuple(getattr(torch.ops.tilec, _op_name(callee, structure, kinds)).default(*operands))
+    found = getattr(torch.ops.tilec, _op_name(callee, structure, kinds)).default(*operands)
+    return () if found is None else (found,) if isinstance(found, torch.Tensor) else tuple(found)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -83,11 +88,15 @@ class Operator(torch.library.CustomOpDef):  # type: ignore[misc]
 
     def __init__(self, callee: Callee, form: Form) -> None:
         self._callee, self._form = callee, form
+        self._written, self._count = callee.writes(form)
         suffix = cache.digest(form) if callee.is_built_in else uuid.uuid4().hex
         name, forward = f"{callee.name}_{suffix[:12]}", functools.partial(self._forward, False)
         super().__init__(NAMESPACE, name, self._signature(), forward)
         self.register_kernel(None, forward)
         self.register_fake(functools.partial(self._forward, True))
+        callee.ops[form.key] = name
+        if self._written:
+            return
         self.register_autograd(self._differentiate, setup_context=self._save)
         self._gradient = torch.library.custom_op(
             f"{NAMESPACE}::{name}_backward",
@@ -97,18 +106,25 @@ class Operator(torch.library.CustomOpDef):  # type: ignore[misc]
         )
         self._gradient.register_fake(functools.partial(self._backward, True))
         self._gradient.register_autograd(_refuse_second_derivative)
-        callee.ops[form.key] = name
 
     def _signature(self, *extra: str) -> str:
         kinds = enumerate(self._form.kinds)
-        operands = [f"{kind} arg{i}" for i, kind in kinds if isinstance(kind, str)]
-        return f"({', '.join([*operands, *extra])}) -> Tensor[]"
+        marks = {i: f"(a{i}!)" for i in self._written}
+        operands = [
+            f"{kind}{marks.get(i, '')} arg{i}" for i, kind in kinds if isinstance(kind, str)
+        ]
+        # torch.compile takes no list from an op that writes.
+        results = f"({', '.join(['Tensor'] * self._count)})" if marks else "Tensor[]"
+        return f"({', '.join([*operands, *extra])}) -> {results}"
 
     def _args(self, operands: Sequence[Any]) -> Any:
         return self._form.args(list(map(fixed, operands)) if self._callee.is_built_in else operands)
 
-    def _forward(self, fake: bool, *operands: Any) -> list[Any]:
-        return self._callee.forward(self._args(operands), fake)
+    def _forward(self, fake: bool, *operands: Any) -> Any:
+        found = self._callee.forward(self._args(operands), fake)
+        if not self._written:
+            return found
+        return tuple(found) if len(found) > 1 else next(iter(found), None)
 
     def _backward(self, fake: bool, *operands: Any) -> list[Any]:
         saved = Saved(*operands[-len(_SAVED) :])

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from tilec.frontend.kernel import kernel as SourceKernel
-from tilec.interop.options import WrapperOptions, takes_number
-from tilec.interop.trees import leaves_of
+from tilec.interop.options import InputOutput, OutputPlaceholder, WrapperOptions, takes_number
+from tilec.interop.trees import leaves_of, unflatten
 from tilec.interop.tuning import Configurations
+from tilec.runtime import TileArgumentError, launching
 from tilec.runtime.arrays import is_torch
 from tilec.runtime.libraries import Torch, read_dtype, torch_dtype
 from tilec.torch import operators
@@ -20,33 +21,49 @@ from tilec.tune import TunedKernel
 
 
 def torch_kernel(
-    kernel: SourceKernel | TunedKernel, num_outputs: int | None = None, **options: Any
+    kernel: SourceKernel | TunedKernel,
+    num_outputs: int | None = None,
+    *,
+    in_place: bool = False,
+    **options: Any,
 ) -> Any:
     """Wrap a kernel as a custom op that takes its inputs and returns a tuple of its outputs.
 
-    The options are those of `tilec.jax.jax_kernel`. No argument is ever written: an in-out array
-    is copied, and the copy is returned.
+    The options are those of `tilec.jax.jax_kernel`. An in-out array is copied, and the copy is
+    returned. With `in_place` it is written and returned itself, and the op has no gradient.
     """
-    return _wrapper(WrapperOptions.read(kernel, num_outputs, **options))
+    read = WrapperOptions.read(kernel, num_outputs, **options)
+    if in_place and (not read.in_outs or read.backward):
+        raise TileArgumentError("in_place needs in_out_argnames, and has no backward kernel")
+    return _wrapper(read, bool(in_place))
 
 
 @functools.cache  # torch keeps every op for good.
-def _wrapper(options: WrapperOptions) -> Any:
-    return KernelOp(options)
+def _wrapper(options: WrapperOptions, in_place: bool) -> Any:
+    return KernelOp(options, in_place)
 
 
 class KernelOp(operators.Operator):
     """As an op, it takes a number for each parameter annotated as one, and tensors otherwise."""
 
-    def __init__(self, options: WrapperOptions) -> None:
+    def __init__(self, options: WrapperOptions, in_place: bool) -> None:
         parameters = options.signature.parameters
         kinds = tuple(NUMBER if takes_number(options.kernel, x) else TENSOR for x in parameters)
-        super().__init__(callee := _Callee(options), Form((tuple, *(None for _ in kinds)), kinds))
+        callee = (_InPlace if in_place else _Callee)(options)
+        super().__init__(callee, Form((tuple, *(None for _ in kinds)), kinds))
         self.options, self.name, self.parameters = options, callee.name, tuple(parameters)
+        names = (p.name for p in options.kernel.parameters)
+        returned = [x for x in names if x in options.outputs + options.in_outs]
+        # Where each argument that is written in place stands among the results, and in a call.
+        self.updated = tuple(
+            (i, self.parameters.index(x))
+            for i, x in enumerate(returned)
+            if in_place and x in options.in_outs
+        )
         self.defaults = {x: p.default for x, p in parameters.items() if p.default is not p.empty}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.options.reduce(torch_kernel)
+        return self.options.reduce(functools.partial(torch_kernel, in_place=bool(self.updated)))
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`torch.compile` traces this."""
@@ -54,7 +71,11 @@ class KernelOp(operators.Operator):
         fits = all(x in named for x in rest) and all(x in rest for x in kwargs)
         if not fits or len(args) > len(self.parameters):
             raise TypeError(f"this op takes the arguments ({', '.join(self.parameters)})")
-        return operators.call(self.name, (*args, *[named[x] for x in rest]), _bytes)
+        args = (*args, *[named[x] for x in rest])
+        found = list(operators.call(self.name, args, _bytes))
+        for place, source in self.updated:
+            found.insert(place, args[source])
+        return tuple(found)
 
 
 def _bytes(leaf: Any) -> Any:
@@ -108,3 +129,32 @@ class _Callee(operators.Callee):
         library, revision = Torch(inputs), saved.notes[0] if saved.notes else None
         task = replace(task, revision=revision, deterministic=library.is_deterministic())
         return task.backward(library, inputs, saved.results, saved.cotangents, saved.wanted)
+
+
+class _InPlace(_Callee):
+    """It writes its in-out tensors, whatever their strides, and gives only the new outputs."""
+
+    def writes(self, form: Form) -> tuple[list[int], int]:
+        options = self.configurations.options
+        places = unflatten(form.structure, iter(range(len(form.kinds))))
+        named = dict(zip(options.signature.parameters, places, strict=True))
+        for name in options.in_outs:
+            if not isinstance(named[name], int) or form.kinds[named[name]] != TENSOR:
+                raise TileArgumentError(f"argument '{name}' is in-out, so it must be an array")
+        return [named[name] for name in options.in_outs], len(options.outputs)
+
+    def forward(self, args: Any, fake: bool) -> list[Any]:
+        device = Torch(leaves_of(args, is_torch)).device
+        options, args = (self.configurations.first if fake else self.configurations.chosen)(args)
+        given, new = options.marked(args, is_torch), []
+        make = torch.zeros if options.zero_outputs else torch.empty
+        for i, x in enumerate(given):
+            if isinstance(x, OutputPlaceholder):
+                new.append(make(x.shape, dtype=torch_dtype(read_dtype(x.dtype)), device=device))
+                given[i] = new[-1]
+            elif isinstance(x, InputOutput):
+                given[i] = x.array
+        if not fake:
+            step = options.task(args, is_torch)[0].step  # This refuses a write to any other input.
+            launching.launch(None, step.grid, options.kernel, tuple(given))
+        return new

@@ -41,6 +41,14 @@ struct CUevent_st {
     double ms;
 };
 
+struct CUgraph_st {
+    int is_live;
+}; /* the hook keeps its launches */
+
+struct CUgraphExec_st {
+    CUgraph graph;
+};
+
 struct CUmod_st {
     CUcontext ctx;
     char *ptx;

@@ -68,7 +68,7 @@ CUresult cuStreamBeginCapture(CUstream s, CUstreamCaptureMode mode) {
     NEED(created(s), STREAM_CAPTURE_UNSUPPORTED);
     s->capture = CU_STREAM_CAPTURE_STATUS_ACTIVE;
     capturing = s;
-    return OK;
+    return report("{\"call\":\"begin capture\",\"stream\":%lu}", NUM(s));
 }
 
 CUresult cuStreamEndCapture(CUstream s, CUgraph *graph) {
@@ -79,7 +79,34 @@ CUresult cuStreamEndCapture(CUstream s, CUgraph *graph) {
     *graph = NULL;
     capturing = NULL;
     NEED(intact, STREAM_CAPTURE_INVALIDATED);
+    NEW(graph)->is_live = 1;
+    return report("{\"call\":\"end capture\",\"stream\":%lu,\"graph\":%lu}", NUM(s), NUM(*graph));
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *out, CUgraph graph, unsigned long long flags) {
+    CONTEXT;
+    VALID(graph && graph->is_live);
+    NEW(out)->graph = graph;
     return OK;
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+    VALID(graph && graph->is_live);
+    graph->is_live = 0;
+    return OK;
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec ready) {
+    VALID(ready && ready->graph);
+    ready->graph = NULL;
+    return OK;
+}
+
+CUresult cuGraphLaunch(CUgraphExec ready, CUstream s) {
+    STREAM(s);
+    VALID(ready && ready->graph);
+    UNLESS_CAPTURING(s == capturing, STREAM_CAPTURE_UNSUPPORTED);
+    return report("{\"call\":\"replay\",\"stream\":%lu,\"graph\":%lu}", NUM(s), NUM(ready->graph));
 }
 
 CUresult cuStreamSynchronize(CUstream s) {

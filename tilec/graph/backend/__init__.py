@@ -14,13 +14,16 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import list_mode_options
 
-from tilec.graph.backend.attention import keep_whole
+from tilec.graph.backend.attention import keep_whole, recompute_masks
 from tilec.graph.backend.lowerings import decompositions
+from tilec.graph.backend.mutation import write_in_place
 from tilec.graph.backend.partition import partition
 from tilec.graph.backend.segment import BackendOptions
 from tilec.runtime import TileArgumentError
 
 __all__ = ["compile_module"]
+
+_IN_MODES = {"cuda_graphs": "triton.cudagraphs", "tune": "max_autotune"}  # By torch's names.
 
 
 def compile_module(
@@ -30,10 +33,7 @@ def compile_module(
     mode: str = "default",
     options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """The entry point that `torch.compile` finds under the name "tilec".
-
-    torch's modes trade time for speed, and promise no other values, so all give the same plans.
-    """
+    """The entry point that `torch.compile` finds under the name "tilec"."""
     if mode not in (modes := list_mode_options()):
         raise TileArgumentError(
             f"torch.compile has no mode {mode!r}", hint=f"it has {', '.join(modes)}"
@@ -43,16 +43,24 @@ def compile_module(
         raise TileArgumentError(
             f"the back end has no option {name!r}", hint=f"it has {', '.join(known)}"
         )
-    compiler = functools.partial(_compile_graph, BackendOptions(**options or {}))
+    implied = {own: modes[mode].get(name, False) for own, name in _IN_MODES.items()}
+    compiler = functools.partial(_compile_graph, BackendOptions(**{**implied, **(options or {})}))
     backend = aot_autograd(
         fw_compiler=compiler,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_split,
     )
     keep_whole(module)
     return backend(module, example_inputs)
 
 
+def _split(joint: Any, *args: Any, **options: Any) -> Any:
+    """Into a forward and a backward graph."""
+    recompute_masks(joint)
+    return min_cut_rematerialization_partition(joint, *args, **options)
+
+
 def _compile_graph(options: BackendOptions, module: Any, example_inputs: Sequence[Any]) -> Any:
+    write_in_place(module.graph)
     return make_boxed_func(partition(module, options))

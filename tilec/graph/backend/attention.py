@@ -11,14 +11,16 @@ from typing import Any
 
 import torch
 from torch.nn import functional
+from torch.utils.checkpoint import CheckpointPolicy
 
-from tilec.graph.backend.calls import AtenCall, Declined, dtype_for, hint, lowers_by_name
+from tilec.graph.backend.calls import AtenCall, Declined, dtype_for, hint, lowers_by_name, name_of
 from tilec.graph.model import attention, maths, views
 from tilec.graph.model.nodes import Node, Shape
 from tilec.ir import dtypes
 from tilec.ops.kernels.running_softmax import LONGEST_HEAD
 
 _FORMS = ["flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"]
+_CHEAP = "_to_copy", "constant_pad_nd", "full", "index"
 
 
 def _bias(op: Any) -> Node | None:
@@ -83,6 +85,27 @@ def _attention_backward(call: AtenCall, op: Any) -> list[Node | None]:
 def _summed_to(x: Node, shape: Shape) -> Node:
     padded = (1,) * (x.ndim - len(shape)) + shape
     return views.reshape(maths.reduce(x, "add", [a for a, n in enumerate(padded) if n == 1]), shape)
+
+
+def recompute_masks(joint: Any) -> None:
+    """Have the backward graph make a mask again from its vectors, instead of saving the matrix."""
+    pending = [
+        x
+        for fx_node in joint.graph.nodes
+        if name_of(fx_node.target).startswith("_scaled_dot_product_")
+        for x in [*fx_node.args[3:4], fx_node.kwargs.get("attn_mask")]
+        if isinstance(x, torch.fx.Node) and "backward" not in name_of(fx_node.target)
+    ]
+    while pending:
+        target, meta = (fx_node := pending.pop()).target, fx_node.meta
+        is_cheap = torch.Tag.pointwise in getattr(target, "tags", ())
+        is_cheap = is_cheap or getattr(target, "is_view", False) or name_of(target) in _CHEAP
+        is_matrix = (
+            is_cheap and sum(hint(n) > 1 for n in getattr(meta["val"], "shape", ())[-2:]) == 2
+        )
+        if is_matrix and "recompute" not in meta:
+            meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
+            pending += fx_node.all_input_nodes
 
 
 def keep_whole(module: Any) -> None:

@@ -12,7 +12,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from tilec.graph.backend.calls import LOWERINGS, Declined, dtype_for, has_gaps, hint, name_of
-from tilec.graph.backend.segment import UPDATE, evaluate, function_of
+from tilec.graph.backend.mutation import UPDATE, viewed
+from tilec.graph.backend.segment import evaluate, function_of
 from tilec.graph.model.nodes import Node, Nodes
 from tilec.ir import dtypes
 from tilec.runtime.libraries import is_strided
@@ -59,7 +60,9 @@ class Roles:
             nodes = _try_lowering(fx_node)
         except Declined as reason:
             if not getattr(target, "is_view", False):
-                self.declined.setdefault(f"{target} {reason}".strip(), fx_node)
+                self.declined.setdefault(
+                    f"{getattr(target, 'wrapped', target)} {reason}".strip(), fx_node
+                )
             return "torch"
         if any(map(_depends_on_order, nodes)):
             self.has_races = True
@@ -98,14 +101,8 @@ def _last_updates(graph: Any) -> set[Any]:
             if given.op == "placeholder" and given not in needed and not is_read:
                 found.add(fx_node)
         if fx_node.op == "call_function" and fx_node not in found:
-            needed.update(map(_viewed, fx_node.all_input_nodes))
+            needed.update(map(viewed, fx_node.all_input_nodes))
     return found
-
-
-def _viewed(fx_node: Any) -> Any:
-    while getattr(fx_node.target, "is_view", False) or fx_node.target is operator.getitem:
-        fx_node = fx_node.args[0]
-    return fx_node
 
 
 def _is_plain_copy(fx_node: Any, device: Any) -> bool:
@@ -115,7 +112,7 @@ def _is_plain_copy(fx_node: Any, device: Any) -> bool:
     except Declined:
         return False
     is_alike = (given.device, given.dtype) == (source.device, source.dtype)
-    if _viewed(fx_node.args[1]).op == "placeholder":  # There is nothing to fuse it with.
+    if viewed(fx_node.args[1]).op == "placeholder":  # There is nothing to fuse it with.
         return False
     return is_alike and given.device == device and is_strided(given) and is_strided(source)
 

@@ -19,6 +19,7 @@ from tilec.graph.backend.calls import (
     report,
 )
 from tilec.graph.backend.lowerings import lower
+from tilec.graph.backend.mutation import UPDATE
 from tilec.graph.backend.signatures import Pattern, Signature, signature_of
 from tilec.graph.backend.tensors import Tensors
 from tilec.graph.generator import TF32, CudaKernelGenerator, has_any
@@ -27,13 +28,13 @@ from tilec.graph.model import maths, views, writes
 from tilec.graph.model.nodes import Node, Nodes
 from tilec.graph.model.sizes import Size, pinned
 from tilec.graph.plan import Plan
+from tilec.graph.tuning import Tuner
 from tilec.ir import dtypes
 from tilec.ops.execute import current_model
 from tilec.runtime.libraries import Torch
 from tilec.runtime.refs import dense_strides
 
 SIGNATURES_KEPT = 256
-UPDATE = torch.ops.aten.copy_.default
 _OPERATORS = "getitem add sub mul floordiv mod neg pos abs pow lt le gt ge"
 # The functions of sizes that need not fix their values.
 _ON_SIZES = {
@@ -49,6 +50,8 @@ class BackendOptions:
     fallback: bool = True  # Whether an op with no lowering may run in torch.
     fuse: bool = True  # If not, each ATen op has a plan of its own.
     on_plan: Callable[[Plan], object] | None = None  # Is shown each plan before its first run.
+    cuda_graphs: bool = False
+    tune: bool = False
 
 
 def function_of(fx_node: Any) -> Any:
@@ -126,7 +129,7 @@ class Segment:
         if own.needs_seed:
             tensors.append(torch.randint(2**62, (), device=self.device))
         library = Torch(tensors[:1] or [torch.empty(0, device=self.device)])
-        arrays = own.plan._run(library, tensors, symbols)
+        arrays = own.plan._run(library, tensors, symbols, self.options.cuda_graphs)
         self._tensors.write_back(values, given)
         if not own.others:
             return arrays
@@ -159,6 +162,8 @@ class Segment:
     def _generator(self, sm: int, tf32: tuple[bool, bool]) -> CudaKernelGenerator:
         if sm not in self.generators:
             self.generators[sm] = CudaKernelGenerator(divmod(sm, 10))
+            if self.options.tune:
+                self.generators[sm]._tuner = Tuner(Torch([torch.empty(0, device=self.device)]))
         if has_any(sm, TF32):
             self.generators[sm].set_tf32(matmul=tf32[0], conv=tf32[1])
         return self.generators[sm]

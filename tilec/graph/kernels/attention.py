@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import tilec as ct
 from tilec.frontend.language.tile import Tile, as_builtin
 from tilec.frontend.translate import inline
 from tilec.graph.kernels.blocks import Grid, Settings, block_numbers, cover, loop, share_out
-from tilec.graph.kernels.scope import Axis, Scope
+from tilec.graph.kernels.scope import Axis, Scope, choose
 from tilec.graph.kernels.writer import Writer
 from tilec.graph.model.index import Index, Position
 from tilec.graph.model.sizes import typical, typical_count
@@ -175,6 +176,12 @@ def write_attention(writer: Writer, settings: Settings) -> Grid:
     shared, down = (batch.index, head.index // own.group), Axis("keys", own.n, tn)
     loaders = (as_builtin(functools.partial(own.matrix, outer, x, shared, down)) for x in "kv")
     rules = own.scores(outer, at, rows, Axis("keys", own.n, tn, 1))
+    if "is_wanted" in own.given:  # A tile with no such row sees no keys.
+        flags = writer.value(outer, own.given["is_wanted"], (*at, rows.index, Index()))
+        flags = build.cast(choose(outer.mask([rows.guard]), flags, False), dtypes.int32)
+        is_wanted = build.reshape(build.reduce(build.broadcast(flags, (tm, 1)), 0, ops.or_), ())
+        keys = Tile(writer.scalars(own.n) * is_wanted)
+        rules = replace(rules, band=replace(rules.band, columns=keys))
     query = Tile(own.matrix(outer, "q", at, rows, i))
     result, total, peak = inline(attend, query, Tile(i), *loaders, rules, tn, own.width, ranges > 1)
     for name, node in writer.results().items():

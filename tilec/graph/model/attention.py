@@ -22,6 +22,7 @@ from tilec.ops.tiling import cdiv
 
 # With fewer tiles of queries, blocks share out the keys in ranges of at least that many.
 FEW_TILES, SHORTEST_RANGE, USUAL_TILE = 128, 256, 64
+LARGEST_SAVED = 1024  # The log of a row's sum that is still exact enough for 16-bit weights.
 MASK_BLOCK, LEAST_LISTED_KEYS = 128, 1024  # A shorter loop cannot pay for finding hidden blocks.
 
 
@@ -126,7 +127,7 @@ def _anchor(kind: str, rules: Rules, shape: Shape, arrays: dict[str, Node], **at
         changed = views.broadcast(maths.cast(rules.change(scaled), wide), scores)
         arrays |= {"scores": tile, "changed": changed}
         if rules.pull_back and kind != "attention":
-            gradient = q.owner.add("tile", "d_changed", (), scores, wide)
+            gradient = q.owner.add("tile", "d_changed", (), scores, wide, of="gradient")
             pulled = views.broadcast(maths.cast(rules.pull_back(scaled, gradient), wide), scores)
             arrays |= {"d_changed": gradient, "d_scores": pulled}
     if rules.blocks:
@@ -214,18 +215,8 @@ def gradients(
     """Those of q, k, v, and of the changed scores. The last is whole only `without_band`."""
     q, k, v = _fitted(*arrays)
     rows, wide = (*q.shape[:3], 1), accumulator(q.dtype)
-    peak, log_total = maths.cast(log_sum_exp, wide), q.owner.full(0, rows, wide)
-    if q.dtype.bitwidth > 16:  # Where scores are large, one number has too few digits for both.
-        own = {"q": q, "k": k, "v": views.slice_(k, 3, slice(1))}
-        again = _anchor("attention", replace(rules, dropout=0), rows, own, ranges=1)
-        peak, total = (maths.result(again, x, rows, wide) for x in ("peak", "total"))
-        log_total = where(apply("eq", total, 0), 0, apply("log2", total))
-    elif rules.change:
-        peak = where(apply("eq", peak, -math.inf), 0, peak)
-    else:
-        peak, log_total = log_total, mul(peak, LOG2_E)
     given = {"q": q, "k": k, "v": v, "grad": maths.cast(grad, q.dtype)}
-    statistics = {"peak": peak, "log_total": log_total}
+    statistics = _statistics(q, k, maths.cast(log_sum_exp, wide), rules)
     pull = d_log_sum_exp or q.owner.full(0, rows, wide)
     own = {"out": maths.cast(out, q.dtype), "d_log_sum_exp": maths.cast(pull, wide)}
     dq = _anchor("query gradient", rules, q.shape, given | own | statistics)
@@ -235,6 +226,23 @@ def gradients(
     d_changed = maths.result(dq, "keys", (*q.shape[:3], k.shape[2]), dq.dtype)
     dk, dv = mul(dk, rules.scale), dv if rules.gain == 1 else mul(dv, rules.gain)
     return mul(dq, rules.scale), _unshared(dk, arrays[1]), _unshared(dv, arrays[2]), d_changed
+
+
+def _statistics(q: Node, k: Node, saved: Node, rules: Rules) -> dict[str, Node]:
+    """Each row's peak and the logarithm of its total, as the main loops take them.
+
+    torch saves only their sum, which has too few digits for both where scores are large. Tiles
+    with such a row go through the keys again, and the others end at once.
+    """
+    limit = LARGEST_SAVED if q.dtype.bitwidth == 16 else LARGEST_SAVED / 64
+    is_coarse = apply("not", apply("lt", apply("abs", saved), limit))
+    arrays = {"q": q, "k": k, "v": views.slice_(k, 3, slice(1)), "is_wanted": is_coarse}
+    again = _anchor("attention", replace(rules, dropout=0), saved.shape, arrays, ranges=1)
+    peak, total = (maths.result(again, x, saved.shape, saved.dtype) for x in ("peak", "total"))
+    is_found, saved = apply("ne", total, 0), where(is_coarse, 0, saved)
+    usual: Any = (saved, 0) if rules.change else (0, mul(saved, LOG2_E))
+    found = zip(("peak", "log_total"), (peak, apply("log2", total)), usual, strict=True)
+    return {name: where(is_found, x, y) for name, x, y in found}
 
 
 def _unshared(gradient: Node, x: Node) -> Node:

@@ -69,8 +69,8 @@ class Sizes:
         """A function of the symbols' values."""
         return self._function(" and ".join(self.guards) or "True")  # type: ignore[no-any-return]
 
-    def values(self, sizes: Iterable[int]) -> Callable[..., tuple[int, ...]]:
-        """A function from the symbols' values to those of `sizes`."""
+    def values(self, sizes: Iterable[Any]) -> Callable[..., tuple[Any, ...]]:
+        """A function from the symbols' values to those of `sizes`, or of tuples of them."""
         return self._function(f"({''.join(f'{x!r}, ' for x in sizes)})")
 
     def _function(self, body: str) -> Any:

@@ -6,6 +6,7 @@ it, unless that would repeat too much work; then it is stored, by a kernel that 
 or by a new one. A kernel only ever loads what one of a lower rank has stored.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,7 +22,8 @@ GIVEN = ("input", "constant")
 REPEATABLE_COST, LOAD_COST, RANDOM_COST = 16, 6, 100
 # For one kernel. LLVM's time grows faster than a kernel's length, and parameters are limited.
 MOST_NODES, MOST_ARRAYS = 400, 48
-MOST_OPERAND_NODES = 64
+# Made from so small a share of its bytes, an operand or a mask is never stored.
+DEQUANTISED, MASK, MOST_OPERAND_NODES = 3 / 4, 1 / 8, 64
 
 
 class Demands(NamedTuple):
@@ -45,8 +47,8 @@ def _matrices(node: Node) -> Sequence[Node]:
     return node.operands[: {"product": 2, "attention": 3, "key gradient": 4}.get(node.kind, 5)]
 
 
-def _expands(product: Node, operand: Node) -> bool:
-    """Whether a little work makes the operand from arrays far smaller, as dequantising does."""
+def _shrinkage(operand: Node) -> float:
+    """The bytes from which a little work makes a node, over its own. It may take more than that."""
     top = behind_views(operand)
     found, pending = {top}, [top]
     while pending and len(found) <= MOST_OPERAND_NODES:
@@ -55,8 +57,11 @@ def _expands(product: Node, operand: Node) -> bool:
             found.update(node.operands)
     sources = (x for x in found if x.kind not in ("apply", "view", "lookup", "full", "iota"))
     given, made = (sum(typical(x.size) * x.dtype.itemsize for x in xs) for xs in (sources, [top]))
-    is_given = all(x.kind not in (*ANCHORS, "result", "random") for x in found)
-    return product.kind == "product" and not pending and is_given and 0 < 4 * given <= 3 * made
+    return math.inf if pending or not made else given / made
+
+
+def _is_dequantised(product: Node, operand: Node) -> bool:
+    return product.kind == "product" and 0 < _shrinkage(operand) <= DEQUANTISED
 
 
 class _Fusion:
@@ -68,7 +73,11 @@ class _Fusion:
         self.arrays: dict[Group, int] = defaultdict(int)  # Loads so far, and undecided uses.
         # Tensor cores are fed straight from memory, and a scatter writes into its first operand.
         fed = [
-            x for n in self.nodes if n.kind in PRODUCTS for x in _matrices(n) if not _expands(n, x)
+            x
+            for n in self.nodes
+            if n.kind in PRODUCTS
+            for x in _matrices(n)
+            if not _is_dequantised(n, x)
         ]
         targets = [node.operands[0] for node in self.nodes if node.kind == "scatter"]
         self.pinned = {
@@ -170,6 +179,12 @@ class _Fusion:
             return True
         if node.kind == "view":
             return False
+        if any(group.kind in PRODUCTS[1:] for group in uses):  # One of attention's.
+            is_matrix = sum(n != 1 for n in node.shape[-2:]) == 2
+            if node.kind == "lookup" and not is_matrix:  # Its assertion would slow the main loop.
+                return True
+            if is_matrix and _shrinkage(node) <= MASK and not any(map(self._is_full, uses)):
+                return False
         is_repeated = sum(map(len, uses.values())) > 1 and self.cost[node] > REPEATABLE_COST
         return is_repeated or any(map(self._is_full, uses))
 

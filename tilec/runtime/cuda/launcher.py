@@ -61,11 +61,12 @@ class Launcher:
         self._resident_blocks = self._count_resident_blocks()
         self._list_tables = {p: self._list_table(p, leaves) for p in self._params("table")}
         views = [view for leaf in leaves for view in views_in(leaf)]
+        self._tensor_device = next((v.tensor.device for v in views if v.tensor is not None), None)
         self._other_streams = {
             v.own_stream: v.name for v in views if v.own_stream and v.own_stream != stream
         }
         # Whether the stream needs nothing but the launch itself.
-        self._alone = not (
+        self.is_alone = not (
             self._list_tables
             or self._other_streams
             or program.workspace_bytes
@@ -73,7 +74,7 @@ class Launcher:
         )
         # Programmatic dependent launch. Memory from the stream's pool may be the very memory that
         # the kernel ahead still uses, so then, as before sm_90, kernels simply run in turn.
-        self._config = self._configure(dependent_launch and self._alone and context.gpu.sm >= 90)
+        self._config = self._configure(dependent_launch and self.is_alone and context.gpu.sm >= 90)
         maps = [self._map(param, leaves) for param in self._params("tensor map")]
         table = native.Table(
             context=context.handle,
@@ -89,7 +90,7 @@ class Launcher:
             map_count=len(maps),
             maps=maps,
             fail=self._fail,
-            start_in_python=None if self._alone else self._start_again,
+            start_in_python=None if self.is_alone else self._start_again,
         )
         self.table = jit.Block(table)
         self._queue = compiled()("start", self.table)
@@ -168,7 +169,10 @@ class Launcher:
         block = bytearray(given)
 
         def allocate(param: Parameter, size: int) -> int:
-            address = memory.allocate_for_stream(self.context, stream, size, cleanup)
+            if self._tensor_device and stream == streams.torch_stream(self.context.gpu.ordinal):
+                address = memory.allocate_in_torch(self._tensor_device, size, cleanup)
+            else:
+                address = memory.allocate_for_stream(self.context, stream, size, cleanup)
             POINTER.pack_into(block, GRID_BYTES + param.offset, address)
             return address
 
@@ -198,13 +202,20 @@ class Launcher:
         def start_alone(_keep: object = views) -> None:
             self._queue(self.block, b"", self.stream, ())
 
-        return start_alone if self._alone else start
+        return start_alone if self.is_alone else start
 
     def on_buffers(self, places: Sequence[tuple[int, int]]) -> Callable[[int, Any], None]:
         """A function of a stream and buffers' addresses, given each array's buffer and offset."""
+        return functools.partial(self.starter, self.block, self.moves(places))
+
+    def moves(self, places: Sequence[tuple[int, int]]) -> bytes:
         pairs = zip(self._params("address"), places, strict=True)
-        moves = jit.pack(n for param, place in pairs for n in (GRID_BYTES + param.offset, *place))
-        return functools.partial(self._queue if self._alone else self.start, self.block, moves)
+        return jit.pack(n for param, place in pairs for n in (GRID_BYTES + param.offset, *place))
+
+    @property
+    def starter(self) -> Callable[..., None]:
+        """The quickest function that does what `start` does."""
+        return self._queue if self.is_alone else self.start
 
     def _fail(self, status: int) -> NoReturn:
         raise driver.failure(f"launching {self.program.symbol}", status)

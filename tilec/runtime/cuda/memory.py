@@ -1,6 +1,7 @@
 """GPU memory that lasts until an `ExitStack` closes. The context must be current throughout."""
 
 import functools
+import sys
 from contextlib import ExitStack
 from typing import Any
 
@@ -27,6 +28,14 @@ def allocate_for_stream(context: Context, stream: int, size: int, cleanup: ExitS
         address = allocate(size, cleanup)
         cleanup.callback(call, "cuStreamSynchronize", stream)
     return address
+
+
+def allocate_in_torch(device: Any, size: int, cleanup: ExitStack) -> int:
+    """The same for torch's current stream. Its allocator holds most of the GPU's free memory."""
+    torch = sys.modules["torch"]
+    held = [torch.empty(size, dtype=torch.uint8, device=device)]
+    cleanup.callback(held.clear)
+    return int(held[0].data_ptr())
 
 
 @functools.cache
