@@ -14,6 +14,7 @@ from tilec.graph.kernels.templates import TEMPLATES
 from tilec.graph.kernels.writer import Writer, shared_nodes
 from tilec.graph.model.sizes import example, typical
 from tilec.graph.plan import FusedKernel, LaunchConfig, Plan
+from tilec.graph.schedule.fusion import behind_views
 from tilec.graph.schedule.groups import Group
 from tilec.graph.schedule.memory import assign_memory
 from tilec.graph.tuning import Choose, Tuner
@@ -164,6 +165,9 @@ def _bytes_moved(group: Group) -> int:
             math.prod(example(x.high) + 1 for x in {v for index in at for v in index.variables})
             for at in places
         )
+        for x in group.anchors:  # Each row needs the matrix of just one group.
+            if x.attrs.get("ragged") == "rows" and behind_views(x.operands[1]) is node:
+                reach = min(reach, example(x.shape[1] * math.prod(x.operands[1].shape[1:])))
         if not any(node is x.operands[0] for x in scatters):
             total += min(example(node.size), reach) * node.dtype.itemsize
     return int(total)

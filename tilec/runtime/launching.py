@@ -196,7 +196,7 @@ def bind_to_buffers(
     if 0 in request.grid:
         return lambda stream, addresses: None
     launcher = _unordered_launcher(request, dependent_launch)
-    return launcher and launcher.on_buffers(places)
+    return launcher.on_buffers(places) if launcher else None
 
 
 def launcher_for(stream: Any, grid: Any, kernel: AnyKernel, args: Any) -> Launcher | None:

@@ -92,9 +92,9 @@ class Pattern:
             return None
         match type(expression).__name__:
             case "Add":
-                return sum(parts)  # type: ignore[no-any-return]
+                return sum(parts)
             case "Mul":
-                return math.prod(parts)  # type: ignore[no-any-return]
+                return math.prod(parts)
             case "Pow" | "PowByNatural" if not isinstance(parts[1], Size) and parts[1] >= 0:
                 return parts[0] ** parts[1]  # type: ignore[no-any-return]
             case "FloorDiv" if example(parts[1]):

@@ -82,10 +82,10 @@ class _Head:
 
         is_changed = "changed" in given
         softmax = running_softmax(1 if is_changed else attrs["scale"], given["q"].dtype, is_changed)
-        extents = (Tile(writer.scalars(n)) for n in (self.m, self.n))
+        m, n = (Tile(writer.scalars(extent)) for extent in (self.m, self.n))
         return Scores(
             softmax,
-            Band(*extents, high=0 if attrs["causal"] else None),
+            Band(m, n, high=0 if attrs["causal"] else None),
             as_builtin(change) if is_changed else None,
             as_builtin(pull_back),
             self._kept(outer, head) if "seed" in given else None,
@@ -209,7 +209,7 @@ def write_query_gradient(writer: Writer, settings: Settings) -> Grid:
 
     rules = own.scores(outer, at, rows, Axis("keys", own.n, tn, 1))
     zeros = [build.full(0, own.node.dtype, pair[0].shape)]
-    own.finish(outer, *own.add_gradients(zeros, pair, i, others, tn, lambda _: held, rules))
+    own.finish(outer, own.add_gradients(zeros, pair, i, others, tn, lambda _: held, rules)[0])
     return blocks
 
 

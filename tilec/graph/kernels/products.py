@@ -67,8 +67,8 @@ def write_product(writer: Writer, settings: Settings) -> Grid:
             return [combine(ops.where, _is_within(scope, rows, start, end), found, acc)]
 
         first = outer.blocks[rows] * tm
-        met = _groups_of(writer, outer, ends[0], first, first + (tm - 1))
-        (acc,) = build.loop(*met, [build.full(0, node.dtype, (tm, tn))], add_group)
+        start, stop = _groups_of(writer, outer, ends[0], first, first + (tm - 1))
+        (acc,) = build.loop(start, stop, [build.full(0, node.dtype, (tm, tn))], add_group)
     finish(writer, outer, acc)
     return count * rows.count * columns.count
 

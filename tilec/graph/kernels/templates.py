@@ -31,6 +31,7 @@ from tilec.ops.kernels.rows import reduce_rows
 # Elements of a tile: for plain work, for a whole row at most, and for a piece of a longer row.
 PLAIN_TILE, LARGEST_ROW, ROW_PIECE = 1024, 8192, 4096
 SORTED_TILE = 512
+MANY_ROWS = 2**16  # With fewer, too few loads would be in flight if each waited for the last.
 SHORT_WINDOW = 64  # Up to so many scattered elements are reduced one by one, not as a tile.
 
 
@@ -91,15 +92,16 @@ def _identity(node: Node) -> float:
 def _row_axes(writer: Writer, rows: int, length: int) -> tuple[Axis, Axis]:
     r, c = Variable("r", rows), Variable("c", length)
     address = next((x for x in _addresses(writer) if c in x.variables), Index(0, {c: 1}))
+    is_across = step_along(address, r) == 1 and step_along(address, c) != 1
+    enough = MANY_ROWS if is_across else 256
     stores_rows = any("c" in names_in(at) for at in writer.group.stores.values())
     if (
         address.terms.get(c) != 1
         and typical(length) <= SHORT_WINDOW
-        and typical(rows) >= 256
+        and typical(rows) >= enough
         and not stores_rows
     ):
         return Axis("r", rows, cover(rows, most=PLAIN_TILE // 2)), Axis("c", length, 1, 1)
-    is_across = step_along(address, r) == 1 and step_along(address, c) != 1
     height = cover(rows, most=32) if is_across else 1
     width = cover(length) if cover(length) * height <= LARGEST_ROW else ROW_PIECE // height
     height = cover(rows, height, max(PLAIN_TILE // width, height))

@@ -67,15 +67,15 @@ class Sizes:
 
     def holds(self) -> Callable[..., bool]:
         """A function of the symbols' values."""
-        return self._function(" and ".join(self.guards) or "True")  # type: ignore[no-any-return]
+        return self._function(" and ".join(self.guards) or "True")
 
     def values(self, sizes: Iterable[Any]) -> Callable[..., tuple[Any, ...]]:
         """A function from the symbols' values to those of `sizes`, or of tuples of them."""
         return self._function(f"({''.join(f'{x!r}, ' for x in sizes)})")
 
-    def _function(self, body: str) -> Any:
+    def _function(self, body: str) -> Callable[..., Any]:
         # Each step of a model evaluates these. Their text holds only numbers and symbols.
-        return eval(f"lambda {', '.join(self.names)}: {body}", {})
+        return eval(f"lambda {', '.join(self.names)}: {body}", {})  # type: ignore[no-any-return]
 
 
 def _pinning(function: Callable[..., Any], step: int = 1) -> Any:
@@ -164,7 +164,7 @@ class Size(int if TYPE_CHECKING else object):  # type: ignore[misc]
     def __rmod__(self, other: Any) -> Any:
         return other - other // self * self
 
-    def __pow__(self, other: Any) -> Any:  # type: ignore[override]
+    def __pow__(self, other: Any) -> Any:
         is_small = isinstance(other, int) and 0 <= other <= 4
         return math.prod([self] * other) if is_small else pinned(self) ** pinned(other)
 
@@ -216,7 +216,7 @@ class Size(int if TYPE_CHECKING else object):  # type: ignore[misc]
 
     def __index__(self) -> int:
         self._guarded(f"{self!r} == {example(self)}", True)
-        return example(self)
+        return int(example(self))
 
     __int__ = __index__
     __float__ = _pinning(float)
