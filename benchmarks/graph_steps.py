@@ -28,7 +28,7 @@ from tests.stand_in.libraries import posing
 from tilec.codegen.target import CARDS
 from tilec.graph.backend.segment import Segment
 from tilec.ir.analysis.aliasing import written_params
-from tilec.runtime import launching
+from tilec.runtime import devices, launching
 from tilec.runtime.estimates import estimate_launch
 from tilec.runtime.libraries import Torch, torch_dtype
 
@@ -133,7 +133,8 @@ def trace(model, step, arch):
     options = {"fallback": False, "on_plan": lambda plan: kernels.extend(plan.kernels)}
     sm = int(arch.removeprefix("sm_"))
     with (
-        tilec.device(f"sim:{arch}", multiprocessors=CARDS[sm].multiprocessors),
+        tilec.device(f"sim:{arch}"),
+        mock.patch.object(devices, "HOST_MULTIPROCESSORS", CARDS[sm].multiprocessors),
         without_memory(),
         mock.patch.object(launching, "launch", estimate),
         mock.patch.object(Segment, "run", autospec=True, side_effect=Segment.run) as run,

@@ -72,7 +72,8 @@ def test_extents_of_one(compile_strictly, m, n, features):
     check(compile_strictly(sdpa), sdpa, tensors)
 
 
-@pytest.mark.parametrize("device", ["interpreter", pytest.param("sim:sm_90", marks=long)])
+@long
+@pytest.mark.parametrize("device", ["interpreter", "sim:sm_90"])
 def test_dropout_drops_the_same_weights_in_the_gradient(compile_strictly, device):
     compiled = compile_strictly(functools.partial(sdpa, dropout_p=0.25))
     q, k, v = inputs(40, 32, features=(16, 32), dtype=torch.float16)

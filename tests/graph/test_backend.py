@@ -98,6 +98,17 @@ def test_ops_agree_with_eager(compile_strictly, name, with_gradients):
             torch.testing.assert_close(found, wanted, atol=2e-4, rtol=1e-3)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "name", ["activations", "reductions", "shapes", "convolutions", "products"]
+)
+def test_ops_agree_at_sizes_for_which_no_plan_was_made(compile_strictly, name):
+    compiled, w = compile_strictly(CASES[name]), torch.randn(4, 2, 3, 3)
+    for shape in ((2, 4, 10, 6), (3, 4, 14, 10), (5, 4, 18, 14), (7, 4, 32, 22)):
+        x = torch.randn(shape)
+        torch.testing.assert_close(compiled(x, w), CASES[name](x, w), atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_batch_sizes_may_change_in_training(compile_strictly, dynamic):
     model = nn.Sequential(nn.Flatten(), nn.Linear(12, 8), nn.LayerNorm(8), nn.GELU())

@@ -60,6 +60,7 @@ def test_long_rows_of_changing_lengths(compile_strictly):
         torch.testing.assert_close(compiled(x), function(x))
 
 
+@long
 @pytest.mark.parametrize("device", DEVICES)
 def test_searching_and_counting(compile_strictly, device):
     def function(table, x):
@@ -84,6 +85,7 @@ def test_multinomial_follows_its_weights(compile_strictly, count, replacement):
         compiled(torch.zeros(3000, 6))
 
 
+@long
 @pytest.mark.parametrize("device", DEVICES)
 def test_casts_to_and_from_8_bit_floats(compile_strictly, device):
     def function(x):
@@ -94,6 +96,7 @@ def test_casts_to_and_from_8_bit_floats(compile_strictly, device):
     agree(compile_strictly, function, torch.stack([edges, -edges]), device=device)
 
 
+@long
 @pytest.mark.parametrize("device", [*DEVICES, pytest.param("sim:sm_80", marks=long)])
 def test_products_of_bytes(compile_strictly, device):
     def function(a, b, rows, columns, i, j):
@@ -174,6 +177,7 @@ def test_an_optimiser_updates_its_lists_in_place(kind):
     assert plans and all(plan.temporary_bytes < model.weight.nbytes for plan in plans)
 
 
+@long
 def test_an_operation_of_tilec_is_no_fallback(compile_strictly):
     x = torch.randn(4, 32)
     found = compile_strictly(lambda x: ops.softmax(x * 2) + 1)(x)

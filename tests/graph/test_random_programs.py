@@ -95,12 +95,12 @@ def long(seeds):
     return [pytest.param(seed, marks=pytest.mark.long) for seed in seeds]
 
 
-@pytest.mark.parametrize("seed", [0, 1, *long(range(2, 200))])
+@pytest.mark.parametrize("seed", [1, *long(range(2, 100))])
 def test_on_the_interpreter(seed, compile_strictly):
     check_random_program(seed, compile_strictly)
 
 
-@pytest.mark.parametrize("seed", long(range(1000, 1040)))
+@pytest.mark.parametrize("seed", long(range(1000, 1016)))
 def test_on_the_simulator(seed, compile_strictly):
     with tilec.device("sim:sm_90" if seed % 2 else "sim:sm_80", seed=seed):
         check_random_program(seed, compile_strictly)

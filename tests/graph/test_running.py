@@ -89,6 +89,7 @@ def test_reduce_overhead_replays_a_graph_for_addresses_that_it_has_seen(gpu):
         assert counts == {0: [2, 0, 0], 1: [2, 1, 1], 4: [2, 0, 0]}.get(turn, [0, 0, 1])
 
 
+@long
 def test_max_autotune_keeps_the_fastest_tile(compile_strictly, monkeypatch, tmp_path):
     monkeypatch.setenv("TILEC_CACHE_DIR", str(tmp_path))
     timed = []
@@ -109,7 +110,7 @@ def append(cache, position, row, old):
     ct.store(cache, at, ct.load(row, 0, 8)[None, :])
 
 
-@pytest.mark.parametrize("how", ["eager", "compiled", "launch"])
+@pytest.mark.parametrize("how", ["eager", "compiled", pytest.param("launch", marks=long)])
 def test_a_kernel_writes_its_argument_in_place(compile_strictly, how):
     op = torch_kernel(
         append, 2, launch_dims=1, output_dims=8, in_out_argnames="cache", in_place=True

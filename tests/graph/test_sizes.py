@@ -48,6 +48,7 @@ def decode(q, keys, new, position):
     return keys, mixed, (keys[0, 0] @ q[0, 0, 0]).softmax(0) @ keys[0, 1]
 
 
+@pytest.mark.long
 def test_a_new_length_needs_no_new_plan_and_no_new_code(compile_strictly, monkeypatch):
     compiled, generated, counts = compile_strictly(decode), [], []
     program = variants.Variant._find_or_generate
@@ -75,6 +76,7 @@ def test_a_cache_position_needs_no_new_plan(compile_strictly):
     assert len(compile_strictly.plans) == 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("lengths", "plans"), [((32, 48, 128), 1), ((32, 33, 48, 2000, 3001), 3)])
 def test_plans_go_by_classes_of_size_and_alignment(compile_strictly, lengths, plans):
     compiled = compile_strictly(lambda x: x.softmax(0), dynamic=True)

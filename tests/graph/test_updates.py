@@ -33,13 +33,16 @@ FEW_ROWS = {
     "a row from another": lambda cache, new: cache[:, :, 1].copy_(cache[:, :, 0] * 2).shape,
     **{function.__name__: function for function in (stacked, flattened, swapped)},
 }
+QUICK = "stacked", "swapped"
 
 
 def moved(plans):
     return sum(kernel.bytes_moved for plan in plans for kernel in plan.kernels)
 
 
-@pytest.mark.parametrize("name", FEW_ROWS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.long) for x in FEW_ROWS]
+)
 def test_writing_a_few_rows_does_not_copy_the_cache(compile_strictly, name):
     cache, new = torch.randn(2, 2, 512, 16), torch.randn(2, 2, 16)
     twin, function = cache.clone(), FEW_ROWS[name]
@@ -60,6 +63,15 @@ def test_an_element_wise_update_is_one_pass(compile_strictly):
     torch.testing.assert_close(ours, theirs)
     (plan,) = compile_strictly.plans
     assert (len(plan.kernels), moved([plan])) == (1, 5 * ours[0].nbytes)
+
+
+@pytest.mark.long
+def test_autograd_notices_an_update_of_a_tensor_that_it_saved(compile_strictly):
+    x, factor = torch.ones(3, requires_grad=True), torch.ones(3)
+    loss = (x * factor).sum()
+    compile_strictly(lambda y: y.mul_(2))(factor)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
 
 
 def test_two_inputs_may_trade_their_values(compile_strictly):
@@ -83,6 +95,7 @@ def test_a_later_call_may_pass_tensors_that_overlap(compile_strictly):
     assert torch.equal(x, wanted)
 
 
+@pytest.mark.long
 def test_running_statistics_are_updated_by_each_of_two_calls(compile_strictly):
     twin = copy.deepcopy(norm := torch.nn.BatchNorm1d(4))
     x, y = torch.randn(2, 8, 4)

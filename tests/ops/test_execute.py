@@ -87,7 +87,7 @@ def test_tuning_stores_its_choice_for_later_processes(monkeypatch):
     a, b = noise(128, 64), noise(64, 96)
     call = call_for(plan_matmul, (a, b), tf32=False)
     unlikeliest = call.plan(call.choices()[-1]).launches[0].args[3]
-    monkeypatch.setattr(tuner, "_microseconds", lambda launch: launch.args[3] != unlikeliest)
+    monkeypatch.setattr(tuner, "microseconds", lambda launch: launch.args[3] != unlikeliest)
     assert plan_for(call).launches[0].args[3] != unlikeliest
     with ops.tuning(), ct.device("interpreter"):
         assert_close(ops.matmul(a, b), a.double() @ b.double())
@@ -109,7 +109,7 @@ def test_a_stored_choice_of_format_1_is_still_taken(monkeypatch, tmp_path):
 def test_tuning_takes_jax_arrays_that_have_values(monkeypatch):
     jax = pytest.importorskip("jax", reason="jax is not installed")
     a, timed = jax.numpy.ones((96, 24), "float16"), []
-    monkeypatch.setattr(tuner, "_microseconds", lambda launch: timed.append(launch) or 1)
+    monkeypatch.setattr(tuner, "microseconds", lambda launch: timed.append(launch) or 1)
     with ops.tuning(), ct.device("interpreter"):
         assert (jax.jit(ops.matmul)(a, a.T) == 24).all() and not timed
         assert (ops.matmul(a, a.T) == 24).all() and timed

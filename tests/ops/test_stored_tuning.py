@@ -43,7 +43,7 @@ def test_a_stored_choice_is_not_measured_again(name, monkeypatch, tmp_path):
 
         monkeypatch.setenv("TILEC_CACHE_DIR", str(tmp_path / folder))
         monkeypatch.setattr(tuner, "_found", {})
-        monkeypatch.setattr(tuner, "_microseconds", microseconds)
+        monkeypatch.setattr(tuner, "microseconds", microseconds)
         monkeypatch.setattr("tilec.runtime.launching.launch", lambda *_, **__: None)
         tune(name)
     assert measured["stored"] == 0 < measured["empty"]

@@ -172,7 +172,7 @@ def test_deterministic_mode_changes_a_warm_call(gpu, deterministic):
 def test_tuning_changes_a_warm_call(gpu, monkeypatch):
     a, b = noise(80, 16), noise(16, 16)
     unlikeliest = execute.call_for(ops.products.plan_matmul, (a, b), tf32=False).choices()[-1]
-    monkeypatch.setattr(tuner, "_microseconds", lambda x: repr(x.args[3]) != unlikeliest)
+    monkeypatch.setattr(tuner, "microseconds", lambda x: repr(x.args[3]) != unlikeliest)
     _, before = outcome(gpu, ops.matmul, a, b)
     with ops.tuning():
         ops.matmul(shifted(a, 1), b)  # It has the same choice, and another warm call.

@@ -136,9 +136,10 @@ def _whole_attention(*args: Any, **kwargs: Any) -> Any:
     if mask is not None:
         mask = q.new_zeros(()).where(mask, -math.inf) if mask.dtype is torch.bool else mask
     options = mask, True, op.dropout_p, op.is_causal
-    return torch.ops.aten._scaled_dot_product_efficient_attention(
+    fused = torch.ops.aten._scaled_dot_product_efficient_attention(
         q, k, v, *options, scale=op.scale
-    )[0]
+    )
+    return torch.empty_like(usual).copy_(fused[0])  # Later views count on the usual strides.
 
 
 def _is_taken_apart(op: Any) -> bool:

@@ -19,6 +19,7 @@ from tilec.graph.model.nodes import Node
 from tilec.ir import dtypes
 from tilec.ops.kernels.common import LOG2_E
 from tilec.ops.tiling import cdiv
+from tilec.runtime.libraries import torch_dtype
 
 SMALLEST_TILE = 16
 # Those that treat each element by itself, beside what torch tags as such.
@@ -38,6 +39,9 @@ def _applied(call: AtenCall, module: Any, scalars: Sequence[Node], captured: Seq
 
     examples = [x.meta["val"] for x in module.graph.find_nodes(op="placeholder")]
     with torch._guards.detect_fake_mode(examples):
+        # torch traces a score in the dtype of q, but its own kernels keep it wide.
+        for i, x in enumerate(scalars):
+            examples[i] = examples[i].to(torch_dtype(x.dtype)) if x.dtype.is_float else examples[i]
         graph = make_fx(module, decompositions())(*examples).graph
     values = dict(zip(graph.find_nodes(op="placeholder"), [*scalars, *captured], strict=True))
     varying = set(list(values)[: len(scalars)])
@@ -80,7 +84,6 @@ def _rules(
         views.reshape(maths.iota(call.owner, [n]), [n if i == axis else 1 for i in range(4)])
         for axis, n in enumerate(shape)
     ]
-    # torch traces the functions in the dtype of q, but its own kernels keep the scores wide.
     is_seen = _applied(call, mask[-1], at, captured[1])
 
     def change(scores: Node) -> Node:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from tilec.graph.model.index import Index, Position, coordinates, reshaped
 from tilec.graph.model.nodes import Guard, Mapping, Node, Shape
-from tilec.graph.model.sizes import broadcast_shapes, sliced
+from tilec.graph.model.sizes import broadcast_shapes, pinned, sliced
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ def view(
         return x.owner.full(x.attrs["value"], shape, x.dtype)
     if tuple(shape) == x.shape and tuple(position) == coordinates(shape) and not kept:
         return x
-    exact = x.owner.full(fill, (), x.dtype).attrs["value"]
+    exact = x.owner.full(pinned(fill), (), x.dtype).attrs["value"]
     mapping = Mapping(tuple(position), kept, exact, inverse)
     return x.owner.add("view", label, [x], shape, x.dtype, mapping=mapping)
 
