@@ -42,7 +42,6 @@ def shown():
 
 SHOWN = dict(shown())
 CALLABLES = {k: x for k, x in SHOWN.items() if inspect.isfunction(x) or inspect.isclass(x)}
-CALLABLES = {k: x for k, x in CALLABLES.items() if not k.startswith(("tilec.graph", "tilec.torch"))}
 
 
 def entries(doc, *titles):
@@ -61,9 +60,10 @@ def test_the_reference_shows_every_public_name():
 
 
 # Users get these from tilec, and never call them. The maker of a record has its example.
-NOT_CONSTRUCTED = "Array CallingConvention CompiledKernel DType RawArrayMemory Tile TiledView"
-NOT_CONSTRUCTED += " TunedKernel"
-RECORDS = "Counters Counts ExportedEntry LoadedKernel Measurement TuningResult"
+NOT_CONSTRUCTED = """Array CallingConvention CompiledKernel DType RawArrayMemory Tensor Tile
+TiledView TunedKernel"""
+RECORDS = """Counters Counts ExportedEntry FusedKernel LaunchConfig LoadedKernel Measurement Plan
+TuningResult"""
 
 
 def faults(x):

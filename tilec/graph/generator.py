@@ -35,9 +35,20 @@ def has_any(sm: int, features: tuple[str, ...]) -> bool:
 
 
 class CudaKernelGenerator:
-    """Compiles graphs for GPUs of one compute capability, such as `(8, 0)`.
+    """Compiles graphs for GPUs of one compute capability.
 
     Kernels that come out the same, in one graph or in several, are compiled once.
+
+    Args:
+        compute_capability: Such as `(8, 0)`: any of tilec's targets, from `(5, 0)`.
+
+    Raises:
+        TileUnsupportedFeatureError: There is no such target.
+
+    Example:
+        ```python
+        assert ct.graph.CudaKernelGenerator((9, 0)).compute_capability == (9, 0)
+        ```
     """
 
     def __init__(self, compute_capability: tuple[int, int]) -> None:
@@ -57,12 +68,33 @@ class CudaKernelGenerator:
         self._kernels: dict[str, Kernel] = {}
 
     def set_tensor_cores(self, enabled: bool) -> None:
-        """They are on by default, where the target has them."""
+        """Turn tensor cores on or off for later plans. They are on by default, from `(7, 0)`.
+
+        Args:
+            enabled: True raises `TileUnsupportedFeatureError` if the target has none.
+
+        Example:
+            ```python
+            ct.graph.CudaKernelGenerator((8, 0)).set_tensor_cores(False)
+            ```
+        """
         self._require(enabled, TENSOR_CORES, "tensor cores")
         self._tensor_cores = bool(enabled)
 
     def set_tf32(self, *, matmul: bool, conv: bool) -> None:
-        """Let tensor cores take float32, rounded to 10 bits of fraction. It is off by default."""
+        """Let tensor cores take float32, rounded to 10 bits of fraction. It is off by default.
+
+        Before `(8, 0)`, turning it on raises `TileUnsupportedFeatureError`.
+
+        Args:
+            matmul: For matrix products and attention.
+            conv: For convolutions.
+
+        Example:
+            ```python
+            ct.graph.CudaKernelGenerator((8, 0)).set_tf32(matmul=True, conv=False)
+            ```
+        """
         self._require(matmul or conv, TF32, "tensor cores for tfloat32")
         allowed = {"matmul": matmul, "attention": matmul, "conv": conv}
         self._tf32 = frozenset(label for label, is_on in allowed.items() if is_on)
@@ -76,7 +108,22 @@ class CudaKernelGenerator:
             )
 
     def compile(self, graph: ComputationGraph) -> Plan:
-        """A plan that runs the graph. Each kernel's PTX is made when it is first needed."""
+        """Fuse a graph into kernels. Each one's PTX is made when it is first needed.
+
+        Args:
+            graph: One with at least one output.
+
+        Returns:
+            A plan, which runs the graph when it is called.
+
+        Example:
+            ```python
+            x = np.arange(3, dtype=np.float32)
+            graph = ct.graph.trace(lambda x: x * x + 1, x)
+            plan = ct.graph.CudaKernelGenerator((8, 0)).compile(graph)
+            assert len(plan.kernels) == 1 and plan(x).tolist() == [1, 2, 5]
+            ```
+        """
         if not isinstance(graph, ComputationGraph):
             hint = "make one with tilec.graph.trace(function, *arrays)"
             raise TileArgumentError(f"{graph!r} is not a ComputationGraph", hint=hint)
@@ -103,14 +150,41 @@ class CudaKernelGenerator:
         return Plan(kernels, *memory, graph._assemble, self._sm, graph._nodes.sizes)
 
     def generate_ptx(self, graph: ComputationGraph) -> str:
-        """One module, with an entry for each distinct kernel of the graph's plan."""
+        """Compile a graph to PTX, for a host program of your own.
+
+        Args:
+            graph: One with an output that is not empty.
+
+        Returns:
+            One module, with an entry for each distinct kernel of the graph's plan.
+
+        Example:
+            ```python
+            graph = ct.graph.trace(np.negative, np.zeros(4, np.float32))
+            assert ct.graph.CudaKernelGenerator((8, 0)).generate_ptx(graph).count(".entry") == 1
+            ```
+        """
         distinct = {kernel.name: kernel for kernel in self.compile(graph).kernels}
         if not distinct:
             raise TileArgumentError("the graph's outputs are empty, so it has no kernels")
         return link([kernel.compiled.program for kernel in distinct.values()])[0]
 
     def estimate_launch_config(self, graph: ComputationGraph) -> list[LaunchConfig]:
-        """How the graph's plan launches each of its kernels, in order."""
+        """Say how the graph's plan launches each of its kernels.
+
+        Args:
+            graph: As for `compile`.
+
+        Returns:
+            A `LaunchConfig` for each launch, in order.
+
+        Example:
+            ```python
+            graph = ct.graph.trace(np.negative, np.zeros(4, np.float32))
+            (only,) = ct.graph.CudaKernelGenerator((8, 0)).estimate_launch_config(graph)
+            assert only.grid == (1, 1, 1)
+            ```
+        """
         return [kernel.launch_config() for kernel in self.compile(graph).kernels]
 
     def _write(self, writer: Writer, settings: Settings) -> FusedKernel:

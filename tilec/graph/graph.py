@@ -17,11 +17,16 @@ from tilec.runtime.refs import dense_strides
 
 
 class ComputationGraph:
-    """Arrays of fixed shapes and dtypes, and the ops between them.
+    """Arrays of fixed shapes and dtypes, and the ops between them, built by hand or by `trace`.
 
-    graph = ComputationGraph()
-    x = graph.input("x", (64, 128), np.float32)
-    graph.output(np.maximum(x, 0).sum(axis=1))
+    Printing it lists the ops.
+
+    Example:
+        ```python
+        graph = ct.graph.ComputationGraph()
+        x = graph.input("x", (64, 128), np.float32)
+        graph.output(np.maximum(x, 0).sum(axis=1))
+        ```
     """
 
     def __init__(self) -> None:
@@ -35,7 +40,23 @@ class ComputationGraph:
     def input(
         self, name: str, shape: Sequence[int], dtype: Any, *, order: Sequence[int] | None = None
     ) -> Tensor:
-        """The plan's next argument. `order` lists its axes from the slowest in memory."""
+        """Add the plan's next argument.
+
+        Args:
+            name: What messages call it. No two inputs share one.
+            shape: Its extents.
+            dtype: Its dtype.
+            order: Its axes, from the slowest in memory. By default it is row-major.
+
+        Returns:
+            A tensor that stands for it.
+
+        Example:
+            ```python
+            x = ct.graph.ComputationGraph().input("x", (2, 3), np.float16, order=(1, 0))
+            assert x.shape == (2, 3)
+            ```
+        """
         with refusing(self._nodes, f"input {name!r}"):
             shape, own = as_ints(shape), read_dtype(self._nodes, dtype)
             order = None if order is None else as_ints(order)
@@ -55,11 +76,34 @@ class ComputationGraph:
         return self._inputs[-1]
 
     def constant(self, array: Any) -> Tensor:
-        """A copy of a NumPy array. One that meets a tensor in an op needs no such call."""
+        """Add an array whose values are fixed. One that meets a tensor in an op needs no such call.
+
+        Args:
+            array: A NumPy array, which is copied.
+
+        Returns:
+            A tensor that stands for it.
+
+        Example:
+            ```python
+            assert ct.graph.ComputationGraph().constant(np.eye(3, dtype=np.float32)).ndim == 2
+            ```
+        """
         return Tensor(as_node(self._nodes, np.asarray(array)))
 
     def output(self, *results: Any) -> None:
-        """Say what the plan returns: tensors, or tuples, lists and dicts of them."""
+        """Say what the plan returns. A later call replaces an earlier one.
+
+        Args:
+            *results: Tensors, or tuples, lists and dicts of them. Several come back as a tuple.
+
+        Example:
+            ```python
+            graph = ct.graph.ComputationGraph()
+            x = graph.input("x", (4,), np.float32)
+            graph.output({"least": x.min(), "greatest": x.max()})
+            ```
+        """
         self._outputs, self._strides = [], {x: self._strides[x] for x in self._inputs}
         build = self._mirror(results[0] if len(results) == 1 else results)
         self._assemble = lambda arrays: build(iter(arrays))
@@ -105,9 +149,17 @@ class ComputationGraph:
         return "\n".join([*lines, f"return {', '.join(map(_refer, self._outputs))}"])
 
     def to_graphviz(self) -> str:
-        """The graph in the DOT language, with a box round the nodes of each kernel.
+        """Draw the graph, with a box round the nodes of each kernel.
 
         A node that several kernels compute appears in each.
+
+        Returns:
+            Text in the DOT language.
+
+        Example:
+            ```python
+            assert "kernel 0" in ct.graph.trace(np.exp, np.zeros(4, np.float32)).to_graphviz()
+            ```
         """
         kernels = self._schedule().kernels
         storer = {node: f"k{i}_" for i, kernel in enumerate(kernels) for node in kernel.stores}
@@ -146,9 +198,25 @@ def _vertex(prefix: str, node: Node, shape: str) -> str:
 
 
 def trace(function: Callable[..., Any], *arrays: Any) -> ComputationGraph:
-    """The graph of a NumPy function, for arrays of these shapes, dtypes and orders in memory.
+    """Record what a NumPy function does.
 
-    The function runs once, on tensors. Any other array that it uses is copied into the graph.
+    Args:
+        function: It runs once, on tensors. It may not branch on their values, or change an input.
+            Any other array that it uses is copied into the graph.
+        *arrays: Its arguments, from NumPy, torch or JAX. Only their shapes, their dtypes and the
+            order of their axes in memory matter.
+
+    Returns:
+        The graph, for `CudaKernelGenerator.compile`.
+
+    Raises:
+        TileTypeError: Shapes do not match, or an op cannot be traced.
+
+    Example:
+        ```python
+        graph = ct.graph.trace(lambda x: np.tanh(x).sum(axis=1), np.zeros((2, 3), np.float32))
+        assert "tanh" in str(graph)
+        ```
     """
     graph = ComputationGraph()
     plain = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)

@@ -27,7 +27,14 @@ from tilec.runtime.sequence import Launch, LaunchSequence, side_by_side
 
 @dataclass(frozen=True)
 class LaunchConfig:
-    """How one kernel is launched. `symbol` is its entry in the module from `generate_ptx`."""
+    """How one kernel is launched.
+
+    Attributes:
+        symbol: Its entry in the module from `generate_ptx`.
+        grid: The blocks along each axis.
+        block: The threads along each axis.
+        shared_bytes: The dynamic shared memory of each block.
+    """
 
     symbol: str
     grid: tuple[int, int, int]
@@ -37,9 +44,15 @@ class LaunchConfig:
 
 @dataclass(frozen=True, eq=False)
 class FusedKernel:
-    """One launch of a plan. `bytes_moved` counts each element that it reads or writes once.
+    """One launch of a plan.
 
     Where sizes may vary, the figures are for those of the call that made the plan.
+
+    Attributes:
+        name: The kernel's, which equal kernels share.
+        ops: The names of the ops that it computes.
+        grid: Its blocks along each axis.
+        bytes_moved: It counts each element that the kernel reads or writes once.
     """
 
     name: str
@@ -66,9 +79,15 @@ class FusedKernel:
 
 
 class Plan:
-    """Call it with arrays of the graph's shapes and dtypes, all from NumPy, torch or JAX.
+    """A compiled graph. Printing it lists its kernels.
 
-    `kernels` lists its launches, and `temporary_bytes` is the memory that it needs between them.
+    Call it with arrays of the graph's shapes and dtypes, all from NumPy, torch or JAX. It returns
+    new arrays of that library, and has no gradient. An input whose strides differ from the graph's
+    is first copied.
+
+    Attributes:
+        kernels: A `FusedKernel` for each launch, in order.
+        temporary_bytes: The memory that it needs between them.
     """
 
     def __init__(

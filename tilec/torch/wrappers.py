@@ -27,10 +27,32 @@ def torch_kernel(
     in_place: bool = False,
     **options: Any,
 ) -> Any:
-    """Wrap a kernel as a custom op that takes its inputs and returns a tuple of its outputs.
+    """Wrap a kernel as a custom op of PyTorch, which has autograd and works under `torch.compile`.
 
-    The options are those of `tilec.jax.jax_kernel`. An in-out array is copied, and the copy is
-    returned. With `in_place` it is written and returned itself, and the op has no gradient.
+    Args:
+        kernel: A plain kernel, or one under `autotune`.
+        num_outputs: How many tensors are returned, in-out ones included. The new ones are the last
+            array parameters. By default it is 1, or as many as are named.
+        in_place: Write each in-out tensor itself, and return it. The op then has no gradient. By
+            default it is copied, and the copy is returned.
+        **options: Those of `tilec.jax.jax_kernel`, of which `launch_dims` is required.
+
+    Returns:
+        An op that takes the kernel's inputs, and returns a tuple of its outputs.
+
+    Example:
+        ```python
+        import torch
+
+        @ct.kernel
+        def square(x, out):
+            ct.store(out, ct.bid(0), ct.load(x, ct.bid(0), 4) ** 2)
+
+        f = ct.torch.torch_kernel(square, launch_dims=lambda x: ct.cdiv(len(x), 4))
+        x = torch.arange(3.0, requires_grad=True)
+        f(x)[0].sum().backward()
+        assert x.grad.tolist() == [0, 2, 4]
+        ```
     """
     read = WrapperOptions.read(kernel, num_outputs, **options)
     if in_place and (not read.in_outs or read.backward):

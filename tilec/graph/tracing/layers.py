@@ -39,9 +39,25 @@ def conv(
     groups: int = 1,
     channels_last: bool = False,
 ) -> Tensor:
-    """Convolve (batch, channels, *space) with (filters, channels per group, *taps), as torch does.
+    """Convolve tensors as torch does, which is to correlate them.
 
-    `channels_last` is for arrays with that order in memory. It changes no shape and no value.
+    Args:
+        x: (batch, channels, *space).
+        w: (filters, channels per group, *taps).
+        stride: The step between windows: one number, or one for each axis of space.
+        padding: The zeros on each side, likewise.
+        dilation: The step between taps, likewise.
+        groups: Into how many independent parts the channels and the filters are cut.
+        channels_last: For arrays with that order in memory. It changes no shape and no value.
+
+    Returns:
+        A tensor of (batch, filters, *space).
+
+    Example:
+        ```python
+        x = ct.graph.ComputationGraph().input("x", (1, 3, 8, 8), np.float32)
+        assert ct.graph.conv(x, np.ones((4, 3, 3, 3), np.float32), padding=1).shape == (1, 4, 8, 8)
+        ```
     """
     image, filters = promoted(_owner("conv", x, w), [x, w])
     _require_space("conv", image)
@@ -68,7 +84,23 @@ def max_pool(
     stride: windows.PerAxis | None = None,
     padding: windows.PerAxis = 0,
 ) -> Tensor:
-    """The greatest of each window of (batch, channels, *space). `stride` defaults to `size`."""
+    """The greatest element of each window.
+
+    Args:
+        x: A tensor of (batch, channels, *space).
+        size: The window's: one number, or one for each axis of space.
+        stride: The step between windows, likewise. By default it is `size`.
+        padding: How far the windows reach past each side, likewise. What lies there never wins.
+
+    Returns:
+        A tensor with an element for each window.
+
+    Example:
+        ```python
+        x = ct.graph.ComputationGraph().input("x", (1, 3, 8, 8), np.float32)
+        assert ct.graph.max_pool(x, 3, stride=2, padding=1).shape == (1, 3, 4, 4)
+        ```
+    """
     return Tensor(windows.max_pool(*_pooled("max_pool", x, size, stride, padding))[0])
 
 
@@ -79,7 +111,23 @@ def avg_pool(
     stride: windows.PerAxis | None = None,
     padding: windows.PerAxis = 0,
 ) -> Tensor:
-    """The mean of each window, in which padding counts as zeros."""
+    """The mean of each window.
+
+    Args:
+        x: A tensor of (batch, channels, *space).
+        size: The window's: one number, or one for each axis of space.
+        stride: The step between windows, likewise. By default it is `size`.
+        padding: The zeros on each side, likewise. They count in the mean.
+
+    Returns:
+        A tensor with an element for each window.
+
+    Example:
+        ```python
+        x = ct.graph.ComputationGraph().input("x", (1, 3, 8, 8), np.float32)
+        assert ct.graph.avg_pool(x, 2).shape == (1, 3, 4, 4)
+        ```
+    """
     image, own = _pooled("avg_pool", x, size, stride, padding)
     return Tensor(windows.avg_pool(image, own, windows.window_sizes(image, own, True)))
 
@@ -87,9 +135,24 @@ def avg_pool(
 def attention(
     q: Any, k: Any, v: Any, *, bias: Any = None, causal: bool = False, scale: float | None = None
 ) -> Tensor:
-    """`softmax(q @ k.mT * scale + bias) @ v` in one kernel, for (..., heads, length, features).
+    """`softmax(q @ k.mT * scale + bias) @ v` in one kernel, which never stores the scores.
 
-    If `causal`, query i sees keys 0 to i. `scale` is `1 / sqrt(features)` by default.
+    Args:
+        q: A tensor of (..., heads, queries, features).
+        k: (..., heads, keys, features).
+        v: The same as `k`.
+        bias: Floats that broadcast to the scores. For a mask, use `np.where(mask, 0, -np.inf)`.
+        causal: Query i sees only keys 0 to i.
+        scale: By default `1 / sqrt(features)`.
+
+    Returns:
+        A tensor with a row for each query.
+
+    Example:
+        ```python
+        x = ct.graph.ComputationGraph().input("x", (1, 2, 16, 8), np.float16)
+        assert ct.graph.attention(x, x, x, causal=True).shape == x.shape
+        ```
     """
     owner = _owner("attention", q, k, v, bias)
     query, keys, values = promoted(owner, [q, k, v])
@@ -105,5 +168,18 @@ def attention(
 
 
 def erf(x: Any) -> Tensor:
-    """The error function, which NumPy lacks."""
+    """The error function, which NumPy lacks.
+
+    Args:
+        x: A tensor.
+
+    Returns:
+        A tensor of its shape.
+
+    Example:
+        ```python
+        x = ct.graph.ComputationGraph().input("x", (4,), np.float32)
+        gelu = 0.5 * x * (1 + ct.graph.erf(x * 0.5**0.5))
+        ```
+    """
     return Tensor(maths.apply("erf", as_node(_owner("erf", x), x)))

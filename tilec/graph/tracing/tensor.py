@@ -33,7 +33,17 @@ _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "m
 
 
 class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
-    """It has an array's shape, dtype, operators and methods, and NumPy's functions take it."""
+    """Stands for an array while a graph is built, and records what is done with it.
+
+    It has an array's `shape`, `dtype`, operators and methods, and NumPy's functions take it. It has
+    no values, so it cannot be a condition.
+
+    Example:
+        ```python
+        x = ct.graph.ComputationGraph().input("x", (2, 3), np.float32)
+        assert np.exp(x.T @ x).shape == (3, 3)
+        ```
+    """
 
     def __init__(self, node: Node, base: "Tensor | None" = None, *, scalar: bool = False) -> None:
         self.node = node
