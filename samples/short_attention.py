@@ -18,8 +18,10 @@ Int = ct.Constant[int]
 LOG2_E = math.log2(math.e)
 
 
+# With no loop, only another block can hide the wait for the loads. How many fit depends on the GPU.
+@ct.autotune([{"TM": 64}, {"TM": 128}])
 @ct.kernel
-def attention(q, k, v, out, scale, TM: Int, LENGTH: Int, D: Int):
+def attention(q, k, v, out, scale, LENGTH: Int, D: Int, TM: Int):
     """The arrays are (heads, LENGTH, D), and the scale is positive."""
     i, head = ct.bid(0), ct.bid(1)
     query = ct.load(q, (head, i, 0), (1, TM, D))[0]
@@ -42,10 +44,11 @@ def reference(q, k, v):
     return weights @ v / weights.sum(axis=-1, keepdims=True)
 
 
-def configure(q, k, v, out, tm=128):
-    """The grid and the arguments of a launch."""
+def configure(q, k, v, out):
+    """The grid, as a function of the configuration, and the arguments that are not tuned."""
     heads, length, d = q.shape
-    return (ct.cdiv(length, tm), heads), (q, k, v, out, d**-0.5, tm, length, d)
+    args = q, k, v, out, d**-0.5, length, d
+    return lambda config: (ct.cdiv(length, config["TM"]), heads), args
 
 
 def main(heads, length, d):
