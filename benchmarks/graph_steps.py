@@ -126,7 +126,8 @@ def trace(model, step, arch):
     def estimate(stream, grid, kernel, args, **_):
         if kernel.name not in times:
             times[kernel.name] = estimate_launch(kernel, grid, args, arch).microseconds
-        if not any(args[i].dtype.is_float for i in written_params(kernel)) or "sort" in kernel.name:
+        gives_integers = any(not args[i].dtype.is_float for i in written_params(kernel))
+        if gives_integers and not kernel.name.startswith(("matmul", "attention")):
             with tilec.device("interpreter"):  # Its results may steer a later kernel's loops.
                 launch(stream, grid, kernel, args)
 

@@ -67,6 +67,11 @@ CASES = {
         F.layer_norm(x, (7, 6), x[0, 0], x[1, 1]), F.group_norm(x, 2, w[:, 0, 0, 0]),
         F.rms_norm(x, (6,)), F.batch_norm(x, None, None, w[:, 0, 0, 0], training=True),
     ],
+    "losses": lambda x, w: [
+        F.cross_entropy(x[0, 0, :3], PICKS[0], x[1, 1, 0].detach().abs(), ignore_index=0),
+        F.cross_entropy(x[0, 0, :3], PICKS[1], reduction="none"),
+        F.nll_loss(x[0, 0, 0], PICKS[0, 0]),
+    ],
     "products": lambda x, w: [
         x @ x.mT, F.linear(x, x[0, 0], x[0, 0, :, 0]), x @ x[0, 0, 0],
         torch.baddbmm(x[0, :, :, :1], x[0], x[1].mT, beta=2, alpha=0.5),

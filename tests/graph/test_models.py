@@ -222,10 +222,12 @@ def test_a_mixture_of_experts_trains_with_no_fallback(compile_strictly):
 def test_the_temporaries_of_a_training_step_grow_linearly(compile_strictly):
     """Nothing is launched. What the forward plan saves for the backward one counts too."""
     model, needs = models.small_language_model(use_cache=False, attention_dropout=0.1).train(), []
-    for length in (256, 2560):
+    for length in (256, 1280, 2560):
         tokens, plans = torch.randint(96, (1, length)), compile_strictly.plans
         with mock.patch("tilec.runtime.launching.launch"):
             compile_strictly(model, dynamic=False)(tokens, labels=tokens).loss.backward()
         needs.append(sum(x.nbytes for plan in plans[-2:] for x in plan._sequence.allocations))
     print("bytes:", needs)
-    assert needs[1] <= 10 * needs[0]
+    # One byte for each score would put the slopes a quarter apart.
+    slopes = (needs[1] - needs[0]) / 1024, (needs[2] - needs[1]) / 1280
+    assert slopes[1] == pytest.approx(slopes[0], rel=0.1)

@@ -10,6 +10,7 @@ from tilec.graph.backend import attention, flex, layers, pointwise, products, sh
 from tilec.graph.backend.calls import LOWERINGS, AtenCall, Declined, cast, dtype_for, name_of
 from tilec.graph.backend.fast_paths import FAST_PATHS
 from tilec.graph.backend.lists import foreach_decompositions
+from tilec.graph.backend.losses import LOSSES
 from tilec.graph.backend.norms import MENDED
 from tilec.graph.model.nodes import Node
 from tilec.ir.errors import TileTypeError
@@ -37,7 +38,13 @@ _ALSO_DECOMPOSED = """
 @functools.cache
 def decompositions() -> dict[Any, Any]:
     more = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED.split()])
-    table = {**core_aten_decompositions(), **more, **FAST_PATHS, **foreach_decompositions()}
+    table = {
+        **core_aten_decompositions(),
+        **more,
+        **FAST_PATHS,
+        **LOSSES,
+        **foreach_decompositions(),
+    }
     table |= {op: functools.partial(mend, table[op]) for op, mend in MENDED.items()}
     return {op: rule for op, rule in table.items() if name_of(op) not in LOWERINGS}
 

@@ -22,6 +22,7 @@ GIVEN = ("input", "constant")
 REPEATABLE_COST, LOAD_COST, RANDOM_COST = 16, 6, 100
 # For one kernel. LLVM's time grows faster than a kernel's length, and parameters are limited.
 MOST_NODES, MOST_ARRAYS = 400, 48
+TINY = 64  # Elements, such as a counter's, for which a launch is the whole cost.
 # Made from so small a share of its bytes, an operand or a mask is never stored.
 DEQUANTISED, MASK, MOST_OPERAND_NODES = 3 / 4, 1 / 8, 64
 
@@ -200,7 +201,8 @@ class _Fusion:
             fits = first.kind in ("map", "reduce") and uses[first] == {first.position}
             candidates = [first] if fits else []
         else:  # An output that nothing reads can go with another.
-            candidates = [group for group in self.maps[-1:] if group.rank[0] == level]
+            recent = self.maps[-MOST_ARRAYS if typical(node.size) <= TINY else -1 :]
+            candidates = [group for group in reversed(recent) if group.rank[0] == level]
         for group in candidates:
             if repr(group.shape) == repr(node.shape) and not self._is_full(group):
                 return group

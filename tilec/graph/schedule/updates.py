@@ -13,7 +13,7 @@ from tilec.graph.model import maths
 from tilec.graph.model.index import coordinates
 from tilec.graph.model.nodes import Node, Shape, needed_for
 from tilec.graph.model.sizes import typical
-from tilec.graph.schedule.fusion import Demands, behind_views, fuse
+from tilec.graph.schedule.fusion import MOST_ARRAYS, Demands, behind_views, fuse
 from tilec.graph.schedule.groups import Group
 from tilec.graph.schedule.layouts import Layouts
 from tilec.runtime.refs import dense_strides
@@ -56,11 +56,14 @@ def schedule(
         parts = [(x, _parts_read(kernel, node) - early) for x, node, kernel in clashes]
         late.update(x for x, own in parts if not own)
         early.update(*(own for _, own in parts))
+    copiers: dict[str, Group] = {}  # Inputs of one shape share a kernel.
     for x in sorted(late, key=lambda node: node.number):
         final, at = maths.copy(updates[x]), coordinates(x.shape)
-        work = {"stores": {final: at}, "loads": {updates[x]: {at}}, "computes": {final}}
-        kernels.append(Group("map", (), x.shape, at, **work))  # type: ignore[arg-type]
-        hosts[final] = x
+        if not (group := copiers.get(repr(x.shape))) or 2 * len(group.stores) >= MOST_ARRAYS:
+            kernels.append(group := Group("map", (), x.shape, at))
+            copiers[repr(x.shape)] = group
+        group.stores[final], group.loads[updates[x]], hosts[final] = at, {at}, x
+        group.computes.add(final)
     return Schedule(nodes, layouts, kernels, hosts)
 
 
