@@ -36,6 +36,25 @@ def anywhere(x, n: ct.Constant[int]):
 
 
 @ct.kernel
+def through_a_view(x, n: ct.Constant[int]):
+    view = x.slice(0, 12 * ct.bid(0) + 1, 12 * ct.bid(0) + 12)
+    for i in ct.static_iter(range(n)):
+        at = i * x.shape[0] % 3
+        ct.store(view, at, ct.sin(ct.load(view, at, 4)))
+
+
+@ct.kernel
+def read_in_a_loop(x, out, n: ct.Constant[int]):
+    y = ct.load(out, ct.bid(0), 4)
+    for i in ct.static_iter(range(n)):
+        y = ct.sin(y) + 0.1
+        ct.store(x, (ct.bid(0), i * x.shape[1] % 3), y[None])
+    for j in range(4):
+        y = ct.sin(y) * ct.load(x, (ct.bid(0), j), (1, 4))[0]
+    ct.store(out, ct.bid(0), y)
+
+
+@ct.kernel
 def branches(x, n: ct.Constant[int]):
     y = ct.load(x, 0, 4)
     for i in ct.static_iter(range(n)):
@@ -75,6 +94,30 @@ def test_deriving(kernel, steps):
     problems = (Problem(kernel, (1,), (normal(9), n)) for n in (steps, 6 * steps))
     short, long = (calls(problem.adjoint) for problem in problems)
     assert long < 7.5 * short
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kernel", [through_a_view, read_in_a_loop])
+def test_deriving_many_stores_that_may_meet(kernel):
+    arrays = [normal(23)] if kernel is through_a_view else [normal(2, 14), normal(8)]
+    short, long = (calls(Problem(kernel, (1,), (*arrays, n)).adjoint) for n in (10, 100))
+    assert long < 11 * short
+
+
+@pytest.mark.parametrize(
+    ("grid", "device", "deterministic"),
+    [
+        (2, "interpreter", False),
+        pytest.param(1, "interpreter", False, marks=pytest.mark.long),
+        pytest.param(2, "sim:sm_80", True, marks=pytest.mark.long),
+    ],
+)
+def test_many_stores_that_may_meet(grid, device, deterministic):
+    problems = [Problem(through_a_view, (grid,), (normal(23), 11))]
+    for wrt in [0, 1], [1]:
+        problems.append(Problem(read_in_a_loop, (grid,), (normal(2, 14), normal(8), 11), wrt))
+    for problem in problems:
+        problem.check(device, deterministic=deterministic)
 
 
 def test_compiling_seldom_collects_garbage_and_leaves_the_setting_as_it_was(monkeypatch):

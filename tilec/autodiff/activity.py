@@ -31,7 +31,9 @@ class Activity:
         self.kernel, self.arrays = kernel, arrays
         inputs = {args[i] for i in wrt}
         self.edges = edges = [edge for op in kernel.body.walk() for edge in _edges(op)]
-        contents = {args[i]: Value(TileType(args[i].dtype)) for i in recorded}
+        contents: dict[Value, Value] = {}  # For each view of a recorded array, all that it holds.
+        for i in recorded:
+            contents |= dict.fromkeys(arrays.views_of([args[i]]), Value(TileType(args[i].dtype)))
         rereads = {}
         for op in arrays.accesses:
             if (content := contents.get(op["array"])) and op.results:

@@ -91,7 +91,7 @@ def claiming_kernel(kernel: Kernel, positions: Sequence[int], recorded: Sequence
     types = {i: element_dtype(kernel.body.args[i]) for i in positions}
     groups = {"claims": dict.fromkeys(positions, CLAIM), "result": types}
     kernel, (claims, results) = add_shadows(kernel, groups)
-    written = [kernel.body.args[i] for i in recorded]
+    written = Arrays(kernel).views_of(kernel.body.args[i] for i in recorded)
     body = _Claimer(Claims(kernel, claims), results, written).block(kernel.body)
     return Kernel(f"{kernel.name}_claims", kernel.params, body)
 

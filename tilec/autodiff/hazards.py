@@ -16,6 +16,7 @@ from tilec.autodiff.footprints import Box, Footprints, hull, is_window, tile_sha
 from tilec.ir import ops
 from tilec.ir.analysis.aliasing import Arrays
 from tilec.ir.core import Effect, Op, Value
+from tilec.ir.types import ArrayType
 
 MAX_SITES = 8  # That a load chooses among, where `recording` can do without the choice.
 
@@ -45,32 +46,43 @@ def visible_sites(
         for region in arrays.regions(op["array"]):
             writes[region].append(op)
     trees, seen = {region: hazards.tree(stores) for region, stores in writes.items()}, {}
-    recordable, recorded = _recordable(arrays, footprints), set[Value]()
+    recordable, recorded = _recordable(arrays, hazards), set[Value]()
     for load in arrays.accesses:
-        if load.kind.effect is Effect.READ and (array := load["array"]) not in recorded:
-            regions = arrays.regions(array) & trees.keys()
+        roots = arrays.roots.get(load["array"], frozenset())
+        if load.kind.effect is Effect.READ and recorded.isdisjoint(roots):
+            regions = arrays.regions(load["array"]) & trees.keys()
             sites = {site[0]: site for r in regions for site in hazards.search(load, trees[r])}
-            if len(sites) > MAX_SITES and array in recordable:
-                recorded.add(array)
+            if len(sites) > MAX_SITES and roots <= recordable:
+                recorded |= roots
             elif sites:
                 seen[load] = [sites[op] for op in sorted(sites, key=hazards.order.__getitem__)]
-    seen = {load: sites for load, sites in seen.items() if load["array"] not in recorded}
+    seen = {
+        op: found for op, found in seen.items() if recorded.isdisjoint(arrays.roots[op["array"]])
+    }
     for load, found in seen.items():
         for site in found:
             hazards.check_forwardable(load, site[0])
     return seen, recorded
 
 
-def _recordable(arrays: Arrays, footprints: Footprints) -> set[Value]:
-    """The parameters whose loads run once at most, and whose stores can be repeated exactly."""
-    found = {root for roots in arrays.roots.values() for root in roots}
+def _recordable(arrays: Arrays, hazards: _Hazards) -> set[Value]:
+    """The array parameters whose stores can be repeated exactly, and whose loads can be kept.
+
+    A load can be if it runs once at most, or if its loops begin after the last store.
+    """
+    found = {x for roots in arrays.roots.values() for x in roots if isinstance(x.type, ArrayType)}
+    ends = {
+        root: hazards.order[stores[-1]] for root, stores in arrays.by_root(arrays.writes).items()
+    }
     for op in arrays.accesses:
+        roots = arrays.roots.get(op["array"], frozenset())
         if op.kind.effect is Effect.READ:
-            fits = not footprints.flow.loops_around(op)
+            loops = hazards.flow.loops_around(op)
+            fits = not loops or all(ends.get(x, -1) < hazards.order[loops[-1]] for x in roots)
         else:
-            fits = not op.results and footprints.is_distinct(op)
-        roots = arrays.roots.get(op["array"], set[Value]())
-        found -= (roots - {op["array"]}) if fits else roots
+            fits = not op.results and hazards.footprints.is_distinct(op)
+        if not fits or len(roots) > 1:
+            found -= roots
     return found
 
 

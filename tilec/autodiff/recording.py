@@ -3,6 +3,7 @@
 With n updates at indices known only at run time, `forwarding` would make n * n / 2 choices. So the
 adjoint first runs the kernel forwards, on a copy of such an array, and puts each load's result in
 scratch memory. The gradient then passes from a load to a store through the array's shadow.
+A load in a loop follows every store, so it keeps nothing, and reads that copy again.
 """
 
 from collections.abc import Collection, Sequence
@@ -10,6 +11,8 @@ from collections.abc import Collection, Sequence
 from tilec.autodiff.replay import Replay
 from tilec.autodiff.tapes import Tapes, get, put
 from tilec.ir import build
+from tilec.ir.analysis.aliasing import Arrays
+from tilec.ir.analysis.flow import Flow
 from tilec.ir.core import Effect, Kernel, Op, Value
 
 
@@ -17,20 +20,23 @@ def record(
     kernel: Kernel, args: Sequence[Value], positions: Collection[int], tapes: Tapes
 ) -> Replay:
     """Emit that run. In the replay that it returns, those loads read the scratch memory."""
-    recorder = _Recorder([kernel.body.args[i] for i in positions], tapes)
-    if positions:
-        recorder.inline(kernel.body, args)
+    if not positions:
+        return Replay()
+    views = Arrays(kernel).views_of(kernel.body.args[i] for i in positions)
+    recorder = _Recorder(views, Flow(kernel.body), tapes)
+    recorder.inline(kernel.body, args)
     return _Player(recorder.kept)
 
 
 class _Recorder(Replay):
-    def __init__(self, arrays: Collection[Value], tapes: Tapes) -> None:
+    def __init__(self, arrays: Collection[Value], flow: Flow, tapes: Tapes) -> None:
         super().__init__(arrays)
-        self.tapes, self.kept = tapes, dict[Op, Value]()
+        self.flow, self.tapes, self.kept = flow, tapes, dict[Op, Value]()
 
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         results = super().visit(op, operands)
-        if op.kind.effect is Effect.READ and op["array"] in self.written:
+        is_recorded = op.kind.effect is Effect.READ and op["array"] in self.written
+        if is_recorded and not self.flow.loops_around(op):
             self.kept[op] = self.tapes.allocate(op.result, 1)
             put(self.kept[op], build.full(0), results[0])
         return results

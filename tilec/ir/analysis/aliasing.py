@@ -47,6 +47,11 @@ class Arrays:
                 found.setdefault(root, []).append(op)
         return found
 
+    def views_of(self, roots: Iterable[Value]) -> set[Value]:
+        """These, and every array that may be a view of one."""
+        wanted = set(roots)
+        return {x for x, own in self.roots.items() if not wanted.isdisjoint(own)}
+
     def is_written(self, array: Value) -> bool:
         return not self._written.isdisjoint(self.regions(array))
 
