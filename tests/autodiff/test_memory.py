@@ -230,3 +230,12 @@ def test_a_written_array_may_not_be_passed_twice():
     x = normal(8)
     with pytest.raises(TileGradientError, match="shares memory"):
         check(overwrite, (1,), x, x)
+
+
+@pytest.mark.parametrize("index", [2**62, -(2**63)])
+def test_a_tile_so_far_outside_that_its_offset_wraps_has_no_gradient(index):
+    @ct.kernel
+    def kernel(x, out, i: ct.ScalarInt64):
+        ct.store(out, ct.bid(0), ct.load(x, i, 4) * 2)
+
+    check(kernel, (2,), normal(4), normal(8), index)

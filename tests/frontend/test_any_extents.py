@@ -82,20 +82,17 @@ def test_a_sliding_window_of_three():
     assert list(out) == [x[i : i + 3, 2:9].sum() for i in range(4)]
 
 
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (lambda: ct.zeros((3, 0), ct.int32), "positive extents"),
-        (lambda: ct.arange(-3, dtype=ct.int32), "positive extents"),
-        (lambda: ct.zeros((3,) * 15, ct.int8), "raised to a power of two"),
-        (lambda: ct.arange(6, dtype=ct.int32)[4:2], "takes nothing"),
-        (lambda: ct.arange(6, dtype=ct.int32).extract(2, 4), "outside the 2 parts"),
-        (lambda: ct.cat((ct.ones((2, 3), ct.int8), ct.ones((3, 3), ct.int8)), 1), "but for axis 1"),
-    ],
-)
-def test_wrong_extents_are_refused(make, message):
-    def kernel():
-        make()
+def test_a_tile_that_hangs_over_a_view_leaves_its_neighbours_alone():
+    def kernel(x):
+        tile = ct.load(x, (ct.bid(0), 1), (3, 5)) + 1
+        ct.store(x, (ct.bid(0), 1), tile + ct.sum(tile))
+        ct.atomic_add(x, (3 * ct.bid(0), ct.arange(11, dtype=ct.int32, start=-1)), 1)
 
-    with pytest.raises(ct.TileTypeError, match=message):
-        run(kernel)
+    whole = sample(I4, (7, 12)) % 9
+    expected = whole.copy()
+    inside = expected[1:5, 1:9]
+    for rows in inside[:3], inside[3:]:
+        rows[:, 5:] += 1 + rows[:, 5:].sum() + 15
+        rows[0] += 1
+    run(kernel, whole[1:5, 1:9], grid=(2,))
+    np.testing.assert_array_equal(whole, expected)

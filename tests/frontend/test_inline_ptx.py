@@ -4,7 +4,7 @@ import pytest
 
 import tilec as ct
 from tests.autodiff.harness import Problem
-from tests.frontend.helpers import BOOL, check, ir_of, sample
+from tests.frontend.helpers import BOOL, check, define, ir_of, kernel_text, sample
 from tilec.ir import serialise
 from tilec.runtime import ptxas
 
@@ -167,6 +167,8 @@ def test_it_may_combine_the_elements_of_a_reduction():
         ("mov.b32 %0, é\0;", "stray"),
         (".reg .b32 r<999999999>;", "more than"),
         ("{" * 999, "deep"),
+        ("mov.b32 %0, %1; mov.b32 %0, \ud800;", "stray"),
+        ("mov.b32 %0, %1; @%0 mov.b32 %0, 1;", "inline PTX"),
         ("add.u32 %0, %1;", "add"),
         ("add.u64 %0, %1, %1;", "add|fit"),
         ("add.quickly.u32 %0, %1, %1;", "quickly"),
@@ -181,6 +183,40 @@ def test_refusals_have_the_line(text, words, has_ptxas, monkeypatch):
     with pytest.raises(ct.TileError, match=words) as caught:
         launch(text, np.zeros(64, U32))
     assert caught.value.loc.line == LINE and not isinstance(caught.value, ct.TileInternalError)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("3, t.dtype, t", "text must be of type str"),
+        ("T, t.dtype", "at least one"),
+        ("T, (), t", "at least one"),
+        ("T, 'f32', t", "a dtype"),
+        ("T, t.dtype, out", "a tile or a number"),
+        ("T, t.dtype, t, t[:5]", "do not broadcast"),
+        ("T, ct.float4_e2m1fn, t", "4-bit floats as bytes"),
+        *((f"T, t.dtype, t, pack={pack}", "pack must be") for pack in (0, -2, 3, 4, 2.0, "n")),
+        ("T, t.dtype, *ct.static_eval((t,) * 256)", "more than 256 registers"),
+        ("T, ct.static_eval((t.dtype,) * 256), t", "more than 256 registers"),
+    ],
+)
+def test_wrong_arguments_have_the_line(arguments, words):
+    body = f"t, T = ct.load(out, 0, 6), 'mov.b32 %0, %1;'\nct.inline_ptx({arguments})"
+    with pytest.raises(ct.TileError, match=words) as caught:
+        ir_of(define(kernel_text(body))["k"], np.zeros(6, U32), 2)
+    assert caught.value.loc.line == 3 and not isinstance(caught.value, ct.TileInternalError)
+
+
+@pytest.mark.long
+def test_the_most_operands_reach_llvm():
+    text = "".join(f"add.u32 %{i}, %{128 + i}, {i};" for i in range(128))
+
+    def function(x):
+        dtypes, tiles = ct.static_eval(((x.dtype,) * 128, (x,) * 128))
+        return ct.inline_ptx(text, dtypes, *tiles)[::127]
+
+    x = sample(U32, 6)
+    check(function, [x], [x, x + 127])
 
 
 def test_it_runs_without_ptxas(monkeypatch):

@@ -268,3 +268,17 @@ def test_assertions_fail_only_when_reached_and_false():
         run(kernel, np.arange(3, 7, dtype=f32), 0)
     with pytest.raises(ct.TileRuntimeError, match="not a matrix"):
         run(kernel, np.zeros(4, f32), 1)
+
+
+def test_compile_time_python_can_index_a_list_of_arrays_but_not_measure_it():
+    def kernel(arrays, out):
+        ct.static_assert(arrays[0].ndim == 1)
+        for i, x in ct.static_iter(enumerate((arrays[1], arrays[ct.bid(0)]))):
+            ct.store(out, i, ct.load(x, 0, 2))
+
+    arrays, out = [np.float32([1, 2]), np.float32([3, 4])], np.zeros(4, np.float32)
+    run(kernel, arrays, out)
+    assert out.tolist() == [3, 4, 1, 2]
+    for wrong in lambda x: ct.static_eval(len(x)), lambda x: ct.static_eval(tuple(x)):
+        with pytest.raises(ct.TileTypeError, match="length of a list of arrays is not known"):
+            run(wrong, arrays)

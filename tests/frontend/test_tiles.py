@@ -237,3 +237,12 @@ def test_random_floats_follow_their_distributions_whatever_the_tile():
     for power, moment, variance in [(1, 0, 1), (2, 1, 2)]:  # Within four standard errors.
         assert abs(np.mean(normal**power) - moment) < 4 * (variance / normal.size) ** 0.5
     assert abs(np.mean(abs(normal) < 1) - 0.6827) < 0.03
+
+
+def test_a_part_as_large_as_its_tile_is_outside_at_any_other_index():
+    def parts(x):
+        return x.extract((0, ct.bid(0)), x.shape), x.extract((0, ct.bid(0) + 1), x.shape)
+
+    for shape in (2, 4), (2, 3):
+        x = sample(np.dtype("i4"), shape)
+        check(parts, [x], [x, np.zeros_like(x)])

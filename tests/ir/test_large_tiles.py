@@ -129,3 +129,12 @@ def test_a_load_is_not_put_off_until_after_a_release():
     x, flag, _ = after.body.args
     order = [op.operands[0] for op in after.body.walk() if op.kind in (ops.load, ops.store)]
     assert order.index(x) < order.index(flag)
+
+
+def test_a_part_outside_a_tile_of_scales_has_cleared_bits():
+    def body(x):
+        scales = ops.bitcast(load(x, (0,), (512,)), dtype=dtypes.float8_e8m0fnu)
+        outside = ops.extract(scales, ops.bid(axis=0) + 2, shape=(256,))
+        store(x, (0,), ops.bitcast(outside, dtype=dtypes.uint8))
+
+    transformed(finely, body, np.full(512, 7, np.uint8))

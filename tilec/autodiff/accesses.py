@@ -23,10 +23,9 @@ def elements(op: Op, operands: Sequence[Value]) -> tuple[Value, Sequence[Value]]
 def _start(array: Value, index: Value, step: int, extent: int) -> Value:
     """A window's first coordinate, in 32 bits if that serves: wider ones take many registers."""
     assert isinstance(array.type, ArrayType)
-    if step != extent or not index.dtype is array.type.index_dtype is dtypes.int32:
-        return build.cast(index, dtypes.int64) * step
-    if step == 1:
-        return index
+    is_narrow = index.dtype is array.type.index_dtype is dtypes.int32
+    if step == 1 or step != extent or not is_narrow:
+        return build.window_start(array, index, step)
     # The upper limit wraps round, so both leave the whole window before the array.
     return ops.minimum(ops.maximum(index, build.full(-1)), build.full(-(-(2**31) // step))) * step
 

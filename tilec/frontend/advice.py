@@ -8,7 +8,6 @@ from collections.abc import Iterable
 _OTHER_NAMES = {
     "jit": "@tilec.kernel",
     "constexpr": "tilec.Constant[int]",
-    "autotune": "tilec.tune.exhaustive_search",
     "program_id": "tilec.bid(axis)",
     "num_programs": "tilec.num_blocks(axis)",
     "static_range": "tilec.static_iter(range(n))",

@@ -21,6 +21,7 @@ MAX_WATCHED_OBJECTS = 200_000
 MAX_WATCHED_BYTES = 2**28  # Of arrays.
 # The limits above multiply, so every walk over a tuple or a text costs steps too.
 STEPS_PER_ITEM = 0.25
+STEPS_PER_CHARACTER = 1 / 64  # Of a text that is copied into the kernel's code.
 
 T = TypeVar("T")
 # One number: the steps of this translation so far. Outside a translation, nothing is counted.

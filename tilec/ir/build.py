@@ -66,39 +66,47 @@ def sliced(x: Value, axis: int, wanted: range) -> Value:
     return ops.take(x, positions(replaced(x.shape, axis, count), axis) * step + start, axis=axis)
 
 
+def repeated(x: Value, axis: int, extent: int) -> Value:
+    """`x` again and again along one axis, as far as `extent`."""
+    if (count := -(-extent // x.shape[axis])) > 1:
+        once = (*x.shape[:axis], 1, *x.shape[axis:])
+        copies = broadcast(reshape(x, once), replaced(once, axis, count))
+        x = reshape(copies, replaced(x.shape, axis, count * x.shape[axis]))
+    return sliced(x, axis, range(extent))
+
+
 def inserted(x: Value, index: Sequence[Value], piece: Value) -> Value:
     """`x`, with `piece` in place of the part that `extract` would take at `index`."""
-    # Each axis splits in two, (which part, where in it), so that the piece repeats by broadcast.
-    pairs = [(-(-whole // n), n) for whole, n in zip(x.shape, piece.shape, strict=True)]
-    alone = [m for _, n in pairs for m in (1, n)]
-    repeated = broadcast(reshape(piece, alone), [m for pair in pairs for m in pair])
-    inside = full(True, bool_, x.shape)
+    inside, everywhere = full(True, bool_, x.shape), piece
     for axis, (i, n) in enumerate(zip(index, piece.shape, strict=True)):
         place = positions(x.shape, axis)
         which = cast(place >> log2(n) if is_power_of_two(n) else place // n, i.dtype)
         inside &= ops.eq(which, broadcast(i, x.shape))
-    repeated = reshape(repeated, [count * n for count, n in pairs])
-    for axis, n in enumerate(x.shape):
-        repeated = sliced(repeated, axis, range(n))
-    return ops.where(inside, repeated, x)
+        everywhere = repeated(everywhere, axis, x.shape[axis])
+    return ops.where(inside, everywhere, x)
+
+
+def window_start(array: Value, index: Value, step: int) -> Value:
+    """A window's first coordinate along one axis. If that is outside the array, it stays so."""
+    assert isinstance(array.type, ArrayType)
+    # A sum that passes 2**31 turns negative, which is outside an int32 array as well.
+    dtype = int32 if step == 1 and index.dtype is int32 is array.type.index_dtype else int64
+    if index.dtype.bitwidth < 64:
+        return cast(index, dtype) * step
+    far = 2**62 // step
+    below = cast(ops.minimum(index, full(far, index.dtype)), dtype)
+    return ops.maximum(below, full(-far, dtype)) * step
 
 
 def window_indices(
     array: Value, index: Sequence[Value], steps: Sequence[int], shape: Sequence[int]
 ) -> list[Value]:
     """Those with which a gather reaches the elements of a load's window."""
-    assert isinstance(array.type, ArrayType)
-    indices = []
-    for axis, (i, step) in enumerate(zip(index, steps, strict=True)):
-        # A sum that passes 2**31 turns negative, which is outside an int32 array as well.
-        dtype = int32 if step == 1 and i.dtype is int32 is array.type.index_dtype else int64
-        start = cast(i, dtype)
-        if i.dtype.bitwidth == 64:
-            far = 2**62 // step
-            start = cast(ops.minimum(i, full(far, i.dtype)), dtype)
-            start = ops.maximum(start, full(-far, dtype))
-        indices.append(broadcast(start * step, shape) + cast(positions(shape, axis), dtype))
-    return indices
+    starts = (window_start(array, i, step) for i, step in zip(index, steps, strict=True))
+    return [
+        broadcast(start, shape) + cast(positions(shape, axis), start.dtype)
+        for axis, start in enumerate(starts)
+    ]
 
 
 def reduce(x: Value, axis: int, combine: Callable[[Value, Value], Value]) -> Value:

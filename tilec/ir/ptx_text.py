@@ -8,12 +8,15 @@ instruction is well formed is left to the assembler.
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tilec.ir.errors import TileSyntaxError
 
 MAX_LENGTH, MAX_DEPTH, MAX_REGISTERS = 65536, 64, 4096
+MAX_OPERANDS = (
+    256  # Each result is an op that takes every input, so the work grows with the square.
+)
 OPERAND = "%tilec_operand"  # With its number, the register that stands for each operand.
 
 _ARITHMETIC = """abs add addc and bfe bfi bfind bmsk brev clz cnot copysign cos cvt div dp2a dp4a
@@ -36,6 +39,8 @@ _STATEMENT = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _DECLARED = re.compile(rf"\s*+({_NAME})\s*+(?:<\s*+(\d{{1,9}})\s*+>\s*+)?", re.ASCII)
+_BALANCED = re.compile(r"(?:[^{}]|\{[^{}]*+\})*+")
+_FIRST_OPERAND = re.compile(r"\A(?:[^{},]|\{[^{}]*+\})*+")
 _TOKEN = re.compile(
     rf"%(?P<operand>\d{{1,9}})(?![\w$])|\d[\w.]*+|\.\w++|(?P<name>{_NAME})|[-+*/~!&|^<>=?:,(){{}}_@]"
     r"|(?P<stray>\S)",
@@ -59,31 +64,33 @@ def _quoted(text: str) -> str:
     return ascii(" ".join(text.split())[:60])
 
 
-@functools.lru_cache(maxsize=256)
-def statements(text: str, results: int, inputs: int) -> tuple[str, ...]:
+def _statements(text: str, results: int, inputs: int) -> tuple[str, ...]:
     """The checked text, in which each operand has become an `OPERAND`."""
     if len(text) > MAX_LENGTH:
         raise _refuse(f"has more than {MAX_LENGTH:,} characters")
+    if results + inputs > MAX_OPERANDS:
+        raise _refuse(f"has more than {MAX_OPERANDS} registers as results and inputs")
     if any(comment["open"] for comment in _COMMENT.finditer(text)):
         raise _refuse("has a comment that never ends")
     reader = _Reader(results + inputs)
     found = tuple(reader.read(_COMMENT.sub(" ", text).replace("%%", "%")))
-    for number in sorted(set(range(results)) - reader.written):
-        raise _refuse(f"never writes its result %{number}", "results come first, and then inputs")
+    if unwritten := set(range(results)) - reader.written:
+        hint = "results come first, and then inputs"
+        raise _refuse(f"never writes its result %{min(unwritten)}", hint)
     return found
 
 
-def wrapped(text: str, results: Sequence[str], inputs: Sequence[str]) -> str:
+@functools.lru_cache(maxsize=256)
+def wrapped(text: str, results: tuple[str, ...], inputs: tuple[str, ...]) -> str:
     """The text in a scope of its own, between copies from and to `$0`, `$1` and so on.
 
     `results` and `inputs` are types, such as "b32". Thanks to the copies, the text may overwrite an
     input, or write a result before it has read every input. A result starts as zero.
     """
-    lines = ["{"]
+    own, lines = _statements(text, len(results), len(inputs)), ["{"]
     for i, type in enumerate([*results, *inputs]):
         first = "0" if i < len(results) else f"${i}"
         lines += [f".reg .{type} {OPERAND}{i};", f"mov.{type} {OPERAND}{i}, {first};"]
-    own = statements(text, len(results), len(inputs))
     lines += ["{", *(line.replace("$", "$$") for line in own), "}"]
     lines += [f"mov.{type} ${i}, {OPERAND}{i};" for i, type in enumerate(results)]
     return "\n".join([*lines, "}"])
@@ -114,12 +121,12 @@ class _Reader:
                 raise _refuse(f"cannot be read at {_quoted(rest)}", "end each statement with ;")
         if len(self.scopes) > 1:
             raise _refuse("has a { that it never closes")
-        for name in self._close():
-            hint = (
+        if undeclared := self._close():
+            raise _refuse(
+                f"uses {undeclared[0][:60]}, which it does not declare",
                 "declare a register with .reg; special registers such as %laneid are refused, as "
+                "any thread may compute an element",
             )
-            hint += "any thread may compute an element"
-            raise _refuse(f"uses {name[:60]}, which it does not declare", hint)
 
     def _brace(self, opens: bool) -> None:
         if opens and len(self.scopes) > MAX_DEPTH:
@@ -165,11 +172,11 @@ class _Reader:
         if name in ("addc", "subc", "madc") and not self.has_carry:
             raise _refuse(f"has {name}, but has set no carry flag before it")
         self.has_carry |= "cc" in modifiers
-        if not re.fullmatch(r"(?:[^{}]|\{[^{}]*+\})*+", operands):
+        if not _BALANCED.fullmatch(operands):
             raise _refuse(
                 f"has unmatched braces in {_quoted(operands)}", "end each statement with ;"
             )
-        targets = re.split(r",(?![^{}]*\})", operands, maxsplit=1)[0]
+        targets = _FIRST_OPERAND.findall(operands)[0]
         self.written.update(map(int, re.findall(r"%(\d{1,9})", targets)))
         condition, arguments = (
             " ".join(_TOKEN.sub(self._token, x).split()) for x in (guard, operands)

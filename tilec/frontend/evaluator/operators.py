@@ -173,7 +173,7 @@ def subscript(frame: Frame, container: Any, key: Any) -> Any:
     if isinstance(container, _NUMERIC):
         return checks.tile(container)[key]
     if isinstance(container, ArrayList):
-        return container.item(key)
+        return container[key]
     if isinstance(container, dict):
         if checks.instance(key, str, "a key") not in container:
             raise TileTypeError(f"there is no key {key!r} among {list(container)}")

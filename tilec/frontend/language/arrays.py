@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 from tilec.frontend.language import access, checks
 from tilec.frontend.language.enums import MemoryOrder, MemoryScope, PaddingMode
@@ -269,13 +269,26 @@ class ArrayList(Handle):
     def length(self) -> Tile:
         return Tile(ops.list_length(self.ir))
 
-    def item(self, index: Any) -> Array:
+    def __getitem__(self, index: Any) -> Array:
         what = "an index into a list of arrays"
         i = checks.tile(checks.scalar(index, what))
         if not i.dtype.is_integer or (i.number or 0) < 0:
             checks.refuse(what, "an integer from zero up", index)
         position = i if i.dtype.bitwidth == 64 else cast(i, dtypes.int32)
         return Array(ops.list_item(self.ir, position.ir), self.fixed_shape, self.fixed_strides)
+
+    # The rest is for compile-time Python, which would otherwise index on for ever.
+
+    def __len__(self) -> NoReturn:
+        raise TileTypeError(
+            "the length of a list of arrays is not known at compile time",
+            hint="loop over range(len(...)), or pass a tuple, whose length is a constant",
+        )
+
+    __iter__ = __len__
+
+    def __bool__(self) -> bool:
+        return True
 
     def __repr__(self) -> str:
         assert isinstance(self.ir.type, ListType)

@@ -5,6 +5,7 @@ from typing import Any
 from tilec.frontend.language import checks
 from tilec.frontend.language.promotion import broadcast_together
 from tilec.frontend.language.tile import DTypeLike, Operand, Tile
+from tilec.frontend.limits import STEPS_PER_CHARACTER, spend
 from tilec.ir import build, ops
 from tilec.ir.build import part
 from tilec.ir.core import Value
@@ -63,6 +64,7 @@ def inline_ptx(
     count, shape = checks.integer(pack, "pack"), inputs[0].shape
     if count not in PACKS or (shape or (1,))[-1] % count:
         checks.refuse("pack", f"one of {PACKS} that divides the last extent of {shape}", count)
+    spend(len(text) * STEPS_PER_CHARACTER)
     operands = [column for x in inputs for column in _columns(x.ir, count)]
     columns = [
         ops.inline_ptx(*operands, text=text, dtypes=made, pack=count, element=i)

@@ -11,7 +11,7 @@ from typing import Any
 from tilec.frontend.language import checks
 from tilec.frontend.language.promotion import cast
 from tilec.frontend.language.tile import Compound, Operand, Tile, describe, number_of
-from tilec.frontend.limits import MAX_LENGTH, STEPS_PER_ITEM, spend
+from tilec.frontend.limits import MAX_LENGTH, STEPS_PER_CHARACTER, STEPS_PER_ITEM, spend
 from tilec.ir import dtypes, ops
 from tilec.ir.errors import TileTypeError, TileValueError
 from tilec.ir.ops.control import pads_before_sign
@@ -119,7 +119,7 @@ def _for_device(text: str) -> str:
     """A GPU's strings are UTF-8 and end at a NUL. Each is copied into the kernel's code."""
     if found := re.search("[\0\ud800-\udfff]", text):
         raise TileValueError(f"a kernel cannot print the character {found[0]!r}")
-    spend(len(text) // 64)
+    spend(len(text) * STEPS_PER_CHARACTER)
     return text
 
 

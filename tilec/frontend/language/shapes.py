@@ -212,7 +212,7 @@ def extract(x: Tile, /, index: Any, shape: Shape) -> Tile:
     """
     a, asked = checks.tile(x), checks.shape(shape)
     cell, extents = _part(a, index, asked)
-    if extents == a.shape:
+    if extents == a.shape and all(i.number == 0 for i in cell):
         return reshape(a, asked)
     return reshape(Tile(ops.extract(a.ir, *(i.ir for i in cell), shape=extents)), asked)
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tilec.ir import dtypes
+from tilec.ir.bits import is_power_of_two
 from tilec.ir.core import Op, OpDef
 from tilec.ir.numerics import Array, bits
 from tilec.ir.ops.rules import require, tile
@@ -17,6 +18,12 @@ def _check_index(op: Op, indexed: tuple[int, ...]) -> tuple[int, ...]:
     pairs = enumerate(zip(indexed, index.shape, strict=True))
     require(all(i == axis or n in (1, m) for i, (n, m) in pairs), op, "shapes that go together")
     return index.shape
+
+
+def _infer_flip(op: Op) -> TileType:
+    x = tile(op, op["x"])
+    require(is_power_of_two(x.shape[op.attrs["axis"]]), op, "a power of two along its axis")
+    return x
 
 
 def _infer_take(op: Op) -> TileType:
@@ -47,10 +54,7 @@ def _scatter_add(op: Op, x: Array, index: Array) -> Array:
     return total
 
 
-# The elements in reverse order. The axis has a power of two of them.
-flip = OpDef(
-    "flip(x; axis)", lambda op: tile(op, op["x"]), lambda op, x: np.flip(x, op.attrs["axis"])
-)
+flip = OpDef("flip(x; axis)", _infer_flip, lambda op, x: np.flip(x, op.attrs["axis"]))
 # The element of `x` at each index. One that is outside the axis gives any value.
 take = OpDef("take(x, index; axis)", _infer_take, _take)
 # The reverse of `take`: each element of `x` is added, in any order, to a tile of zeros at its

@@ -29,7 +29,7 @@ def code_of(op: Op) -> tuple[str, list[str]]:
     pack = op.attrs["pack"]
     results = registers(op.attrs["dtypes"], pack)
     inputs = registers([x.dtype for x in op.operands[::pack]], pack)
-    return ptx_text.wrapped(op.attrs["text"], results, inputs), results + inputs
+    return ptx_text.wrapped(op.attrs["text"], tuple(results), tuple(inputs)), results + inputs
 
 
 def _infer(op: Op) -> TileType:

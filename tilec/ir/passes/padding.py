@@ -19,6 +19,7 @@ from tilec.ir.analysis.flow import combiner_of
 from tilec.ir.bits import is_power_of_two, padded, padded_shape, rounded_up
 from tilec.ir.build import replaced
 from tilec.ir.core import Block, Builder, Kernel, Op, OpDef, Value, build_block
+from tilec.ir.numerics import cleared
 from tilec.ir.passes.dce import eliminate_dead_code
 from tilec.ir.passes.pieces import Source, keeps_axes, print_by_elements
 from tilec.ir.rewrite import Rewriter
@@ -70,15 +71,6 @@ def _masked(x: Value, extents: Shape, fill: float) -> Value:
         if extent < x.shape[axis]:
             x = ops.where(_below(x.shape, axis, extent), x, build.full(fill, x.dtype, x.shape))
     return x
-
-
-def _resized(x: Value, axis: int, room: int) -> Value:
-    """Cut short along an axis, or repeated."""
-    if room <= x.shape[axis]:
-        return build.sliced(x, axis, range(room))
-    once = (*x.shape[:axis], 1, *x.shape[axis:])
-    repeated = build.broadcast(build.reshape(x, once), replaced(once, axis, room // x.shape[axis]))
-    return build.reshape(repeated, replaced(x.shape, axis, room))
 
 
 def _depth(product: Op) -> int:
@@ -253,7 +245,7 @@ class _Padder(Rewriter):
             y = build.full(y.constant, y.dtype, shape)
         elif middle % y.shape[axis]:  # Otherwise one of its repeats lies in the right place.
             y = ops.take(y, build.positions(shape, axis) - middle, axis=axis)
-        x, y = (_resized(side, axis, shape[axis]) for side in (x, y))
+        x, y = (build.repeated(side, axis, shape[axis]) for side in (x, y))
         return [ops.where(_below(shape, axis, middle), x, y)]
 
     def extract(self, op: Op, x: Value, *index: Value) -> list[Value]:
@@ -269,15 +261,8 @@ class _Padder(Rewriter):
             places = build.broadcast(first, shape) + build.positions(shape, axis)
             x = build.part(x, axis, i, n) if n == room else ops.take(x, places, axis=axis)
             if not is_inside:
-                x = ops.where(places < whole, x, _zero_bits(x))
+                x = ops.where(places < whole, x, build.full(cleared(x.dtype), x.dtype, x.shape))
         return [x]
-
-
-def _zero_bits(like: Value) -> Value:
-    """What `extract` gives outside its tile. Not every float has the number zero."""
-    if like.dtype is not dtypes.float8_e8m0fnu:
-        return build.full(0, like.dtype, like.shape)
-    return ops.bitcast(build.full(0, dtypes.uint8, like.shape), dtype=like.dtype)
 
 
 _RULES: dict[OpDef, Callable[..., list[Value]]] = {

@@ -16,6 +16,7 @@ from tilec.ir.bits import is_power_of_two, log2
 from tilec.ir.build import full, replaced
 from tilec.ir.core import Block, Op, OpDef, Value
 from tilec.ir.dtypes import bool_, int32, int64
+from tilec.ir.numerics import cleared
 from tilec.ir.rewrite import Rewriter
 from tilec.ir.types import ArrayType, TileType
 
@@ -200,7 +201,7 @@ def _extract(op: Op, index: Index, shape: Shape, x: Source, *at: Value) -> Value
         wide = build.cast(start, int64)
         inside &= (wide >= 0) & (wide < limit)
         inner.append((build.cast(start, int32) & (limit - 1)) * ratio + i)
-    zeros = full(0, x.type.dtype, shape)
+    zeros = full(cleared(x.type.dtype), x.type.dtype, shape)
     return ops.where(build.broadcast(inside, shape), x.piece(inner, shape), zeros)
 
 
