@@ -16,6 +16,7 @@ from tilec.frontend.kernel import kernel as kernel
 from tilec.frontend.language.arithmetic import abs as abs
 from tilec.frontend.language.arithmetic import add as add
 from tilec.frontend.language.arithmetic import cdiv as cdiv
+from tilec.frontend.language.arithmetic import clip as clip
 from tilec.frontend.language.arithmetic import divmod as divmod
 from tilec.frontend.language.arithmetic import floordiv as floordiv
 from tilec.frontend.language.arithmetic import maximum as maximum
@@ -30,7 +31,6 @@ from tilec.frontend.language.arithmetic import wrapping_add as wrapping_add
 from tilec.frontend.language.arithmetic import wrapping_mul as wrapping_mul
 from tilec.frontend.language.arithmetic import wrapping_sub as wrapping_sub
 from tilec.frontend.language.arrays import Array as Array
-from tilec.frontend.language.arrays import TiledView as TiledView
 from tilec.frontend.language.arrays import foreign_pointer_dtype as foreign_pointer_dtype
 from tilec.frontend.language.atomics import atomic_add as atomic_add
 from tilec.frontend.language.atomics import atomic_and as atomic_and
@@ -67,6 +67,15 @@ from tilec.frontend.language.enums import MemoryOrder as MemoryOrder
 from tilec.frontend.language.enums import MemoryScope as MemoryScope
 from tilec.frontend.language.enums import PaddingMode as PaddingMode
 from tilec.frontend.language.enums import RoundingMode as RoundingMode
+from tilec.frontend.language.floats import ceil as ceil
+from tilec.frontend.language.floats import copysign as copysign
+from tilec.frontend.language.floats import floor as floor
+from tilec.frontend.language.floats import fma as fma
+from tilec.frontend.language.floats import isfinite as isfinite
+from tilec.frontend.language.floats import isinf as isinf
+from tilec.frontend.language.floats import isnan as isnan
+from tilec.frontend.language.floats import round as round
+from tilec.frontend.language.floats import trunc as trunc
 from tilec.frontend.language.grid import assume_divisible_by as assume_divisible_by
 from tilec.frontend.language.grid import bid as bid
 from tilec.frontend.language.grid import (
@@ -83,24 +92,15 @@ from tilec.frontend.language.inline import inline_ptx as inline_ptx
 from tilec.frontend.language.logic import all as all
 from tilec.frontend.language.logic import any as any
 from tilec.frontend.language.maths import atan2 as atan2
-from tilec.frontend.language.maths import ceil as ceil
-from tilec.frontend.language.maths import clip as clip
-from tilec.frontend.language.maths import copysign as copysign
 from tilec.frontend.language.maths import cos as cos
 from tilec.frontend.language.maths import cosh as cosh
 from tilec.frontend.language.maths import erf as erf
 from tilec.frontend.language.maths import exp as exp
 from tilec.frontend.language.maths import exp2 as exp2
 from tilec.frontend.language.maths import expm1 as expm1
-from tilec.frontend.language.maths import floor as floor
-from tilec.frontend.language.maths import fma as fma
-from tilec.frontend.language.maths import isfinite as isfinite
-from tilec.frontend.language.maths import isinf as isinf
-from tilec.frontend.language.maths import isnan as isnan
 from tilec.frontend.language.maths import log as log
 from tilec.frontend.language.maths import log1p as log1p
 from tilec.frontend.language.maths import log2 as log2
-from tilec.frontend.language.maths import round as round
 from tilec.frontend.language.maths import rsqrt as rsqrt
 from tilec.frontend.language.maths import sigmoid as sigmoid
 from tilec.frontend.language.maths import sin as sin
@@ -108,7 +108,6 @@ from tilec.frontend.language.maths import sinh as sinh
 from tilec.frontend.language.maths import sqrt as sqrt
 from tilec.frontend.language.maths import tan as tan
 from tilec.frontend.language.maths import tanh as tanh
-from tilec.frontend.language.maths import trunc as trunc
 from tilec.frontend.language.memory import Slice as Slice
 from tilec.frontend.language.memory import gather as gather
 from tilec.frontend.language.memory import load as load
@@ -155,6 +154,7 @@ from tilec.frontend.language.static import static_exception as static_exception
 from tilec.frontend.language.static import static_iter as static_iter
 from tilec.frontend.language.tile import Scalar as Scalar
 from tilec.frontend.language.tile import Tile as Tile
+from tilec.frontend.language.tiled_view import TiledView as TiledView
 from tilec.frontend.signature import ArrayAnnotation as ArrayAnnotation
 from tilec.frontend.signature import Constant as Constant
 from tilec.frontend.signature import ConstantAnnotation as ConstantAnnotation

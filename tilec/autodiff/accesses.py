@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from tilec.autodiff.footprints import indices, is_window, tile_shape
+from tilec.autodiff.footprints import indices
 from tilec.ir import build, dtypes, ops
 from tilec.ir.core import Op, Value
+from tilec.ir.ops.memory import is_window, tile_shape
 from tilec.ir.types import ArrayType
 
 

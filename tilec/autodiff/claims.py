@@ -13,13 +13,14 @@ from collections.abc import Collection, Sequence
 from tilec.autodiff.accesses import atomic, elements, is_sum, read
 from tilec.autodiff.activity import written_value
 from tilec.autodiff.errors import refuse
-from tilec.autodiff.footprints import Footprints, tile_shape
+from tilec.autodiff.footprints import Footprints
 from tilec.autodiff.numbers import convert, like, only, widest
 from tilec.autodiff.replay import Replay
 from tilec.autodiff.shadows import Shadows, add_shadows, element_dtype
 from tilec.ir import build, dtypes, ops
 from tilec.ir.analysis.aliasing import Arrays
 from tilec.ir.core import Kernel, Op, Value
+from tilec.ir.ops.memory import tile_shape
 
 CLAIM = dtypes.int64  # Zero stands for none.
 _MAKER_BITS = 40  # The nearness is above them.

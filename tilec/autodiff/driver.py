@@ -22,10 +22,9 @@ from tilec.autodiff.turns import in_turns
 from tilec.ir.analysis.aliasing import Arrays
 from tilec.ir.core import Kernel
 from tilec.ir.dtypes import DType
-from tilec.ir.passes.cse import merge_common_ops
+from tilec.ir.passes import tidy
 from tilec.ir.passes.dce import eliminate_dead_code
 from tilec.ir.passes.fold import fold
-from tilec.ir.passes.hoist import hoist_invariants
 from tilec.ir.passes.scales import apply_scales
 from tilec.ir.types import ArrayType, ListType, TileType
 
@@ -71,10 +70,10 @@ def adjoint(
     kernel = _prepare(kernel)
     contested = contested_arrays(kernel, grid_axes)
     kernel, recorded = forward_stores(kernel)
-    kernel = _tidy(kernel)
+    kernel = tidy(kernel)
     outputs = Activity(kernel, wrt, recorded).outputs
     claimed = sorted(with_companions(kernel, contested & outputs))
-    claiming = _tidy(claiming_kernel(kernel, claimed, recorded)) if claimed else None
+    claiming = tidy(claiming_kernel(kernel, claimed, recorded)) if claimed else None
 
     if not recorded:  # A stand-in would repeat loads, and the record has each of those once.
         kernel = _with_stand_ins(kernel, wrt)
@@ -96,7 +95,7 @@ def adjoint(
         kernel = in_fixed_order(kernel)
     if copied is not None:
         kernel = in_turns(kernel, [count + positions.index(i) for i in copied])
-    return Adjoint(expand_row_sums(_tidy(kernel)), buffers, claimed, claiming, copied)
+    return Adjoint(expand_row_sums(tidy(kernel)), buffers, claimed, claiming, copied)
 
 
 def reads_results(kernel: Kernel, grid_axes: Collection[int]) -> bool:
@@ -105,7 +104,7 @@ def reads_results(kernel: Kernel, grid_axes: Collection[int]) -> bool:
 
 
 def _prepare(kernel: Kernel) -> Kernel:
-    return _tidy(move_writes_out_of_tests(expose_sorts(apply_scales(kernel))))
+    return tidy(move_writes_out_of_tests(expose_sorts(apply_scales(kernel))))
 
 
 def _copied(kernel: Kernel, shared: list[int]) -> list[int]:
@@ -115,15 +114,11 @@ def _copied(kernel: Kernel, shared: list[int]) -> list[int]:
     return sorted(shared) if stack and not any(map(arrays.is_written, values)) else []
 
 
-def _tidy(kernel: Kernel) -> Kernel:
-    return merge_common_ops(hoist_invariants(eliminate_dead_code(fold(kernel))))
-
-
 def _with_stand_ins(kernel: Kernel, wrt: Collection[int]) -> Kernel:
     if (found := telescope(kernel, Activity(kernel, wrt, ()))) is not kernel:
-        kernel = _tidy(fold(found))
+        kernel = tidy(fold(found))
     found = halve_loops(kernel, lambda kernel: Chains(Activity(kernel, wrt, ())))
-    return kernel if found is kernel else _tidy(found)
+    return kernel if found is kernel else tidy(found)
 
 
 def _check_parameters(kernel: Kernel, wrt: Collection[int]) -> None:

@@ -13,6 +13,7 @@ from tilec.autodiff.activity import downstream
 from tilec.ir import ops
 from tilec.ir.analysis.flow import Flow, is_loop, nested
 from tilec.ir.core import Kernel, Op, OpDef, Value
+from tilec.ir.ops.memory import is_window, tile_shape
 
 T = TypeVar("T")
 # A scalar, or a loop, which stands for the number of its trip.
@@ -83,14 +84,6 @@ def hull(boxes: Sequence[Box]) -> Box:
             low, high = min(edge.low for edge in edges), max(edge.high for edge in edges)
             found.append(Edge(edges[0].terms, low, high))
     return found
-
-
-def is_window(op: Op) -> bool:
-    return op.kind is ops.load or op.kind is ops.store
-
-
-def tile_shape(op: Op) -> tuple[int, ...]:
-    return (op.result if op.results else op["tile"]).shape
 
 
 def indices(op: Op, operands: Sequence[Value]) -> Sequence[Value]:

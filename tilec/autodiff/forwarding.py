@@ -16,13 +16,13 @@ from tilec.autodiff.accesses import reached
 from tilec.autodiff.activity import written_value
 from tilec.autodiff.carrying import carry_more
 from tilec.autodiff.errors import refuse
-from tilec.autodiff.footprints import Footprints, indices, is_window, tile_shape
+from tilec.autodiff.footprints import Footprints, indices
 from tilec.autodiff.hazards import Site, visible_sites
-from tilec.autodiff.loops import repeat_while
 from tilec.ir import build, dtypes, ops
 from tilec.ir.analysis.aliasing import Arrays
 from tilec.ir.analysis.flow import nested
 from tilec.ir.core import Block, Builder, Effect, Kernel, Op, Value, build_block
+from tilec.ir.ops.memory import is_window, tile_shape
 from tilec.ir.rewrite import Rewriter
 
 
@@ -45,7 +45,7 @@ class _Rotator(Rewriter):
         def trip(going: Value, *carried: Value) -> list[Value]:
             return tested(self.inline(body, carried))
 
-        return repeat_while(tested(operands), lambda going, *_: going, trip)[1:]
+        return build.repeat_while(tested(operands), lambda going, *_: going, trip)[1:]
 
 
 def forward_stores(kernel: Kernel) -> tuple[Kernel, list[int]]:

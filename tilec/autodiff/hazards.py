@@ -12,10 +12,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilec.autodiff.errors import refuse
-from tilec.autodiff.footprints import Box, Footprints, hull, is_window, tile_shape
+from tilec.autodiff.footprints import Box, Footprints, hull
 from tilec.ir import ops
 from tilec.ir.analysis.aliasing import Arrays
 from tilec.ir.core import Effect, Op, Value
+from tilec.ir.ops.memory import is_window, tile_shape
 from tilec.ir.types import ArrayType
 
 MAX_SITES = 8  # That a load chooses among, where `recording` can do without the choice.

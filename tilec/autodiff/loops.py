@@ -108,7 +108,7 @@ class _Stack:
             entry = [stop, *build.loop(at, stop, values, advance)]
             return entry + build.branch(stop < t, lambda: self._push(handle, entry), lambda: handle)
 
-        found = repeat_while([*entry, *handle], lambda at, *_: at < t, leap)
+        found = build.repeat_while([*entry, *handle], lambda at, *_: at < t, leap)
         return found[size:], found[1:size]
 
 
@@ -121,7 +121,9 @@ def _stride(trips: Value, checkpoints: Value) -> Value:
 
     # C(s + r, s) for the least r that reaches n, and for the two before it.
     zero, one = build.full(0, dtypes.int64), build.full(1, dtypes.int64)
-    _, older, old, reach = repeat_while([one, zero, one, s + 1], lambda *xs: xs[-1] < n, repeat)
+    _, older, old, reach = build.repeat_while(
+        [one, zero, one, s + 1], lambda *xs: xs[-1] < n, repeat
+    )
     return build.cast(ops.maximum(ops.maximum(older, n - (reach - old)), one), trips.dtype)
 
 
@@ -141,7 +143,7 @@ class _Loop:
         if self.bounds:
             return trip_count(*self.bounds)
         test, body = self.op.blocks
-        return repeat_while(
+        return build.repeat_while(
             [build.full(0), *self.initial],
             lambda n, *state: self.replay.inline(test, state)[0],
             lambda n, *state: [n + 1, *self.replay.inline(body, state)],
@@ -190,14 +192,6 @@ def _needs(block: Block) -> set[Value]:
         if Effect.WRITE in op.kind.effect:
             wanted += [*op.operands, *(x for outer in flow.around(op) for x in controls(outer))]
     return flow.sources(wanted)
-
-
-def repeat_while(
-    carried: Sequence[Value], test: Callable[..., Value], body: Callable[..., Sequence[Value]]
-) -> list[Value]:
-    types = [x.type for x in carried]
-    blocks = [build_block(types, lambda *xs: [test(*xs)]), build_block(types, body)]
-    return ops.while_.emit(*carried, blocks=blocks).results
 
 
 def _backwards(

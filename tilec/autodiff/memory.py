@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 
 from tilec.autodiff.accesses import atomic, elements, is_sum, read, write
 from tilec.autodiff.errors import refuse
-from tilec.autodiff.footprints import Footprints, tile_shape
+from tilec.autodiff.footprints import Footprints
 from tilec.autodiff.numbers import only, widest
 from tilec.autodiff.shadows import element_dtype
 from tilec.ir import build, ops
@@ -17,6 +17,7 @@ from tilec.ir.analysis.aliasing import Arrays
 from tilec.ir.build import part
 from tilec.ir.core import Kernel, Op, Value
 from tilec.ir.dtypes import DType
+from tilec.ir.ops.memory import tile_shape
 
 
 class Memory:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from tilec.ir import ops
+from tilec.ir.analysis.flow import unstretched
 from tilec.ir.core import Value
 
 Powers = frozenset[tuple[Value, int]]
@@ -67,12 +68,6 @@ def _powers(factors: Iterable[tuple[Value, int]]) -> Powers:
     for x, n in factors:
         total[x] += n
     return frozenset((x, n) for x, n in total.items() if n)
-
-
-def unstretched(x: Value) -> Value:
-    while x.producer and x.producer.kind in (ops.broadcast, ops.reshape):
-        x = x.producer["x"]
-    return x
 
 
 def as_term(x: Value, depth: int = 8) -> Polynomial | None:

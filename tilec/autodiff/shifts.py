@@ -17,9 +17,9 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tilec.autodiff.activity import FLAT
-from tilec.autodiff.polynomials import Polynomial, as_term, unstretched
+from tilec.autodiff.polynomials import Polynomial, as_term
 from tilec.ir import dtypes, ops
-from tilec.ir.analysis.flow import combiner_of, controls, reads
+from tilec.ir.analysis.flow import combiner_of, controls, reads, unstretched
 from tilec.ir.core import Effect, Op, Value
 from tilec.ir.passes.pieces import keeps_axes
 

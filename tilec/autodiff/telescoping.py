@@ -17,12 +17,12 @@ from itertools import permutations
 
 from tilec.autodiff.activity import Activity
 from tilec.autodiff.carrying import carry_more
-from tilec.autodiff.polynomials import Polynomial, as_term, unstretched
+from tilec.autodiff.polynomials import Polynomial, as_term
 from tilec.autodiff.replay import Replay
 from tilec.autodiff.shifts import UNKNOWN, Change, Shifts
 from tilec.autodiff.standins import frozen, reroute
 from tilec.ir import build, ops
-from tilec.ir.analysis.flow import Flow, combiner_of, nested, reachable
+from tilec.ir.analysis.flow import Flow, combiner_of, nested, reachable, unstretched
 from tilec.ir.core import Kernel, Op, OpDef, Value, build_block
 from tilec.ir.rewrite import Rewriter
 
@@ -97,7 +97,7 @@ def _prove(loop: Op, at: int, inside: set[Value]) -> _Running | None:
     sums = {}
     for i, (x, result) in enumerate(zip(args, body.results, strict=True)):
         if i != at and result in probe.changes:
-            if (axes := _axes(x, top, probe, loop)) is None:
+            if (axes := _axes(x, probe)) is None:
                 return None
             sums[i] = Change(amount, axes, scales=True)
     shifts = Shifts(top, inside)
@@ -122,7 +122,7 @@ def _is_decay(shifts: Shifts, op: Op, top: Value) -> bool:
     return change.is_pure and not change.amount.renamed(lambda x: top if x in shifts.levels else x)
 
 
-def _axes(variable: Value, top: Value, probe: Shifts, loop: Op) -> tuple[int, ...] | None:
+def _axes(variable: Value, probe: Shifts) -> tuple[int, ...] | None:
     """A guess at how the maximum lies along a variable, from a scaled tile of that shape."""
     shape = getattr(variable.type, "shape", None)
     for x, change in probe.changes.items():

@@ -1,5 +1,6 @@
 """Short compositions of ops, for code that writes IR."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -66,6 +67,16 @@ def sliced(x: Value, axis: int, wanted: range) -> Value:
     return ops.take(x, positions(replaced(x.shape, axis, count), axis) * step + start, axis=axis)
 
 
+def joined(parts: Sequence[Value], axis: int) -> Value:
+    """End to end, as a tree of pairs. A first half of a power of two is the cheapest to join."""
+    if len(parts) == 1:
+        return parts[0]
+    ends = list(itertools.accumulate(x.shape[axis] for x in parts))
+    half = padded(ends[-1]) // 2
+    cut = ends.index(half) + 1 if half in ends else len(parts) // 2
+    return ops.cat(joined(parts[:cut], axis), joined(parts[cut:], axis), axis=axis)
+
+
 def repeated(x: Value, axis: int, extent: int) -> Value:
     """`x` again and again along one axis, as far as `extent`."""
     if (count := -(-extent // x.shape[axis])) > 1:
@@ -121,6 +132,14 @@ def loop(
     step = full(1, start.dtype)
     block = build_block([start.type, *(x.type for x in carried)], body)
     return ops.for_.emit(start, stop, step, *carried, blocks=[block]).results
+
+
+def repeat_while(
+    carried: Sequence[Value], test: Callable[..., Value], body: Callable[..., Sequence[Value]]
+) -> list[Value]:
+    types = [x.type for x in carried]
+    blocks = [build_block(types, lambda *xs: [test(*xs)]), build_block(types, body)]
+    return ops.while_.emit(*carried, blocks=blocks).results
 
 
 def branch(

@@ -13,9 +13,11 @@ from tilec.frontend.evaluator.frame import Frame
 from tilec.frontend.evaluator.python_functions import NUMBER_METHODS
 from tilec.frontend.evaluator.values import Method, Super, admit
 from tilec.frontend.language import checks
-from tilec.frontend.language.arrays import Array, ForeignPointer, RawArrayMemory, TiledView
+from tilec.frontend.language.arrays import Array, ForeignPointer
 from tilec.frontend.language.memory import Slice
+from tilec.frontend.language.raw_memory import RawArrayMemory
 from tilec.frontend.language.tile import Tile, describe, number_of
+from tilec.frontend.language.tiled_view import TiledView
 from tilec.frontend.uses import Attribute
 from tilec.frontend.watch import MISSING
 from tilec.ir.dtypes import DType

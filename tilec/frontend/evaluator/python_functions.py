@@ -14,7 +14,7 @@ from tilec.frontend.evaluator.calls import call, construct, intrinsic, special_m
 from tilec.frontend.evaluator.frame import Frame
 from tilec.frontend.evaluator.operators import BINARY, UNARY, binary, subscript, truth, unary
 from tilec.frontend.evaluator.tasks import Task
-from tilec.frontend.language import arithmetic, checks, logic, maths
+from tilec.frontend.language import arithmetic, checks, floats, logic
 from tilec.frontend.language.arrays import Array, ArrayList
 from tilec.frontend.language.promotion import cast
 from tilec.frontend.language.tile import Tile, describe, number_of
@@ -129,7 +129,7 @@ for _function in (
 def _round(frame: Frame, number: Any, ndigits: Any = None) -> Any:
     """A tile keeps its dtype, as a NumPy scalar does when it is given `ndigits`."""
     if isinstance(number, Tile):
-        return maths.round(number, 0 if ndigits is None else ndigits)
+        return floats.round(number, 0 if ndigits is None else ndigits)
     if ndigits is not None:  # Further down, every number of 64 bits or fewer gives the same.
         ndigits = max(checks.integer(ndigits, "ndigits"), -400)
     return _on_constants(round, frame, number, ndigits)

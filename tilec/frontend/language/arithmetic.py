@@ -349,6 +349,28 @@ def maximum(
     return _extreme(ops.maximum, x, y, flush_to_zero, propagate_nan)
 
 
+def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) -> Result:
+    """Limit each element to a range. A NaN in any operand gives NaN.
+
+    Args:
+        x: A tile or a number.
+        min: The least result, or None for no limit.
+        max: The greatest result, or None. Where it is below `min`, it wins.
+
+    Returns:
+        The limited values. The three broadcast, and come to a common dtype.
+
+    Example in a kernel:
+        ```python
+        print(ct.clip(ct.arange(5, dtype=ct.int32), 1, 3))  # [1, 1, 2, 3, 3]
+        ```
+    """
+    result = arithmetic_operand(x, "clip")
+    if min is not None:
+        result = maximum(result, min, propagate_nan=True)
+    return result if max is None else minimum(result, max, propagate_nan=True)
+
+
 def positive(x: Operand, /) -> Result:
     """`+x`, which turns a bool into int32."""
     a = arithmetic_operand(x, "a sign")

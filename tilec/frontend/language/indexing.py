@@ -12,6 +12,7 @@ from tilec.frontend.language.promotion import (
 from tilec.frontend.language.shapes import reshape
 from tilec.frontend.language.tile import Operand, Shape, Tile
 from tilec.ir import build, dtypes, ops
+from tilec.ir.bits import is_power_of_two
 from tilec.ir.build import replaced
 from tilec.ir.core import Value
 
@@ -35,7 +36,7 @@ def flip(x: Tile, /, axis: Shape | None = None) -> Tile:
     a = checks.tile(x)
     value = a.ir
     for i in range(a.ndim) if axis is None else checks.axes(axis, a.ndim, "axis"):
-        if a.shape[i].bit_count() > 1:
+        if not is_power_of_two(a.shape[i]):
             value = ops.take(value, a.shape[i] - 1 - build.positions(a.shape, i), axis=i)
         elif a.shape[i] > 1:
             value = ops.flip(value, axis=i)

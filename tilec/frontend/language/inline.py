@@ -70,7 +70,8 @@ def inline_ptx(
         ops.inline_ptx(*operands, text=text, dtypes=made, pack=count, element=i)
         for i in range(len(made) * count)
     ]
-    results = tuple(Tile(_joined(columns[i * count :][:count], shape)) for i in range(len(made)))
+    groups = (columns[i : i + count] for i in range(0, len(columns), count))
+    results = tuple(Tile(build.reshape(build.joined(x, len(shape)), shape)) for x in groups)
     return results if isinstance(dtype, tuple) else results[0]
 
 
@@ -80,10 +81,3 @@ def _columns(x: Value, count: int) -> list[Value]:
         return [x]
     groups = build.reshape(x, (*x.shape[:-1], x.shape[-1] // count, count))
     return [part(groups, len(x.shape), i) for i in range(count)]
-
-
-def _joined(columns: list[Value], shape: tuple[int, ...]) -> Value:
-    while len(columns) > 1:
-        pairs = zip(columns[::2], columns[1::2], strict=True)
-        columns = [ops.cat(x, y, axis=len(shape)) for x, y in pairs]
-    return build.reshape(columns[0], shape)

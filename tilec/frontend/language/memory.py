@@ -242,10 +242,8 @@ def scatter(
         print(ct.load(a, 0, 5))  # [1, 0, 0, 0, 3]
         ```
     """
-    target, attrs = (
-        checked_array(array).ir,
-        access.options(check_bounds, latency, eviction_policy=eviction_policy),
-    )
+    target = checked_array(array).ir
+    attrs = access.options(check_bounds, latency, eviction_policy=eviction_policy)
     access.indexed(ops.scatter, target, indices, mask, {"value": value}, **attrs)
 
 

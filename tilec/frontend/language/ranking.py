@@ -12,7 +12,7 @@ from tilec.frontend.language import checks
 from tilec.frontend.language.promotion import arithmetic_operand
 from tilec.frontend.language.tile import Tile
 from tilec.ir import build, dtypes, ops
-from tilec.ir.bits import log2
+from tilec.ir.bits import log2, padded
 from tilec.ir.build import part, replaced
 from tilec.ir.core import Value, build_block
 from tilec.ir.errors import TileValueError
@@ -96,7 +96,7 @@ def topk(
 
 def _first(x: Value, axis: int, count: int, descending: bool) -> Value:
     """The positions of the first `count` elements in sorted order."""
-    keys, run = _keys(x, axis, descending), 1 << (count - 1).bit_length()
+    keys, run = _keys(x, axis, descending), padded(count)
     extent = keys[0].shape[axis]
     for size in (2 << i for i in range(log2(run))):
         keys = _merged(keys, axis, size, extent // 2 if size == run < extent else size)

@@ -1,6 +1,5 @@
 """Rearranging a tile's elements, and taking or replacing parts of it."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +8,6 @@ from tilec.frontend.language import checks
 from tilec.frontend.language.promotion import broadcast, cast
 from tilec.frontend.language.tile import Operand, Shape, Tile, describe
 from tilec.ir import build, dtypes, ops
-from tilec.ir.bits import padded
-from tilec.ir.core import Value
 from tilec.ir.errors import TileTypeError
 from tilec.ir.types import TileType
 
@@ -150,17 +147,7 @@ def cat(tiles: tuple[Tile, ...], /, axis: int) -> Tile:
     at = checks.axis(axis, parts[0].ndim)
     if len({(x.dtype, x.ndim, x.shape[:at], x.shape[at + 1 :]) for x in parts}) > 1:
         checks.refuse("tiles", f"of one dtype, and of one shape but for axis {at}", tiles)
-    return Tile(_joined([x.ir for x in parts], at)) if len(parts) > 1 else parts[0]
-
-
-def _joined(parts: list[Value], axis: int) -> Value:
-    """A tree of pairs. One whose first half is a power of two long is the cheapest to join."""
-    if len(parts) == 1:
-        return parts[0]
-    ends = list(itertools.accumulate(x.shape[axis] for x in parts))
-    half = padded(ends[-1]) // 2
-    cut = ends.index(half) + 1 if half in ends else len(parts) // 2
-    return ops.cat(_joined(parts[:cut], axis), _joined(parts[cut:], axis), axis=axis)
+    return Tile(build.joined([x.ir for x in parts], at)) if len(parts) > 1 else parts[0]
 
 
 def tile_index(index: Any, rank: int) -> list[Tile]:

@@ -7,6 +7,7 @@ from tilec.frontend.language.arithmetic import positive
 from tilec.frontend.language.promotion import arithmetic_operand, cast
 from tilec.frontend.language.tile import Tile
 from tilec.ir import build, dtypes, ops
+from tilec.ir.bits import padded
 from tilec.ir.build import replaced
 from tilec.ir.core import Value
 
@@ -32,14 +33,14 @@ def sort(x: Tile, /, axis: int = -1, *, descending: bool = False) -> Tile:
     """
     a = checks.tile(arithmetic_operand(x, "sort"))
     along, falling = checks.axis(axis, a.ndim), checks.flag(descending, "descending")
-    padded = checks.tile(positive(a)).ir
-    least, greatest = (-math.inf, math.nan) if a.dtype.is_float else padded.dtype.limits
+    whole = checks.tile(positive(a)).ir
+    least, greatest = (-math.inf, math.nan) if a.dtype.is_float else whole.dtype.limits
     for i, extent in enumerate(a.shape):  # The network needs powers of two.
-        if missing := (1 << (extent - 1).bit_length()) - extent:
-            shape = replaced(padded.shape, i, missing)
-            last = build.full(least if falling else greatest, padded.dtype, shape)
-            padded = ops.cat(padded, last, axis=i)
-    found = (_sort_floats if a.dtype.is_float else _bitonic_sort)(padded, along, falling)
+        if missing := padded(extent) - extent:
+            shape = replaced(whole.shape, i, missing)
+            last = build.full(least if falling else greatest, whole.dtype, shape)
+            whole = ops.cat(whole, last, axis=i)
+    found = (_sort_floats if a.dtype.is_float else _bitonic_sort)(whole, along, falling)
     if found.shape != a.shape:
         found = ops.extract(found, *[build.full(0)] * a.ndim, shape=a.shape)
     return cast(Tile(found), a.dtype)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from tilec.ir import ops
 from tilec.ir.analysis.aliasing import Arrays, divisor_of
-from tilec.ir.analysis.flow import is_loop, merges
+from tilec.ir.analysis.flow import is_loop, merges, unstretched
 from tilec.ir.bits import log2, permuted_bits, stretched_bits
 from tilec.ir.core import Block, Kernel, Op, Value
 from tilec.ir.types import TileType
@@ -102,14 +102,8 @@ def _same_across_run(x: Pattern, y: Pattern) -> Pattern:
     return Pattern(tuple(0 if i in run else s for i, s in enumerate(_opaque(x, y).steps)))
 
 
-def _before_broadcast(value: Value) -> Value:
-    while value.producer and value.producer.kind in (ops.broadcast, ops.reshape):
-        value = value.producer["x"]
-    return value
-
-
 def _never_negative(value: Value) -> bool:
-    value = _before_broadcast(value)
+    value = unstretched(value)
     is_extent = value.producer is not None and value.producer.kind is ops.extent
     return is_extent or not value.dtype.is_signed or (value.constant or 0) > 0
 
@@ -198,7 +192,7 @@ class Patterns:
         return merged != before
 
     def _is_positive(self, value: Value) -> bool:
-        value = _before_broadcast(value)
+        value = unstretched(value)
         if value.producer and value.producer.kind is ops.extent:
             return self._arrays.facts_of(value.producer["array"]).nonempty
         return (value.constant or 0) > 0

@@ -25,6 +25,13 @@ def made_by(kind: OpDef, x: Value) -> Value | None:
     return x.producer.operands[0] if x.producer and x.producer.kind is kind else None
 
 
+def unstretched(x: Value) -> Value:
+    """`x` as it was before any broadcasts and reshapes."""
+    while x.producer and x.producer.kind in (ops.broadcast, ops.reshape):
+        x = x.producer["x"]
+    return x
+
+
 def combiner_of(op: Op) -> OpDef | None:
     """The op that a reduction or a scan of one tile applies to its two arguments, if it is one."""
     (block,) = op.blocks

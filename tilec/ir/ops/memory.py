@@ -267,6 +267,14 @@ def _atomic_cas(op: Op, *operands: Array) -> Array:
     return _update(op, operands, 2, swap)
 
 
+def is_window(op: Op) -> bool:
+    return op.kind is load or op.kind is store
+
+
+def tile_shape(access: Op) -> tuple[int, ...]:
+    return (access.result if access.results else access["tile"]).shape
+
+
 def touched(op: Op, operands: Sequence[Array]) -> bytes:
     """The present contents of the elements that an op is about to write."""
     x = operands[0]

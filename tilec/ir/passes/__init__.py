@@ -20,6 +20,11 @@ PASSES: list[Callable[[Kernel], Kernel]] = [
 ]
 
 
+def tidy(kernel: Kernel) -> Kernel:
+    """The passes that only remove and move work, for after a rewrite."""
+    return merge_common_ops(hoist_invariants(eliminate_dead_code(fold(kernel))))
+
+
 def optimise(kernel: Kernel) -> Kernel:
     for step in PASSES:
         kernel = step(kernel)

@@ -6,11 +6,9 @@ from itertools import islice
 from tilec.ir import build, ops
 from tilec.ir.analysis.flow import controls
 from tilec.ir.core import Block, Builder, Kernel, Op, Value, build_block
-from tilec.ir.passes.cse import merge_common_ops
-from tilec.ir.passes.dce import eliminate_dead_code
+from tilec.ir.ops.memory import is_window, tile_shape
+from tilec.ir.passes import tidy
 from tilec.ir.passes.dimensions import Axes, Dimension, Dimensions
-from tilec.ir.passes.fold import fold
-from tilec.ir.passes.hoist import hoist_invariants
 from tilec.ir.passes.pieces import Shape, combine_tiles, pieces, recomputed, window
 from tilec.ir.rewrite import Rewriter
 from tilec.ir.types import TileType
@@ -40,8 +38,7 @@ class Cutter(Rewriter):
         return own
 
     def run(self, kernel: Kernel) -> Kernel:
-        folded = eliminate_dead_code(fold(super().run(kernel)))
-        return merge_common_ops(hoist_invariants(folded))
+        return tidy(super().run(kernel))
 
     def is_cut(self, axes: Axes) -> bool:
         return any(axis in self.counts for axis in axes)
@@ -96,9 +93,8 @@ class Cutter(Rewriter):
         with Builder(Builder.current().block, op.loc):
             pairs = zip(op.operands, signature, strict=False)
             operands = [self.piece(x, axes, number) for x, axes in pairs]
-            is_window = op.kind in (ops.load, ops.store)
-            if is_window and self.is_cut(axes := self.dimensions.accessed_by(op)):
-                whole, named = (op.results or [op["tile"]])[0].shape, len(op.kind.operands)
+            if is_window(op) and self.is_cut(axes := self.dimensions.accessed_by(op)):
+                whole, named = tile_shape(op), len(op.kind.operands)
                 piece = self._index(axes, number), cut_shape(whole, axes, self.counts)
                 operands[named:], attrs = window(op, operands[0], operands[named:], whole, *piece)
             if "shape" in attrs and self.is_cut(signature[-1]):

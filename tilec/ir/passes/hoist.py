@@ -4,7 +4,7 @@ A loop may have no trips, so an op that can fault, or that makes a promise, is `
 Nothing leaves a branch: that would add work to the other side.
 """
 
-from tilec.ir import ops
+from tilec.ir.analysis.flow import is_loop
 from tilec.ir.core import Block, Kernel, Op, Value
 from tilec.ir.rewrite import twin
 
@@ -29,8 +29,7 @@ class _Hoister:
         self.open.append(new)
         self.define(old.args, new.args, here)
         for op in old.ops:
-            loop = op.kind is ops.for_ or op.kind is ops.while_
-            blocks = [self.block(inner, floor if loop else here + 1) for inner in op.blocks]
+            blocks = [self.block(inner, floor if is_loop(op) else here + 1) for inner in op.blocks]
             copy = twin(op, [self.values[x] for x in op.operands], blocks)
             depth = here if floor == here else max(floor, self.least_depth(op, here))
             self.open[depth].ops.append(copy)

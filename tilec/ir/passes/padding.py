@@ -20,12 +20,12 @@ from tilec.ir.bits import is_power_of_two, padded, padded_shape, rounded_up
 from tilec.ir.build import replaced
 from tilec.ir.core import Block, Builder, Kernel, Op, OpDef, Value, build_block
 from tilec.ir.numerics import cleared
+from tilec.ir.ops.memory import tile_shape
 from tilec.ir.passes.dce import eliminate_dead_code
-from tilec.ir.passes.pieces import Source, keeps_axes, print_by_elements
+from tilec.ir.passes.pieces import Shape, Source, keeps_axes, print_by_elements, tile_type
 from tilec.ir.rewrite import Rewriter
 from tilec.ir.types import TileType, Type
 
-Shape = tuple[int, ...]
 DEPTH_BYTES = 32  # The most that one tensor-core instruction takes along K.
 
 
@@ -85,9 +85,8 @@ def _zeroing_load(operand: Value) -> Op | None:
         if op.kind in (ops.load, ops.gather):
             fill = op.attrs["padding"] if op.kind is ops.load else op["padding"].constant
             return op if repr(fill) in ("0", "0.0") else None
-        if op.kind not in (ops.permute, ops.cast) and not (
-            op.kind is ops.reshape and keeps_axes(op)
-        ):
+        keeps_padding = op.kind is ops.reshape and keeps_axes(op)
+        if not (keeps_padding or op.kind in (ops.permute, ops.cast)):
             break
         operand = op["x"]
     return None
@@ -149,7 +148,7 @@ class _Padder(Rewriter):
     # Memory and output
 
     def window(self, op: Op, array: Value, *rest: Value) -> list[Value]:
-        extents = (op.results or [op["tile"]])[0].shape
+        extents = tile_shape(op)
         if self.trims and op.attrs["steps"] == extents and op not in self.zeroing:
             return self.plain(op, array, *rest, extents=extents)
         shape, index = padded_shape(extents), rest[len(rest) - len(op.rest) :]
@@ -178,8 +177,9 @@ class _Padder(Rewriter):
 
     def print(self, op: Op, *tiles: Value) -> list[Value]:
         def source(old: Value, new: Value) -> Source:
-            found = TileType(old.dtype, old.shape)
-            return Source(found, lambda index, shape: ops.extract(new, *index, shape=shape))
+            return Source(
+                tile_type(old), lambda index, shape: ops.extract(new, *index, shape=shape)
+            )
 
         print_by_elements(op, list(map(source, op.operands, tiles)))
         return []

@@ -33,6 +33,15 @@ class Source:
     array: Value | None = None  # The scratch array that holds the tile, if one does.
 
 
+def tile_type(x: Value) -> TileType:
+    return TileType(x.dtype, x.shape)
+
+
+def origin(shape: Shape) -> list[Value]:
+    """The index of the first piece."""
+    return [full(0)] * len(shape)
+
+
 def stored(array: Value, found: TileType) -> Source:
     return Source(found, partial(get, array), array=array)
 
@@ -245,7 +254,7 @@ def recipe(op: Op, operands: Sequence[Source | Value]) -> Source:
     """The source that does `op` anew for each piece."""
     make = _RECIPES.get(op.kind, _pointwise)
     cost = 1 + sum(x.cost for x in operands if isinstance(x, Source))
-    found = TileType(op.result.dtype, op.result.shape)
+    found = tile_type(op.result)
     return Source(found, lambda index, shape: make(op, index, shape, *operands), cost)
 
 
@@ -254,5 +263,5 @@ def recomputed(x: Value, new: Rewriter) -> Source | Value:
     if not has_axes(x):
         return new[x]
     if math.prod(x.shape) == 1 or x.producer is None:
-        return Source(TileType(x.dtype, x.shape), lambda index, shape: new[x])
+        return Source(tile_type(x), lambda index, shape: new[x])
     return recipe(x.producer, [recomputed(y, new) for y in x.producer.operands])
