@@ -10,6 +10,7 @@ import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ import tilec as ct
 from tests.frontend.helpers import define, kernel_text
 from tilec.codegen.thread.function import MAX_INSTRUCTIONS
 from tilec.frontend import limits
+from tilec.ir import ptx_text
 
 ROOT = Path(__file__).parent.parent
 HELPERS = """
@@ -45,8 +47,8 @@ def nest_while(k, out, n):
 """
 
 
-def kernel_of(body, parameters="out, n"):
-    return ct.kernel(define(HELPERS + kernel_text(body, parameters))["k"])
+def kernel_of(body, parameters="out, n", **hints):
+    return ct.kernel(define(HELPERS + kernel_text(body, parameters))["k"], **hints)
 
 
 def unrolled(start, step, depth=1):
@@ -95,6 +97,7 @@ SLOW_REFUSALS = [
     (unrolled(LONG_TUPLE, "print(*x[:9000])"), STEPS),
     (unrolled("ct.static_eval('a' * 60000)", "print(x)", depth=2), STEPS),
     (unrolled("ct.load(out, 0, 2**24)", "x = ct.sort(x)"), STEPS),
+    (unrolled("ct.static_eval('not.b32 %0,%1;' * 4000)", "ct.inline_ptx(x, n.dtype, n)"), STEPS),
     (unrolled("ct.load(out, 0, 2**15)", "x = x + x * ct.cumsum(x)") + KEEP, INSTRUCTIONS),
     (unrolled("ct.load(out, 0, 2**14).reshape((128, 128))", "x = x @ x") + KEEP, INSTRUCTIONS),
     (unrolled("ct.load(out, 0, 2**24)", "x = x / ct.sum(x)") + KEEP, INSTRUCTIONS),
@@ -213,39 +216,79 @@ def test_a_deep_program_runs_from_a_deep_stack(name, device, caller):
     assert out[0] == expected and sys.getrecursionlimit() == limit
 
 
-# What each kind of kernel repeats, and how often a long kernel of real use does.
+class Kind(NamedTuple):
+    line: str  # What a kernel repeats.
+    count: int  # How often a long kernel of real use does.
+    first: str = ""
+    last: str = ""
+    arch: str = "sm_90"
+    num_ctas: int | None = None
+
+
+PRODUCT = "c = ct.mma(ct.load(a, (0, {i}), (64, 32)), ct.load(a, ({i}, 1), (32, 64)), c)"
+LOOP_OF_PRODUCTS = (
+    "for j in range(n):\n"
+    "    c = ct.mma(ct.load(a, ({i}, j), (64, 32)), ct.load(a, (j, {i}), (32, 64)), c)"
+)
 KINDS = {
-    "elementwise": ("v = v * {i}.5 + w", 100),
-    "maths": ("v = ct.exp(v) + ct.sin(w + v)", 20),
-    "accesses": ("ct.store(y, {i}, ct.load(x, {i}, 256) + w)", 30),
-    "accesses in place": ("ct.store(y, {i} + n, ct.load(y, {i}, 256) + w)", 10),
-    "reductions": ("v = v + ct.sum(v * w)", 20),
-    "loops": ("for j in range(n):\n    v = v + ct.load(x, j + {i}, 256)", 15),
-    "branches": ("v{i} = v + {i}\nif n > {i}:\n    v = v{i} * w", 20),
-    "exits": ("if n == {i}:\n    return\nv = v * w", 20),
-    "products": (
-        "c = ct.mma(ct.load(a, (0, {i}), (64, 32)), ct.load(a, ({i}, 1), (32, 64)), c)",
-        16,  # Fewer get no producer, and so one pass less than ten times as many.
+    "elementwise": Kind("v = v * {i}.5 + w", 100),
+    "maths": Kind("v = ct.exp(v) + ct.sin(w + v)", 20),
+    "accesses": Kind("ct.store(y, {i}, ct.load(x, {i}, 256) + w)", 30),
+    "accesses in place": Kind("ct.store(y, {i} + n, ct.load(y, {i}, 256) + w)", 10),
+    "reductions": Kind("v = v + ct.sum(v * w)", 20),
+    "loops": Kind("for j in range(n):\n    v = v + ct.load(x, j + {i}, 256)", 15),
+    "branches": Kind("v{i} = v + {i}\nif n > {i}:\n    v = v{i} * w", 20),
+    "exits": Kind("if n == {i}:\n    return\nv = v * w", 20),
+    # Fewer get no producer, and so one pass less than ten times as many.
+    "products": Kind(PRODUCT, 16),
+    "products on sm_100": Kind(PRODUCT, 16, arch="sm_100"),
+    "loops of products": Kind(LOOP_OF_PRODUCTS, 3),
+    "loops of products on sm_100": Kind(LOOP_OF_PRODUCTS, 3, arch="sm_100"),
+    "products in a cluster": Kind(PRODUCT, 16, num_ctas=2),
+    "reductions in a cluster": Kind("v = v + ct.sum(v * w)", 5, num_ctas=2),
+    "uneven tiles": Kind(
+        "u = ct.load(x, {i}, 120).reshape((20, 6))\nv = v + ct.max(ct.sum(u, 0)[1:])", 4
     ),
-    "loops of products": (
-        "for j in range(n):\n"
-        "    c = ct.mma(ct.load(a, ({i}, j), (64, 32)), ct.load(a, (j, {i}), (32, 64)), c)",
-        3,
+    "uneven products": Kind(
+        "u = ct.mma(ct.load(a, (0, {i}), (48, 24)), ct.load(a, ({i}, 1), (24, 40)), u)",
+        4,
+        "u = ct.zeros((48, 40), ct.float32)",
+        "ct.store(out, (2, 2), u)",
+    ),
+    "inline PTX texts": Kind("v = ct.inline_ptx('add.f32 %0, %1, {i}.0;', v.dtype, v)", 6),
+    "one text of inline PTX": Kind(
+        "text += 'add.f32 %0, %0, {i}.0;'",
+        200,
+        "text = 'mov.f32 %0, %1;'",
+        "v = ct.inline_ptx(text, v.dtype, v)",
+    ),
+    "cat": Kind(
+        "parts += (ct.load(x, 2 * {i}, 5),)", 8, "parts = ()", "ct.store(y, 9, ct.cat(parts, 0))"
     ),
 }
 STAGES = ("frontend", "ir", "codegen")
 
 
-def costs(line, count):
-    """Python's calls in each stage, its peak memory, and the CPU time of all, LLVM included."""
+def compiler_of(kind, count):
     start = "v, w, c = ct.load(x, 0, 256), ct.load(x, 1, 256), ct.zeros((64, 64), ct.float32)"
-    end = "ct.store(y, 0, v)" + "\nct.store(out, (0, 0), c)" * ("mma" in line)
-    body = "\n".join([start, *(line.format(i=i) for i in range(count)), end])
+    end = "ct.store(y, 0, v)" + "\nct.store(out, (0, 0), c)" * ("c = ct.mma" in kind.line)
+    lines = (kind.line.format(i=i) for i in range(count))
+    body = "\n".join([start, kind.first, *lines, kind.last, end])
     vector, matrix = np.zeros(1024, np.float32), np.zeros((256, 256), np.float32)
     args = vector, vector.copy(), matrix.astype(np.float16), matrix, 3
 
     def compile_afresh():
-        assert ct.compile(kernel_of(body, "x, y, a, out, n"), args, arch="sm_90").ptx
+        ptx_text.wrapped.cache_clear()
+        kernel = kernel_of(body, "x, y, a, out, n", num_ctas=kind.num_ctas)
+        ptx = ct.compile(kernel, args, arch=kind.arch).ptx
+        assert kind.num_ctas is None or "cluster" in ptx
+
+    return compile_afresh
+
+
+def costs(kind, count):
+    """Python's calls in each stage, its peak memory, and the CPU time of all, LLVM included."""
+    compile_afresh = compiler_of(kind, count)
 
     def seconds():
         before = time.process_time()
@@ -269,8 +312,7 @@ def costs(line, count):
 @pytest.mark.parametrize("kind", KINDS)
 def test_ten_times_the_length_costs_about_ten_times_as_much(kind, monkeypatch):
     monkeypatch.setenv("TILEC_CACHE_DIR", "off")
-    line, count = KINDS[kind]
-    usual, long = costs(line, count), costs(line, 10 * count)
+    usual, long = (costs(KINDS[kind], times * KINDS[kind].count) for times in (1, 10))
     growth = {name: long[name] / usual[name] for name in usual}
     print(kind, {name: round(factor, 1) for name, factor in growth.items()})
     # Growth with the square would give 100. Only the time depends on the machine's load.

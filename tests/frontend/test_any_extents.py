@@ -96,3 +96,16 @@ def test_a_tile_that_hangs_over_a_view_leaves_its_neighbours_alone():
         rows[0] += 1
     run(kernel, whole[1:5, 1:9], grid=(2,))
     np.testing.assert_array_equal(whole, expected)
+
+
+def test_padding_is_not_accessed_where_bounds_are_not_checked():
+    def kernel(x, out):
+        tile = ct.load(x, (0, 0), (7, 3), order="F", check_bounds=False)
+        offsets = ct.arange(21, dtype=ct.int32)
+        flipped = x.get_raw_memory().load_offset(20 - offsets).reshape((3, 7))
+        ct.store(out, (0, 0), tile.transpose() + flipped, check_bounds=False)
+        out.get_raw_memory().atomic_add_offset(offsets, 1)
+
+    x, out = sample(I4, (3, 7)) % 99, np.zeros((3, 7), I4)
+    run(kernel, x, out)
+    np.testing.assert_array_equal(out, x + x[::-1, ::-1] + 1)
