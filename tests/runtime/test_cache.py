@@ -135,6 +135,18 @@ def test_a_cubin_that_ptxas_cut_short_is_never_kept(folder, monkeypatch, kept):
     assert not cache.entries(["cubin"])
 
 
+@pytest.mark.long
+def test_clearing_leaves_nothing_of_a_report(folder):
+    @ct.kernel
+    def clear(x):
+        ct.store(x, 0, ct.zeros(4, x.dtype))
+
+    ct.compile(clear, (np.ones(4, np.float32),), "sm_80").report()
+    assert any(folder.glob("*.sass"))
+    cache.clear(cache.DISPOSABLE)
+    assert not any(folder.iterdir())
+
+
 def test_the_size_is_bounded_and_tuning_results_outlast_everything(folder, monkeypatch):
     monkeypatch.setattr(cache, "MAX_BYTES", 2**21)
     cache.write("tuning", KEY, b"a day of timings")

@@ -24,7 +24,7 @@ from tilec.version import __version__
 
 MAX_BYTES = 2**30  # Of the disposable entries.
 # A choice is the tile of a graph's kernel, and ends with that kernel. A part is being written.
-DISPOSABLE = ("program", "cubin", "estimate", "launcher", "choice", "part")
+DISPOSABLE = ("program", "cubin", "sass", "estimate", "launcher", "choice", "part")
 KINDS = (*DISPOSABLE, "tuning")
 _OUR_FILE = re.compile(rf"[0-9a-f]{{64}}\.({'|'.join(KINDS)})(\.\w+\.part)?")
 _BLOCK_BYTES = 4096  # The least that a file takes on a disk.
@@ -96,6 +96,7 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 def write(kind: str, key: str, data: bytes) -> None:
+    assert kind in KINDS  # Any other would never be pruned or cleared.
     if (root := folder()) is None:
         return
     packed = zlib.compress(data, 1)

@@ -8,7 +8,8 @@ from tilec.ir import dtypes
 from tilec.ir.dtypes import DType
 
 _HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost
-_CUDA, _MANAGED = _CUDA_DEVICES = 2, 13  # kDLCUDA, kDLCUDAManaged
+_CUDA = 2
+_CUDA_DEVICES = (_CUDA, 13)  # kDLCUDA, kDLCUDAManaged
 _READ_ONLY, _IS_COPY = 1, 2
 _VERSIONED_HEAD = struct.Struct("IIPPQ")  # major, minor, context, deleter, flags
 _TENSOR = struct.Struct("PiiiBBHPPQ")

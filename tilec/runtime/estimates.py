@@ -103,12 +103,11 @@ def arguments(
         contents = functools.partial(_memory, view, stream or 0) if readable and in_reach else None
         return Argument(view.address, view.shape, view.strides, contents)
 
-    return [
-        map_views(
-            [leaf], functools.partial(argument, readable=readable and i not in variant.written)
-        )[0]
-        for i, leaf in enumerate(leaves)
-    ]
+    found = []
+    for i, leaf in enumerate(leaves):
+        is_read = readable and i not in variant.written
+        found += map_views([leaf], functools.partial(argument, readable=is_read))
+    return found
 
 
 def _memory(given: View, stream: int) -> Array:

@@ -37,10 +37,8 @@ def _simulate(where: device, variant: Variant, grid: Grid, leaves: Sequence[Leaf
         form: dict[str, Any] = {"shape": shape, "strides": strides, "rounds": recipe.rounds}
         if recipe.windows:
             columns = zip(*recipe.windows, strict=True)
-            box, form["im2col"] = (
-                box[-2:],
-                dict(zip(("lower", "upper", "steps"), columns, strict=True)),
-            )
+            form["im2col"] = dict(zip(("lower", "upper", "steps"), columns, strict=True))
+            box = box[-2:]
         return bytes(sim.TensorMap(view.numpy(), box, recipe.swizzle, **form))
 
     program = variant.program(variant.options(where.sm, grid, where.multiprocessors))

@@ -263,9 +263,7 @@ class _Function:
     def call(self, function: ast.expr, args: str) -> str:
         if not (isinstance(function, ast.Name) and function.id in self.module.functions):
             return self.emit(f"call i64 {self.address(function)}({args})")
-        result, (passed,) = (
-            self.emit(f"call i64 @tilec.{function.id}({args})"),
-            self.labels("passed"),
-        )
+        result = self.emit(f"call i64 @tilec.{function.id}({args})")
+        (passed,) = self.labels("passed")
         self.compare(f"ne i64 {result}, {_FAILED}", passed, self.on_failure, passed)
         return result

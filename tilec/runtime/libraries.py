@@ -104,8 +104,8 @@ class ArrayLibrary:
     ) -> list[Any]:
         """The given buffers with the numbers `updated`, and then the outputs, after the launches.
 
-        No other given buffer is written, and an updated one overlaps none. Any that is None has
-        no number. `purpose` stands for the sequence in `repeat`.
+        No other given buffer is written, and an updated one overlaps none. If none is updated,
+        some may be None, and have no number. `purpose` stands for the sequence in `repeat`.
         """
         buffers = self.buffers(sequence, given)
         sequence.launch(None, buffers)

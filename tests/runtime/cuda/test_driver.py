@@ -72,6 +72,14 @@ def test_a_list_s_table_lasts_for_one_launch(stand_in, capability, has_pools):
         assert gpu.events[-1]["call"] == ("launch" if has_pools else "sync")
 
 
+def test_the_table_of_a_list_of_host_tensors_is_on_the_gpu(stand_in):
+    stand_in("80")
+    tensors, out = [torch.full((4,), float(n)) for n in (3, 5)], torch.zeros(2)
+    with mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, create=True):
+        ct.launch(None, (2,), first_of_each, (tensors, out))
+    assert out.tolist() == [3, 5]
+
+
 def test_a_large_tile_gets_its_workspace(stand_in):
     @ct.kernel
     def centre(x, out):

@@ -61,7 +61,9 @@ class Launcher:
         self._resident_blocks = self._count_resident_blocks()
         self._list_tables = {p: self._list_table(p, leaves) for p in self._params("table")}
         views = [view for leaf in leaves for view in views_in(leaf)]
-        self._tensor_device = next((v.tensor.device for v in views if v.tensor is not None), None)
+        # The copy of a host tensor is on the GPU too, but torch's allocator for it is the host's.
+        tensors = [v.tensor for v in views if v.tensor is not None and v.tensor.is_cuda]
+        self._tensor_device = tensors[0].device if tensors else None
         self._other_streams = {
             v.own_stream: v.name for v in views if v.own_stream and v.own_stream != stream
         }
