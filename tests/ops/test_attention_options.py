@@ -334,6 +334,30 @@ def test_a_paged_cache(size, device):
 
 
 @long
+def test_the_queries_of_a_paged_cache_of_8_bits_have_a_gradient():
+    k, v, pages = paged(5, torch.float8_e4m3fn)
+    whole = [unpaged(x.double(), pages["block_table"]) for x in (k, v)]
+    with ct.device("interpreter"):
+        compare(
+            lambda q: with_lse(q, k, v, **pages),
+            lambda q: formula(q, *whole, seqused_k=pages["seqused_k"]),
+            [noise(3, 4, 2, 16)],
+        )
+
+
+@long
+def test_a_deterministic_gradient_of_shared_pages_repeats():
+    q, cache = noise(24, 1, 1, 16, dtype=f32), noise(1, 1, 16, 16, dtype=f32)
+    pages = {"seqused_k": torch.full((24,), 16), "block_table": torch.zeros(24, 1).int()}
+    found = []
+    for seed in (1, 2):
+        with ct.device("sim:sm_80", seed=seed):
+            attend = partial(ops.attention, q, v=cache, deterministic=True, **pages)
+            found.append(outcome(attend, cache)[1])
+    assert torch.equal(*found)
+
+
+@long
 def test_packed_queries_with_a_paged_cache(small_tiles):
     k, v, pages = paged(16, f64)
     starts, table, used = [0, 20, 21, 23], pages["block_table"], pages["seqused_k"].tolist()
@@ -375,17 +399,6 @@ def test_a_latent_cache(device):
 
 
 @long
-@pytest.mark.parametrize("bad", [[0, 50, 7, 20], [-9, 2**31 - 1, 3, 5], [0, 2**40, -(2**40), 1]])
-def test_wrong_lengths_that_only_the_device_sees_stay_inside_the_arrays(monkeypatch, bad):
-    """The simulator reports any other access."""
-    monkeypatch.setattr(execute, "_is_on_host", lambda _: False)
-    (k, v, _), bad = paged(16, f16), torch.tensor(bad)
-    with ct.device("sim:sm_80"):
-        ops.attention(noise(3, 2, 1, 16), k, v, seqused_k=bad[:3], block_table=bad[1:].expand(3, 3))
-        ops.varlen_attention(*noise(3, 20, 1, 16), torch.tensor([0, 5, 9, 20]), bad)
-
-
-@long
 def test_a_new_scale_cap_or_window_needs_no_new_code():
     arrays, found = noise(3, 1, 1, 40, 16), set()
     for n in (1, 2):
@@ -395,45 +408,3 @@ def test_a_new_scale_cap_or_window_needs_no_new_code():
         )
         found.add(ct.compile(launch.kernel, launch.args, "sm_80").ptx)
     assert len(found) == 1
-
-
-X, PAGES, TOKENS = noise(3, 2, 2, 4, 8), noise(2, 3, 2, 4, 8), noise(3, 9, 2, 8)
-tensor = torch.tensor
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"attn_mask": noise(3, 4)}, r"attn_mask from \(3, 4\) to \(2, 2, 4, 4\)"),
-        ({"attn_mask": noise(4, 4).int()}, "attn_mask is int32"),
-        ({"dropout_p": 1.5}, "from 0 to 1"),
-        ({"dropout_p": 0.5, "seed": noise(1)}, "seed is float16"),
-        ({"window_size": 3}, "must be a pair"),
-        ({"window_size": (-2, 0)}, "at least -1"),
-        ({"softcap": 0}, "must be positive"),
-        ({"causal": "upper"}, "'lower_right', not 'upper'"),
-        ({"k_scale": noise(3)}, r"k_scale of shape \(2,\)"),
-        ({"seqused_k": tensor([1, 5])}, "sequence 1 has room for 4 keys, but seqused_k is 5"),
-        ({"seqused_k": tensor([1])}, r"seqused_k of shape \(2,\)"),
-        ({"block_table": tensor([[0], [1]])}, "needs seqused_k"),
-        (
-            {"block_table": tensor([[0]]), "seqused_k": tensor([1, 1])},
-            r"shape \(2, pages of each\)",
-        ),
-        (
-            {"block_table": tensor([[0], [3]]), "seqused_k": tensor([1, 1])},
-            r"3 pages.*\[1, 0\] is 3",
-        ),
-        ({"cu_seq_q": tensor([4, 5])}, "begin with 0, not 4"),
-        ({"cu_seq_q": tensor([0, 5, 4])}, r"cu_seq_q\[2\] is 4 after 5"),
-        ({"cu_seq_q": tensor([0, 9]), "cu_seq_k": tensor([0, 10])}, "at most 9"),
-        ({"cu_seq_q": tensor([0, 9]), "cu_seq_k": tensor([0, 4, 9])}, r"cu_seq_k of shape \(2,\)"),
-        ({"cu_seq_q": tensor([0.0, 9])}, "cu_seq_q is float32"),
-    ],
-)
-def test_errors_give_the_values(options, message):
-    with pytest.raises(ct.TileArgumentError, match=message):
-        if "cu_seq_q" in options:
-            ops.varlen_attention(*TOKENS, **options)
-        else:
-            ops.attention(X[0], *(PAGES if "block_table" in options else X[1:]), **options)

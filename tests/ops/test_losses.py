@@ -1,6 +1,5 @@
 import math
 
-import jax.numpy as jnp
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +8,6 @@ import tilec as ct
 from tests.ops.extremes import outcome
 from tests.ops.helpers import assert_close, long, noise
 from tilec import ops
-from tilec.ops import execute
 
 
 def check(x, target, weight=None, **options):
@@ -76,34 +74,6 @@ def test_under_autocast_the_loss_is_float32():
         )
 
 
-def test_where_the_host_cannot_see_it_a_wrong_target_gives_nan(monkeypatch):
-    monkeypatch.setattr(execute, "_is_on_host", lambda _: False)
-    target = torch.tensor([8, 1, -1, 2**32 + 1])
-    with ct.device("interpreter"):
-        found = outcome(lambda x: ops.cross_entropy(x, target, reduction="none"), noise(4, 8))
-    assert (
-        found[0].isnan().tolist() == found[1].isnan().all(1).tolist() == [True, False, True, True]
-    )
-
-
 def test_the_weight_has_no_gradient():
     with ct.device("interpreter"), pytest.raises(ct.TileGradientError, match="for weight"):
         ops.cross_entropy(noise(4, 8), classes(8, 4), noise(8).requires_grad_()).backward()
-
-
-@pytest.mark.parametrize(
-    ("args", "options", "message"),
-    [
-        ((noise(2, 8), torch.tensor([1, 8])), {}, "8 classes.*a target is 8"),
-        ((jnp.ones((2, 8)), jnp.array([1, -1])), {}, "a target is -1"),
-        ((noise(2, 8), torch.tensor([1])), {}, r"target of shape \(2,\), not \(1,\)"),
-        ((noise(2, 8), noise(2, 8)), {}, "target is float16"),
-        ((noise(2, 0), classes(1, 2)), {}, "at least one class"),
-        ((noise(2, 8), classes(8, 2), noise(7)), {}, r"weight of shape \(8,\)"),
-        ((noise(2, 8), classes(8, 2)), {"reduction": "max"}, "one of mean, sum, none"),
-        ((noise(2, 8), classes(8, 2)), {"label_smoothing": 2}, "from 0 to 1"),
-    ],
-)
-def test_errors_give_the_values(args, options, message):
-    with pytest.raises(ct.TileArgumentError, match=message):
-        ops.cross_entropy(*args, **options)

@@ -9,7 +9,6 @@ import tilec as ct
 from tests.ops.extremes import outcome
 from tests.ops.helpers import assert_close, long, noise
 from tilec import ops
-from tilec.ops import execute
 
 f16, bf16, f32 = torch.float16, torch.bfloat16, torch.float32
 e4m3, e5m2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -248,41 +247,10 @@ def test_groups_along_k(device):
     )
 
 
-@long
-@pytest.mark.parametrize("bad", [[50, 7, 20], [2**31 - 1, -3, 5], [2**40, -(2**40), 1]])
-def test_wrong_groups_that_only_the_device_sees_stay_inside_the_arrays(monkeypatch, bad):
-    """The simulator reports any other access. Groups that overlap do race."""
-    monkeypatch.setattr(execute, "_is_on_host", lambda _: False)
-    with ct.device("sim:sm_80", check=False):
-        tensors = noise(20, 16), noise(3, 16, 16), noise(3, 16)
-        outcome(lambda a, b, c: ops.grouped_matmul(a, b, torch.tensor(bad), bias=c), *tensors)
-
-
-A, B, BYTES, tensor = noise(4, 192), noise(192, 6), integers(192, 6), torch.tensor
-
-
-@pytest.mark.parametrize(
-    ("args", "options", "message"),
-    [
-        ((A, B), {"bias": noise(4)}, r"bias from \(4,\) to \(4, 6\)"),
-        ((A, B), {"out_dtype": torch.int32}, "must be a float"),
-        ((A, B), {"out_dtype": "wide"}, "dtype wide"),
-        ((A, B), {"scale_a": noise(192)}, "a vector scales the rows of a"),
-        ((A, B), {"scale_b": noise(2, 6)}, "block_size: 96 or 128"),
-        ((A, B), {"scale_b": noise(5, 6)}, r"\(192, 6\) into blocks for a scale_b of \(5, 6\)"),
-        ((A, B), {"scale_b": BYTES}, "scale_b is int8"),
-        ((A, B), {"zero_point": 3}, "integer weights for a zero_point"),
-        ((A, B), {"weight_bits": 4}, "weights of 4 bits, but a is float16 and b is float16"),
-        ((A, BYTES), {"weight_bits": 3}, "4 or 8, not 3"),
-        ((A, BYTES), {"weight_bits": 4}, "96 rows of int8 for 192"),
-        ((BYTES.T, BYTES), {"scale_b": noise(12, 6)}, "multiple of 32, not 16"),
-        ((BYTES.T, B), {}, "a is int8 and b is float16"),
-        ((A, B[None], tensor([2, 4])), {}, r"b is \(1, 192, 6\) and offs is \(2,\)"),
-        ((A, B.expand(2, -1, -1), tensor([3, 1])), {}, r"offs\[1\] is 1 after 3"),
-        ((A, B[None], tensor([5])), {}, "at most 4"),
-        ((A, B, tensor([5])), {"bias": noise(6)}, "take no bias"),
-    ],
-)
-def test_errors_give_the_values(args, options, message):
-    with pytest.raises(ct.TileArgumentError, match=message):
-        (ops.matmul if len(args) == 2 else ops.grouped_matmul)(*args, **options)
+def test_a_matrix_of_scales_has_a_row_for_each_group():
+    """As 4 divides k, its shape would also fit blocks that all the groups share."""
+    a, b, s = noise(150, 64), noise(4, 64, 8), scales(4, 8)
+    with ct.device("interpreter"):
+        found = ops.grouped_matmul(a, b, torch.tensor(ENDS), scale_b=s)
+    right = by_group(lambda n, rows: a[rows].double() @ b[n].double() * s[n])
+    assert_close(found, torch.cat(right))

@@ -6,8 +6,6 @@ import operator
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-
 from tilec.ir import dtypes
 from tilec.ir.dtypes import DType
 from tilec.runtime import TileArgumentError
@@ -15,14 +13,7 @@ from tilec.runtime.refs import Ref
 
 FLOATS = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
 INDICES = (dtypes.int32, dtypes.int64)
-INTEGERS = (
-    *INDICES,
-    dtypes.int16,
-    dtypes.int8,
-    dtypes.uint8,
-    dtypes.uint16,
-    dtypes.uint32,
-)
+INTEGERS = (*dtypes.SIGNED.values(), dtypes.uint8, dtypes.uint16, dtypes.uint32)  # All fit int64.
 FLOAT8 = (dtypes.float8_e4m3fn, dtypes.float8_e5m2)
 
 
@@ -52,20 +43,13 @@ def broadcasts(operation: str, name: str, array: Ref, shape: tuple[int, ...]) ->
         )
 
 
-def rising(name: str, rows: int, ends: np.ndarray) -> None:
-    for i in np.flatnonzero((np.diff(ends, prepend=0) < 0) | (ends > rows)):
-        raise TileArgumentError(
-            f"{name} must rise from 0 to at most {rows}, the number of rows, but {name}[{i}] is "
-            f"{ends[i]}" + (f" after {ends[i - 1]}" if i else ""),
-            hint="give the running sum of the lengths",
-        )
-
-
-def integer(name: str, value: Any, least: int | None = None) -> int:
+def integer(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TileArgumentError(f"{name} must be an integer, not {value!r}")
     if least is not None and operator.index(value) < least:
         raise TileArgumentError(f"{name} must be at least {least}, not {value}")
+    if most is not None and operator.index(value) > most:
+        raise TileArgumentError(f"{name} must be at most {most}, not {value}")
     return operator.index(value)
 
 

@@ -98,12 +98,10 @@ def sum_to(builder: Builder, full: Ref, out: Ref) -> None:
     parts, out = full.permute(*summed, *kept), out.permute(*summed, *kept)[(0,) * len(summed)]
     # Axes that no view can join are summed in turn, from the slowest in memory.
     for _ in summed[1:]:
-        if not (joined := _joined(parts, 0)):
+        joined = _joined(parts, 0)
+        if joined is None:
             order = [axis - 1 for axis in parts.order if axis]
-            add_up(
-                builder,
-                parts,
-                joined := builder.empty(parts.shape[1:], accumulator(parts.dtype), order),
-            )
+            joined = builder.empty(parts.shape[1:], accumulator(parts.dtype), order)
+            add_up(builder, parts, joined)
         parts = joined
     add_up(builder, parts if summed else parts[None], out)

@@ -77,11 +77,12 @@ def run(
         return found
     arrays = [None if x is None else library.accept(x) for x in arrays]
     call = call_for(planner, arrays, **dict(options))
+    plan = plan_for(call, only_first)
+    _check_values(library, plan, [x for x in arrays if x is not None])
     if is_tuning and (real := library.in_memory(arrays)) and tuner.search(call, *real):
         plan_for.cache_clear()
         warm.sequences.clear()
-    plan = plan_for(call, only_first)
-    _check_values(library, plan, [x for x in arrays if x is not None])
+        plan = plan_for(call, only_first)
     return library.run(plan, arrays, purpose=purpose)
 
 

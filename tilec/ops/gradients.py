@@ -108,7 +108,8 @@ gradient_of("conv_backward_weight", plan_conv_backward_weight)(partial(_convolut
 
 @gradient_of("gather_nd", indexing.plan_gather_nd)
 def _gather_nd(builder: Builder, wanted: Wanted, *arrays: Ref, checked: bool) -> Gradients:
-    return indexing.plan_gather_nd_backward(builder, *arrays), None
+    grad, data, indices = arrays
+    return indexing.plan_gather_nd_backward(builder, grad, data, indices), None
 
 
 @gradient_of("scatter_nd", indexing.plan_scatter_nd)

@@ -15,7 +15,6 @@ from tilec.runtime import TileArgumentError
 from tilec.runtime.refs import Ref
 
 MODES = "assign", "add", "mul", "min", "max"
-INDEX_DTYPES = (*dtypes.SIGNED.values(), dtypes.uint8, dtypes.uint16, dtypes.uint32)
 DTYPES = (*checks.FLOATS, *dtypes.SIGNED.values(), *dtypes.UNSIGNED.values(), dtypes.bool_)
 TILE_SIZE = 1024
 LINKED_AT_ONCE = 128  # Each of so many entries is compared with all the others.
@@ -82,8 +81,8 @@ class _Indexing:
     """Checks the indices, and sees every array as a matrix."""
 
     def __init__(self, builder: Builder, name: str, data: Ref, indices: Ref, checked: bool) -> None:
-        checks.one_dtype(name, DTYPES, data=data)
-        checks.one_dtype(name, INDEX_DTYPES, indices=indices)
+        checks.one_dtype(name, DTYPES + checks.FLOAT8, data=data)
+        checks.one_dtype(name, checks.INTEGERS, indices=indices)
         if not indices.ndim or indices.shape[-1] > data.ndim:
             raise TileArgumentError(
                 f"{name} needs indices whose last axis has at most one entry for each axis of the "
@@ -128,9 +127,9 @@ class _Indexing:
         self.launch(kernels.find_last, last := self.zeros((self.rows,)), wide=False)
         return last
 
-    def chains(self) -> tuple[Ref, Ref]:
+    def chains(self, in_order: bool = False) -> tuple[Ref, Ref]:
         heads, links = self.zeros((self.rows,)), self.builder.empty((2, self.entries), dtypes.int32)
-        if self.builder.deterministic:
+        if in_order or self.builder.deterministic:
             lookup = kernels.Lookup(self.extents, (LINKED_AT_ONCE, 1), self.checked)
             self.builder.launch(kernels.link_in_order, 1, self.indices, heads, links, lookup)
         else:
@@ -189,11 +188,14 @@ def _work_dtype(dtype: DType, reduce: str) -> DType:
     return dtype
 
 
-def plan_gather_nd_backward(builder: Builder, grad: Ref, data: Ref, indices: Ref) -> Ref:
+def plan_gather_nd_backward(
+    builder: Builder, grad: Ref, data: Ref, indices: Ref, in_order: bool = False
+) -> Ref:
+    """With `in_order`, the sums repeat bit for bit, whatever the library's setting."""
     job = _Indexing(builder, "gather_nd", data, indices, False)
-    if builder.deterministic:
+    if in_order or builder.deterministic:
         arrays = job.by_entry(grad), job.by_row(total := job.zeros(data.shape, data.dtype))
-        job.launch(kernels.update_by_chains, *job.chains(), *arrays, mode="add")
+        job.launch(kernels.update_by_chains, *job.chains(in_order), *arrays, mode="add")
         return total
     total = job.zeros(data.shape, accumulator(data.dtype))
     job.launch(kernels.update_atomically, job.by_entry(grad), job.by_row(total), mode="add")

@@ -33,8 +33,8 @@ def cross_entropy(
 
     Args:
         input: The logits, as (classes,) or (batch, classes, ...).
-        target: An integer class for each row. One out of range is an error on the host. On a GPU,
-            where checking would stall the stream, that row's loss and gradient are NaN.
+        target: An integer class for each row. One out of range is an error on the host. On a GPU
+            it fails an assertion, as in torch.
         weight: A factor for each class. It has no gradient.
         ignore_index: A row with this target has no loss and no gradient, and is in no mean.
         reduction: "mean" divides by the targets' total weight, "sum" does not, and "none" gives
@@ -59,7 +59,7 @@ def cross_entropy(
     return apply(
         "cross_entropy",
         (input, target, weight),
-        ignored=checks.integer("ignore_index", ignore_index),
+        ignored=checks.integer("ignore_index", ignore_index, least=-(2**63), most=2**63 - 1),
         reduction=reduction,
         smoothing=checks.fraction("label_smoothing", label_smoothing),
     )
@@ -105,13 +105,15 @@ def plan_cross_entropy(
 ) -> tuple[Ref, ...]:
     """The loss, which is in at least float32 if `wide`; and what its gradient needs."""
     _check(input, target, weight)
-    (x, classes), dtype = _by_row(builder, input, target), accumulator(input.dtype)
+    x, classes = _by_row(builder, input, target)
+    dtype = accumulator(input.dtype)
     builder.require(functools.partial(_check_classes, x.shape[1], ignored), target)
     out = builder.empty(target.shape if reduction == "none" else (), dtype if wide else x.dtype)
-    saved, rules = builder.empty((3, *classes.shape), dtype), _targets(ignored, smoothing)
-    losses = (
-        out.reshape(*classes.shape) if reduction == "none" else builder.empty(classes.shape, dtype)
-    )
+    saved = builder.empty((3, *classes.shape), dtype)
+    if reduction == "none":
+        losses = out.reshape(*classes.shape)
+    else:
+        losses = builder.empty(classes.shape, dtype)
     counts = builder.empty(classes.shape, dtype) if reduction == "mean" else None
     if x.size:
         tiling = tiles.in_ranges(x, builder.target)
@@ -122,13 +124,12 @@ def plan_cross_entropy(
         builder.launch(kernels.range_sums, grid, x, *ranges, tiling.tile, tiling.pieces)
         tile = fill(shape, (1, 2, 0), max(JOINED_TILE, cover(tiling.ranges)))
         arrays = x, classes, *ranges, saved, losses, counts
+        rules = _targets(ignored, smoothing)
         builder.follow(kernels.row_losses, count_tiles(shape, tile), *arrays, rules, tile)
     if reduction == "none":
         return out, saved
-    divisor, rows = (
-        builder.empty((1, 1), dtype),
-        (y and y.reshape(1, y.size) for y in (losses, counts)),
-    )
+    divisor = builder.empty((1, 1), dtype)
+    rows = [y and y.reshape(1, y.size) for y in (losses, counts)]
     builder.follow(kernels.total_loss, 1, *rows, out.reshape(1, 1), divisor)
     return out, saved, divisor
 

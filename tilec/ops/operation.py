@@ -87,10 +87,8 @@ def plan_gradients(
 ) -> tuple[Ref, ...]:
     """`arrays` has the grads, the inputs that are present, and any results that the rule keeps."""
     rule = RULES[operation.name]
-    given, absent = (
-        iter(arrays[rule.returned :]),
-        [None] * len(rule.inputs[len(operation.present) :]),
-    )
+    given = iter(arrays[rule.returned :])
+    absent = [None] * len(rule.inputs[len(operation.present) :])
     flags = [i in wanted for i in operation.with_gaps(itertools.count()) + absent]
     saved = *arrays[: rule.returned], *operation.with_gaps(given), *absent, *given
     found = rule.backward(builder, flags, *saved, **dict(operation.options))

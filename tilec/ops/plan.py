@@ -102,7 +102,7 @@ def _fits_int32(ref: Ref) -> bool:
 def with_wide_indices(kernel: ct.kernel) -> ct.kernel:
     """The same kernel, for arrays with an extent or a stride that needs 64 bits."""
     function = kernel._pyfunc
-    twin = FunctionType(function.__code__, function.__globals__)
+    twin = FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
     wide = ct.IndexedWithInt64[ct.Array]
     widened = {ct.Array: wide, ct.Array | None: wide | None}
     twin.__annotations__ = {name: widened.get(x, x) for name, x in function.__annotations__.items()}

@@ -108,12 +108,6 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-5) -> Any:
     return apply("rms_norm", (x, weight, None), eps=checks.number("eps", eps), centre=False)
 
 
-def _hinted(kernel: Any, tiling: Tiling) -> Any:
-    return kernel.replace_hints(
-        num_ctas=tiling.num_ctas, num_worker_warps=tiling.warps, occupancy=tiling.occupancy
-    )
-
-
 def _around(x: Ref, axis: int) -> tuple[int, int, int]:
     """The shape with the axes before `axis` joined, and those after it."""
     shape = x.shape or (1,)
@@ -134,7 +128,7 @@ def _launch_softmax(
     tiling = tiles.choose(views[0], kind, builder.target)
     tile, ranges = tiling.tile, tiling.ranges
     if ranges == 1:
-        builder.launch(_hinted(kernels[0], tiling), tiling.blocks, *views, result, tile, log)
+        builder.launch(tiling.hinted(kernels[0]), tiling.blocks, *views, result, tile, log)
         return (out,)
     each = (shape[0], ranges, shape[2]), accumulator(out.dtype)
     arrays = *views, *(builder.empty(*each) for _ in range(kind.reductions))
@@ -202,9 +196,7 @@ def plan_norm(
     inputs = rows, weight, bias
     constants = epsilon(eps, x.dtype), centre, tiling.tile
     if tiling.ranges == 1:
-        builder.launch(
-            _hinted(norm_kernels.norm, tiling), tiling.blocks, *inputs, result, *constants
-        )
+        builder.launch(tiling.hinted(norm_kernels.norm), tiling.blocks, *inputs, result, *constants)
     else:
         moments, *ranges = _measure_ranges(builder, rows, tiling, constants[:2])
         blocks = count_tiles(shape, tiling.tile)
@@ -235,7 +227,7 @@ def plan_norm_backward(
     inputs, result = (grad, rows, weight), dx.reshape(*shape)
     kind = Kind(2, 3.2 + len(totals), 18 + 8 * centre, 2 + centre, bool(weight), len(totals))
     tiling = tiles.choose(rows, kind, builder.target)
-    kernel, arrays = _hinted(norm_kernels.norm_backward, tiling), [*inputs, result]
+    kernel, arrays = tiling.hinted(norm_kernels.norm_backward), [*inputs, result]
     grid: list[int] = [tiling.blocks]
     sizes: list[Any] = [tiling.tile]
     constants, launch = (epsilon(eps, x.dtype), centre), builder.launch

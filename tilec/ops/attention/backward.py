@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilec.ops import copies, indexing
 from tilec.ops.attention import problem
@@ -13,6 +13,16 @@ from tilec.ops.plan import Builder
 from tilec.ops.tiles.attention import fit_scores
 from tilec.ops.tiling import cover
 from tilec.runtime.refs import Ref
+
+
+class Saved(NamedTuple):
+    """The gradients of the forward results, and those results."""
+
+    grad: Ref
+    out: Ref
+    log_totals: Ref
+    peaks: Ref
+    lse_grad: Ref | None
 
 
 def plan_attention_backward(
@@ -32,33 +42,44 @@ def plan_attention_backward(
 ) -> tuple[Ref, ...]:
     """The gradients of q, k and v, and if wanted of the mask. `others` are the further inputs."""
     given, settings = Inputs(q, k, v, *others), problem.Settings(**keywords)
-    saved = grad, out, log_totals, peaks, lse_grad
-    if not given.block_table:
-        return _plan(builder, given, settings, saved, wants_mask)
+    saved = Saved(grad, out, log_totals, peaks, lse_grad)
+    plan = _plan_paged if given.block_table else _plan
+    return plan(builder, given, settings, saved, wants_mask)
 
-    # Sequences may share pages. So each gets a copy of its own, and their gradients are added up.
+
+def _plan_paged(
+    builder: Builder, given: Inputs, settings: problem.Settings, saved: Saved, wants_mask: bool
+) -> tuple[Ref, ...]:
+    """Sequences may share pages. So each gets a copy of its own, and their gradients are added."""
+    assert given.block_table
     table = given.block_table[:, :, None]
-    copied = [indexing.plan_gather_nd(builder, x, table, checked=False)[0] for x in _pages(given)]
-    dq, *found = _plan(builder, _unpaged(builder, given, copied), settings, saved, wants_mask)
-    for n, (pages, own) in enumerate(zip(_pages(given), copied, strict=True)):
-        by_key = found[n] if given.cu_seq_q else found[n].move(1, 2)
-        parts = copies.reshaped(builder, by_key, *own.shape)
-        found[n] = indexing.plan_gather_nd_backward(builder, parts, pages, table)
-        if not given.cu_seq_q:
-            copies.copy(
-                builder, found[n].move(2, 1), result := builder.empty((k, v)[n].shape, own.dtype)
-            )
-            found[n] = result
-    return dq, *found
 
+    def keys_first(x: Ref) -> Ref:
+        """As (..., keys, heads, features)."""
+        return x if given.cu_seq_q else x.move(1, 2)
 
-def _pages(given: Inputs) -> list[Ref]:
-    """Of k and v, as (pages, keys, heads, features)."""
-    return [x if given.cu_seq_q else x.move(1, 2) for x in (given.k, given.v)]
+    def pooled(gradient: Ref, cache: Ref, own: Ref) -> Ref:
+        parts = copies.reshaped(builder, keys_first(gradient), *own.shape)
+        total = indexing.plan_gather_nd_backward(
+            builder, parts, keys_first(cache), table, in_order=settings.repeats
+        )
+        if given.cu_seq_q:
+            return total
+        result = builder.empty(cache.shape, cache.dtype)
+        copies.copy(builder, total, keys_first(result))
+        return result
+
+    k, v = (
+        indexing.plan_gather_nd(builder, keys_first(cache), table, checked=False)[0]
+        for cache in (given.k, given.v)
+    )
+    unpaged = _unpaged(builder, given, (k, v))
+    dq, dk, dv, *d_mask = _plan(builder, unpaged, settings, saved, wants_mask)
+    return dq, pooled(dk, given.k, k), pooled(dv, given.v, v), *d_mask
 
 
 def _unpaged(builder: Builder, given: Inputs, copied: Sequence[Ref]) -> Inputs:
-    batch, keys = copied[0].shape[0], problem.count_keys(given)
+    batch, keys = copied[0].shape[0], given.most_keys
     if not given.cu_seq_q:
         k, v = (x.reshape(batch, keys, *x.shape[3:]).move(1, 2) for x in copied)
         return given._replace(k=k, v=v, block_table=None)
@@ -69,18 +90,17 @@ def _unpaged(builder: Builder, given: Inputs, copied: Sequence[Ref]) -> Inputs:
 
 
 def _plan(
-    builder: Builder, given: Inputs, settings: problem.Settings, saved: Any, wants_mask: bool
+    builder: Builder, given: Inputs, settings: problem.Settings, saved: Saved, wants_mask: bool
 ) -> tuple[Ref, ...]:
     results = [builder.empty(x.shape, x.dtype) for x in given[: 3 + wants_mask] if x]
-    if not saved[2].size:  # There are no queries.
+    if not saved.peaks.size:  # There are no queries.
         for result in results:
             copies.clear(builder, result)
         return tuple(results)
-    arrays = *saved[:2], *given[:3], *results[:3]
+    arrays = saved.grad, saved.out, *given[:3], *results[:3]
     grad, out, q, k, v, dq, dk, dv = (problem.by_head(builder, given, x) for x in arrays)
-    log_totals, peaks, lse_grad = (
-        x and copies.reshaped(builder, x, *q.shape[:3]) for x in saved[2:]
-    )
+    columns = saved.log_totals, saved.peaks, saved.lse_grad
+    log_totals, peaks, lse_grad = (x and copies.reshaped(builder, x, *q.shape[:3]) for x in columns)
     mask, wide = problem.mask_of(builder, given), accumulator(q.dtype)
     options = problem.options_of(builder, given, settings, mask)
     repeats = settings.repeats or builder.deterministic
@@ -96,10 +116,8 @@ def _plan(
     tm = min(tm, max(room, 16))
     tiles = problem.count_blocks(q, options.query_ends, tm)
     padded = *q.shape[:2], tiles // math.prod(q.shape[:2]) * tm, options.features
-    dq_sums, deltas = (
-        None if repeats else builder.empty(padded, wide),
-        builder.empty(q.shape[:3], wide),
-    )
+    dq_sums = None if repeats else builder.empty(padded, wide)
+    deltas = builder.empty(q.shape[:3], wide)
     builder.launch(kernels.row_dots, tiles, grad, out, lse_grad, deltas, dq_sums, options, tm)
 
     inputs = grad, q, k, v, mask, log_totals, peaks, deltas
@@ -109,9 +127,8 @@ def _plan(
         blocks = problem.count_blocks(q, options.query_ends, fitted[0])
         builder.launch(kernels.query_gradient, blocks, *inputs, lists, dq, options, *fitted)
 
-    lists = problem.list_tiles(
-        builder, mask and mask.move(2, 3), (*scores[:2], *scores[:1:-1]), (tn, tm)
-    )
+    by_key = *q.shape[:2], k.shape[2], q.shape[2]
+    lists = problem.list_tiles(builder, mask and mask.move(2, 3), by_key, (tn, tm))
     pairs = math.lcm(k.shape[1], v.shape[1])
     parts = [
         x if x.shape[1] == pairs else builder.empty((x.shape[0], pairs, *x.shape[2:]), wide)
@@ -142,7 +159,7 @@ def _mask_sums(
     builder: Builder, given: Inputs, result: Ref, repeats: bool
 ) -> tuple[Ref, kernels.MaskGradient]:
     """Zeros for the kernel to write. Without atomics, every score needs an element of its own."""
-    whole = *given.q.shape[:-1], problem.count_keys(given)
+    whole = *given.q.shape[:-1], given.most_keys
     shape = whole if repeats else problem.mask_shape(given)
     is_shared = math.prod(shape) < math.prod(whole)
     if math.prod(shape) == result.size and not is_shared:

@@ -1,13 +1,11 @@
 """The arrays of a call to attention, and the checks that they agree."""
 
-import functools
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from tilec.ir import dtypes
-from tilec.ops import checks
+from tilec.ops import checks, lengths
+from tilec.ops.kernels.lengths import Checks, Offsets, PageTable, UsedKeys
 from tilec.ops.kernels.running_softmax import LONGEST_HEAD
 from tilec.ops.plan import Builder
 from tilec.runtime import TileArgumentError
@@ -36,12 +34,19 @@ class Inputs(NamedTuple):
     def name(self) -> str:
         return "varlen_attention" if self.cu_seq_q else "attention"
 
+    @property
+    def most_keys(self) -> int:
+        """That a sequence can have."""
+        length = self.heads_first(self.k).shape[-2]
+        return length * self.block_table.shape[1] if self.block_table else length
+
     def heads_first(self, x: Ref) -> Ref:
         """As (..., heads, length, features)."""
         return x.move(-2, -3) if self.cu_seq_q else x
 
 
-def check(builder: Builder, given: Inputs) -> None:
+def check(builder: Builder, given: Inputs) -> Checks | None:
+    """Gives the checks that are left to the device."""
     name, (q, k, v) = given.name, given[:3]
     unquantised = {
         label: x for label, x in (("k", k), ("v", v)) if not (x and x.dtype in checks.FLOAT8)
@@ -61,10 +66,11 @@ def check(builder: Builder, given: Inputs) -> None:
         checks.one_dtype(name, SEEDS, seed=seed)
         if seed.nbytes not in (4, 8):
             raise TileArgumentError(f"a seed has 32 or 64 bits, not {seed.shape} of {seed.dtype}")
-    keys = _check_sequences(builder, given, q, k)
+    on_device = _check_sequences(builder, given, q, k)
     if mask := given.attn_mask:
         checks.one_dtype(name, (dtypes.bool_, *checks.FLOATS), attn_mask=mask)
-        checks.broadcasts(name, "attn_mask", mask, (*q.shape[:-1], keys))
+        checks.broadcasts(name, "attn_mask", mask, (*q.shape[:-1], given.most_keys))
+    return on_device
 
 
 def _missing_rank(given: Inputs) -> str | None:
@@ -103,64 +109,45 @@ def _missing_extent(given: Inputs, q: Ref, k: Ref, v: Ref) -> str | None:
     return None
 
 
-def _check_sequences(builder: Builder, given: Inputs, q: Ref, k: Ref) -> int:
-    """Gives the most keys that a sequence can have."""
-    name, batch, keys = given.name, q.shape[:-3], k.shape[-2]
+def _check_sequences(builder: Builder, given: Inputs, q: Ref, k: Ref) -> Checks | None:
+    name, used, table = given.name, given.seqused_k, given.block_table
     for label in ("seqused_k", "block_table", "cu_seq_q", "cu_seq_k"):
         if array := getattr(given, label):
             checks.one_dtype(name, checks.INDICES, **{label: array})
+    batch, of_queries, of_keys = q.shape[:-3], None, None
     if starts := given.cu_seq_q:
         if starts.ndim != 1 or not starts.size:
             raise TileArgumentError(
                 f"{name} needs cu_seq_q of shape (sequences + 1,), not {starts.shape}"
             )
         batch = (starts.size - 1,)
-        builder.require(functools.partial(_check_starts, "cu_seq_q", q.shape[-2]), starts)
+        of_queries = Offsets("cu_seq_q", starts, q.shape[-2], has_zero=True)
+        of_keys = None if table else of_queries
     if given.cu_seq_k:
-        if given.block_table:
+        if table:
             raise TileArgumentError(f"{name} takes block_table or cu_seq_k, but not both")
         checks.same_shape(name, "cu_seq_k", given.cu_seq_k, (batch[0] + 1,))
-        builder.require(functools.partial(_check_starts, "cu_seq_k", keys), given.cu_seq_k)
-    if table := given.block_table:
-        if not given.seqused_k:
-            raise TileArgumentError(f"{name} needs seqused_k with block_table, to know the lengths")
-        if table.ndim != 2 or table.shape[:1] != batch:
-            raise TileArgumentError(
-                f"{name} needs block_table of shape ({batch[0]}, pages of each), not {table.shape}"
-            )
-        if (keys := keys * table.shape[1]) > MOST_PAGED_KEYS:
-            raise TileArgumentError(
-                f"a sequence's pages hold at most {MOST_PAGED_KEYS} keys, not {keys}"
-            )
-    if given.seqused_k:
-        checks.same_shape(name, "seqused_k", given.seqused_k, batch)
-        packed = None if table else given.cu_seq_k or given.cu_seq_q
-        builder.require(functools.partial(_check_used, keys), given.seqused_k, packed)
+        of_keys = Offsets("cu_seq_k", given.cu_seq_k, k.shape[-2], has_zero=True)
     if table:
-        builder.require(
-            functools.partial(_check_pages, k.shape[0], k.shape[2]), table, given.seqused_k
-        )
-    return keys
+        _check_table(given, table, batch[0])
+    if used:
+        checks.same_shape(name, "seqused_k", used, batch)
+    if not (used or of_queries):
+        return None
+    counts = UsedKeys(used, given.most_keys) if used else None
+    pages = PageTable(table, k.shape[0], k.shape[2]) if table else None
+    return lengths.require(builder, math.prod(batch), of_queries, of_keys, counts, pages)
 
 
-def _check_starts(name: str, rows: int, starts: np.ndarray) -> None:
-    if starts[0]:
-        raise TileArgumentError(f"{name} must begin with 0, not {starts[0]}")
-    checks.rising(name, rows, starts)
-
-
-def _check_used(keys: int, used: np.ndarray, starts: np.ndarray | None) -> None:
-    used, room = np.broadcast_arrays(used.ravel(), keys if starts is None else np.diff(starts))
-    for i in np.flatnonzero((used < 0) | (used > room)):
+def _check_table(given: Inputs, table: Ref, sequences: int) -> None:
+    if not given.seqused_k:
+        raise TileArgumentError(f"{given.name} needs seqused_k with block_table, for the lengths")
+    if table.ndim != 2 or table.shape[0] != sequences:
         raise TileArgumentError(
-            f"sequence {i} has room for {room[i]} keys, but seqused_k is {used[i]}"
+            f"{given.name} needs block_table of shape ({sequences}, pages of each), "
+            f"not {table.shape}"
         )
-
-
-def _check_pages(pages: int, size: int, table: np.ndarray, used: np.ndarray) -> None:
-    """Entries past a sequence's last page may hold anything."""
-    is_read = np.arange(table.shape[1]) * size < used[:, None]
-    for i, j in np.argwhere(is_read & ((table < 0) | (table >= pages))):
+    if given.most_keys > MOST_PAGED_KEYS:
         raise TileArgumentError(
-            f"the cache has {pages} pages, but block_table[{i}, {j}] is {table[i, j]}"
+            f"block_table may give a sequence {MOST_PAGED_KEYS} keys, not {given.most_keys}"
         )

@@ -4,12 +4,13 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from tilec.ops import copies
+from tilec.ops import copies, lengths
 from tilec.ops.attention import problem
 from tilec.ops.attention.checks import Inputs, check
 from tilec.ops.kernels import attention as kernels
 from tilec.ops.kernels.attention_heads import Options
 from tilec.ops.kernels.common import accumulator
+from tilec.ops.kernels.lengths import Checks
 from tilec.ops.plan import Builder
 from tilec.ops.tiles import attention as tiles
 from tilec.ops.tiling import cdiv, cover, is_aligned
@@ -35,16 +36,12 @@ def plan_attention(
     **keywords: Any,
 ) -> tuple[Ref, ...]:
     """The result, any log-sum-exp, and for each query the two numbers that normalise its scores."""
-    lengths = seqused_k, block_table, cu_seq_q, cu_seq_k
-    given, settings = (
-        Inputs(q, k, v, attn_mask, seed, k_scale, v_scale, *lengths),
-        problem.Settings(**keywords),
-    )
-    check(builder, given)
-    result, rows = (
-        builder.empty((*q.shape[:-1], v.shape[-1]), q.dtype),
-        given.heads_first(q).shape[:-1],
-    )
+    sequences = seqused_k, block_table, cu_seq_q, cu_seq_k
+    given = Inputs(q, k, v, attn_mask, seed, k_scale, v_scale, *sequences)
+    settings = problem.Settings(**keywords)
+    checks = check(builder, given)
+    result = builder.empty((*q.shape[:-1], v.shape[-1]), q.dtype)
+    rows = given.heads_first(q).shape[:-1]
     columns = [builder.empty(rows, accumulator(q.dtype)) for _ in range(2 + settings.lse)]
     if not columns[0].size:
         return result, *columns
@@ -55,7 +52,7 @@ def plan_attention(
     q, mask, options = _folded(builder, q, mask, options, pairs)
     out = out.reshape(*q.shape[:3], out.shape[3])
 
-    keys, is_plain = problem.count_keys(given), not (mask or seqused_k or cu_seq_q)
+    keys, is_plain = given.most_keys, not (mask or seqused_k or cu_seq_q)
     aligned = is_plain and all(map(is_aligned, (q, k, v)))
     converts = {k.dtype, v.dtype} != {q.dtype}
     tiling = tiles.choose(
@@ -64,7 +61,11 @@ def plan_attention(
     lists = problem.list_tiles(builder, mask, (*q.shape[:3], keys), tiling.tile)
     *lse, log_totals, peaks = (x.reshape(*q.shape[:3]) for x in columns)
     results = out, log_totals, peaks, lse[0] if lse else None
-    _launch(builder, (q, k, v, mask, lists), results, options, tiling)
+    # A short call cannot spare a launch, so its join checks. But wrong offsets would race by then.
+    if checks and (tiling.ranges == 1 or cu_seq_q):
+        lengths.launch(builder, checks)
+        checks = None
+    _launch(builder, (q, k, v, mask, lists), results, options, tiling, checks)
     return result, *columns
 
 
@@ -99,20 +100,22 @@ def _describe(q: Ref, pairs: int, keys: int, options: Options, **traits: bool) -
     if options.before is not None:
         seen = options.before + (options.after or 0) + min(queries, 128)
         keys, is_triangle = min(seen, keys), is_triangle and seen >= keys
-    counts, sizes = (
-        (batch * heads, batch * pairs, queries, keys),
-        (options.features, options.values),
-    )
+    counts = batch * heads, batch * pairs, queries, keys
+    sizes = options.features, options.values
     return tiles.Attention(*counts, *sizes, q.dtype, is_triangle, shares=True, **traits)
 
 
 def _launch(
-    builder: Builder, inputs: Any, results: Any, options: Options, tiling: tiles.Tiling
+    builder: Builder,
+    inputs: Any,
+    results: Any,
+    options: Options,
+    tiling: tiles.Tiling,
+    checks: Checks | None,
 ) -> None:
+    """`checks` are for the launch that joins the ranges."""
     constants, ranges = (options, *tiling.tile, tiling.persistent), tiling.ranges
-    kernel = kernels.attention.replace_hints(
-        occupancy=tiling.occupancy, num_worker_warps=tiling.warps
-    )
+    kernel = tiling.hinted(kernels.attention)
     blocks = problem.count_blocks(inputs[0], options.query_ends, tiling.tile[0])
     if ranges == 1:
         builder.launch(
@@ -126,4 +129,6 @@ def _launch(
     arrays += [x and x.reshape(batch * heads, *x.shape[2:]) for x in results]
     width = cover(features, most=max(JOINED_TILE // cover(ranges), 8))
     grid = queries, batch * heads, cdiv(features or 1, width)
-    builder.follow(kernels.join_ranges, grid, *arrays, options.softmax.rate, cover(ranges), width)
+    builder.follow(
+        kernels.join_ranges, grid, *arrays, checks, options.softmax.rate, cover(ranges), width
+    )

@@ -11,6 +11,8 @@ from tilec.ops.operation import apply
 from tilec.runtime import TileArgumentError
 from tilec.runtime.libraries import are_tensors
 
+HIGHEST_CAP = 1e16  # A score over the cap must stay well within the range of float32.
+
 
 def attention(
     q: Any,
@@ -54,7 +56,8 @@ def attention(
         window_size: (left, right). A query sees so many keys before its own position, and so many
             after; None or -1 is no limit. The last query is at the last key, unless `causal` puts
             the first at the first.
-        softcap: Scores become `softcap * tanh(score / softcap)`, before the mask is added.
+        softcap: Scores become `softcap * tanh(score / softcap)`, before the mask is added. It is
+            from 1e-16 to 1e16.
         seqused_k: For each member of the batch, how many of its keys are in use. What lies after
             them has no effect, even NaN.
         block_table: (batch, pages of each), which lists the pages of each member of the batch.
@@ -80,10 +83,8 @@ def attention(
         assert weights.tolist() == [[1, 0, 0], [0.5, 0.5, 0], [0, 0.5, 0.5]]
         ```
     """
-    causal, scale = (
-        _causal(causal or is_causal),
-        None if scale is None else checks.number("scale", scale),
-    )
+    causal = _causal(causal or is_causal)
+    scale = None if scale is None else checks.number("scale", scale)
     no_arrays = attn_mask is seqused_k is block_table is k_scale is v_scale is None
     no_flags = not (dropout_p or return_lse or deterministic)
     if no_arrays and no_flags and window_size is None and softcap is None:  # The usual, and quick.
@@ -164,13 +165,12 @@ def _apply(
 ) -> Any:
     """A scale that is a number becomes an option."""
     for label, scale in zip(("k_scale", "v_scale"), scales, strict=True):
-        is_number = isinstance(scale, numbers.Real)
-        arrays = *arrays, None if is_number else scale
-        if is_number:
+        if isinstance(scale, numbers.Real):
             options[f"{label}_number"] = checks.number(label, scale)
+    arrays = *arrays, *(None if isinstance(x, numbers.Real) else x for x in scales), *rest
     if return_lse:
-        return apply(f"{name}_with_lse", (*arrays, *rest), **options, lse=True)
-    return apply(name, (*arrays, *rest), **options)
+        return apply(f"{name}_with_lse", arrays, **options, lse=True)
+    return apply(name, arrays, **options)
 
 
 def _causal(causal: Any) -> bool | str:
@@ -192,8 +192,9 @@ def _options(
     }
     if softcap is not None:
         options["softcap"] = checks.number("softcap", softcap)
-        if options["softcap"] <= 0:
-            raise TileArgumentError(f"softcap must be positive or None, not {softcap}")
+        if not 1 / HIGHEST_CAP <= options["softcap"] <= HIGHEST_CAP:
+            limits = f"from {1 / HIGHEST_CAP} to {HIGHEST_CAP}"
+            raise TileArgumentError(f"softcap must be None or {limits}, not {softcap}")
     if window is None:
         return options
     if not isinstance(window, (tuple, list)) or len(window) != 2:
@@ -207,11 +208,10 @@ def _seed(q: Any, seed: Any) -> Any:
     if isinstance(seed, numbers.Number):
         seed = checks.integer("seed", seed, least=0) % 2**63
     if are_tensors([q]):
+        torch = modules["torch"]
         if seed is None:
-            return modules["torch"].randint(2**62, (1,), device=q.device)
-        return (
-            q.new_full((1,), seed, dtype=modules["torch"].int64) if isinstance(seed, int) else seed
-        )
+            return torch.randint(2**62, (1,), device=q.device)
+        return q.new_full((1,), seed, dtype=torch.int64) if isinstance(seed, int) else seed
     is_jax = execute.library_of([q]).name == "JAX"
     if seed is None:
         if is_jax:

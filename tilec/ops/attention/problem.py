@@ -41,18 +41,12 @@ def by_head(builder: Builder, given: Inputs, x: Ref) -> Ref:
     return copies.reshaped(builder, x, math.prod(x.shape[:-3]), *(1, *x.shape)[-3:])
 
 
-def count_keys(given: Inputs) -> int:
-    """The most that a sequence can have."""
-    length = given.heads_first(given.k).shape[-2]
-    return length * given.block_table.shape[1] if given.block_table else length
-
-
 def mask_shape(given: Inputs) -> tuple[int, ...]:
     """With the rank of the scores. The batch is whole or is shared, and the keys are whole."""
     assert given.attn_mask
     shape = ((1,) * max(given.q.ndim, 3) + given.attn_mask.shape)[given.attn_mask.ndim :]
     batch = shape[:-3] if math.prod(shape[:-3]) == 1 else given.q.shape[:-3]
-    return *batch, *shape[-3:-1], count_keys(given)
+    return *batch, *shape[-3:-1], given.most_keys
 
 
 def mask_of(builder: Builder, given: Inputs) -> Ref | None:
@@ -69,7 +63,7 @@ def options_of(builder: Builder, given: Inputs, settings: Settings, mask: Ref | 
     is_unbounded = is_added or bool(given.k_scale) or given.k.dtype is not q.dtype
     softmax = running_softmax(1 if is_added else cap or scale, q.dtype, biased=is_unbounded)
 
-    reach = given.heads_first(q).shape[-2] + count_keys(given)  # A wider window hides nothing.
+    reach = given.heads_first(q).shape[-2] + given.most_keys  # A wider window hides nothing.
     before, after = (n if 0 <= n < reach else None for n in settings.window)
     is_ragged = bool(given.seqused_k or given.cu_seq_q)
     from_last = settings.causal is not True or is_ragged
@@ -124,10 +118,7 @@ def list_tiles(
     if mask.shape[3] == 1:
         mask, columns = copies.broadcast(mask, (*mask.shape[:3], steps)), 1
     shape = *mask.shape[:2], cdiv(mask.shape[2], tile[0]), steps + 1
-    arrays = (builder.empty(shape, dtypes.int32) for _ in range(2))
-    lists, count = (
-        bands.TileLists(*arrays),
-        cover(steps + 1, most=max(LISTED_TILE // (rows * columns), 1)),
-    )
+    lists = bands.TileLists(builder.empty(shape, dtypes.int32), builder.empty(shape, dtypes.int32))
+    count = cover(steps + 1, most=max(LISTED_TILE // (rows * columns), 1))
     builder.launch(bands.list_tiles, math.prod(shape[:3]), mask, lists, (rows, count, columns))
     return lists

@@ -131,11 +131,8 @@ def plan_conv(
 def plan_conv_backward_bias(
     builder: Builder, grad: Ref, bias: Ref, *, settings: Settings
 ) -> tuple[Ref]:
-    image, result = (
-        find_layout(settings.layout, grad.shape).image,
-        builder.empty(bias.shape, bias.dtype),
-    )
-    view = image.view(grad, 1)
+    result = builder.empty(bias.shape, bias.dtype)
+    view = find_layout(settings.layout, grad.shape).image.view(grad, 1)
     copies.sum_to(builder, view, result.reshape(*view.shape[-2:]))
     return (result,)
 

@@ -31,13 +31,10 @@ class Form:
     def view(self, ref: Ref, groups: int) -> Ref:
         letters = self.letters
         if "G" not in letters:
-            at, letters = (
-                letters.index(self.shared),
-                letters.replace(self.shared, "G" + self.shared),
-            )
-            ref = ref.reshape(
-                *ref.shape[:at], groups, ref.shape[at] // groups, *ref.shape[at + 1 :]
-            )
+            at = letters.index(self.shared)
+            letters = letters.replace(self.shared, "G" + self.shared)
+            halves = groups, ref.shape[at] // groups
+            ref = ref.reshape(*ref.shape[:at], *halves, *ref.shape[at + 1 :])
         return ref.permute(*map(letters.index, self.canonical))
 
     def shape(self, canonical_shape: tuple[int, ...]) -> tuple[int, ...]:

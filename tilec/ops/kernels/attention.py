@@ -24,6 +24,7 @@ from tilec.ops.kernels.common import (
     store_matrix,
     take_turns,
 )
+from tilec.ops.kernels.lengths import Checks
 from tilec.ops.kernels.running_softmax import log_of
 
 
@@ -98,11 +99,15 @@ def join_ranges(
     log_totals: ct.Array,
     peaks: ct.Array,
     lse: ct.Array | None,
+    checks: Checks | None,
     rate: Number,
     RANGES: Int,
     WIDTH: Int,
 ) -> None:
     """A block has WIDTH features of a query. `parts` is (ranges, heads, length, features)."""
+    if checks is not None:  # They read nothing that the launch ahead writes.
+        block = (ct.bid(2) * ct.num_blocks(1) + ct.bid(1)) * ct.num_blocks(0) + ct.bid(0)
+        checks.run(block, ct.num_blocks(0) * ct.num_blocks(1) * ct.num_blocks(2))
     ct.grid_dependency_control_wait()
     row, j, column = (ct.bid(1), ct.bid(0)), ct.bid(2), (RANGES, 1, 1)
     values = ct.load(parts, (0, *row, j), (*column, WIDTH)).reshape((RANGES, 1, WIDTH))

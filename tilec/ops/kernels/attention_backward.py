@@ -61,10 +61,8 @@ def row_dots(
     """
     member, h, i = locate(ct.bid(0), out, options.query_ends, TM, False)
     sequence = find_sequence(options, member, out, out)
-    left, right = (
-        sequence.query_tile(grad, h, i, TM, options.values),
-        sequence.query_tile(out, h, i, TM, options.values),
-    )
+    left = sequence.query_tile(grad, h, i, TM, options.values)
+    right = sequence.query_tile(out, h, i, TM, options.values)
     index, delta = (sequence.batch, h, i), row_products(left, right).reshape((TM,))
     if lse_grad is not None:
         delta -= ct.load(sequence.queries.of(lse_grad, 2), index, (1, 1, TM)).reshape((TM,))
@@ -171,10 +169,10 @@ def key_value_gradients(
             assert d_mask is not None
             index = *broadcast_index((member, h), d_mask), at.i if writing.has_rows else 0, at.j
             if writing.is_shared:
-                tile = (tile if writing.has_rows else ct.sum(tile, 0, keepdims=True))[
-                    None, None, :, :
-                ]
-                d_mask.tiled_view(tile.shape).atomic_store_add(index, tile)
+                sums = tile if writing.has_rows else ct.sum(tile, 0, keepdims=True)
+                d_mask.tiled_view((1, 1, *sums.shape)).atomic_store_add(
+                    index, sums[None, None, :, :]
+                )
             else:
                 store_matrix(d_mask, index, tile)
 

@@ -163,10 +163,8 @@ class Head:
         options, mask, dtype = self.sequence.options, self.mask, accumulator(self.q.dtype)
         head, dropout = (self.sequence.number, self.number), options.dropout
         slope = None if options.cap is None else options.cap[1].of(dtype)
-        slope, key = (
-            self.times(slope, options.key_scales),
-            None if dropout is None else dropout.key(),
-        )
+        slope = self.times(slope, options.key_scales)
+        key = None if dropout is None else dropout.key()
 
         def bent(scores: ct.Tile) -> Any:
             scores = scores if slope is None else scores * slope

@@ -117,14 +117,11 @@ def list_tiles(mask: ct.Array, lists: TileLists, TILE: Shape) -> None:
         if mask.dtype == ct.bool_:
             is_seen = ct.load(mask, (*at, j), shape)
         else:
-            is_seen = (
-                ct.load(mask, (*at, j), shape, padding_mode=ct.PaddingMode.NEG_INF) != -math.inf
-            )
+            added = ct.load(mask, (*at, j), shape, padding_mode=ct.PaddingMode.NEG_INF)
+            is_seen = added != -math.inf
         kept = ct.max(is_seen.astype(ct.int32).reshape(TILE), axis=(0, 2))
-        before, tiles = (
-            found + ct.cumsum(kept, 0) - kept,
-            j * count + ct.arange(count, dtype=ct.int32),
-        )
+        before = found + ct.cumsum(kept, 0) - kept
+        tiles = j * count + ct.arange(count, dtype=ct.int32)
         ct.scatter(lists.before, (*at, tiles), before)
         ct.scatter(lists.tiles, (*at, before), tiles, mask=kept != 0)
         found += ct.sum(kept)

@@ -62,6 +62,12 @@ def unravel(number: Any, extents: Index) -> Index:
     return (number, *found) if len(extents) else ()
 
 
+def along(axis: int, block: Any, tile: tuple[int, ...]) -> Any:
+    """On one axis, the coordinates of the elements of the tile that has this `block` there."""
+    shape = ct.static_eval(tuple(n if d == axis else 1 for d, n in enumerate(tile)))
+    return (block * tile[axis] + ct.arange(tile[axis], dtype=ct.int32)).reshape(shape)
+
+
 def tiles_along(extents: Index, sides: tuple[int, ...]) -> Index:
     return tuple(ct.cdiv(extents[i], sides[i]) for i in ct.static_iter(range(len(sides))))
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tilec as ct
-from tilec.ops.kernels.common import LOG2_E, Flag, Index, Int, Number, Shape, exp2, widened
+from tilec.ops.kernels.common import LOG2_E, Flag, Index, Int, Number, Shape, along, exp2, widened
 from tilec.ops.kernels.rows import fold_pieces, reduce_rows
 from tilec.ops.kernels.softmax import (
     join_ranges,
@@ -33,11 +33,6 @@ class Targets:
     is_smoothed: Flag
 
 
-def along(axis: int, index: Index, tile: tuple[int, ...]) -> Any:
-    shape = ct.static_eval(tuple(n if d == axis else 1 for d, n in enumerate(tile)))
-    return (index[axis] * tile[axis] + ct.arange(tile[axis], dtype=ct.int32)).reshape(shape)
-
-
 def weights_of(weight: ct.Array | None, classes: ct.Tile, dtype: ct.DType) -> Any:
     return 1 if weight is None else ct.gather(weight, classes).astype(dtype)
 
@@ -45,7 +40,8 @@ def weights_of(weight: ct.Array | None, classes: ct.Tile, dtype: ct.DType) -> An
 def read_targets(target: ct.Array, rules: Targets, index: Index, tile: tuple[int, ...]) -> Index:
     """Each row's class, and whether the row counts."""
     classes = ct.load(target, (index[0], 0, index[2]), (tile[0], 1, tile[2])).astype(ct.int64)
-    exists = (along(0, index, tile) < target.shape[0]) & (along(2, index, tile) < target.shape[2])
+    outer, inner = along(0, index[0], tile), along(2, index[2], tile)
+    exists = (outer < target.shape[0]) & (inner < target.shape[2])
     return classes, exists & (classes != rules.ignored)
 
 
@@ -62,7 +58,7 @@ def range_sums(
     """`sums` gets those of the weighted logits, for smoothing."""
 
     def measure(index: Index) -> Index:
-        values, classes = scores(x, index, TILE), along(1, index, TILE)
+        values, classes = scores(x, index, TILE), along(1, index[1], TILE)
         if sums is None:
             return peak_and_total(values)
         terms = ct.where(classes < x.shape[1], values, 0) * weights_of(weight, classes, sums.dtype)
@@ -101,10 +97,11 @@ def row_losses(
     peak, total = join_ranges(peaks, totals, index, TILE)
     log_total = ct.where(peak == math.inf, math.nan, ct.log(total))
 
-    place = along(0, index, TILE).astype(ct.int64), classes, along(2, index, TILE).astype(ct.int64)
+    place = along(0, i, TILE).astype(ct.int64), classes, along(2, k, TILE).astype(ct.int64)
     chosen = widened(ct.gather(x, place))
     is_class = (classes >= 0) & (classes < length)
-    count = ct.where(is_class, ct.astype(weights_of(weight, classes, dtype), dtype), math.nan)
+    ct.assert_(is_class | ~is_counted, "a target is neither a class nor ignore_index")
+    count = ct.zeros(classes.shape, dtype) + weights_of(weight, classes, dtype)
     loss, factor = count * (peak - chosen + log_total), count
     if sums is not None:
         s, whole = rules.smoothing.of(dtype), total_weight(weight, length, dtype)
@@ -148,7 +145,7 @@ def cross_entropy_backward(
     """One block for each tile. With a `divisor`, `grad` is one number for all the rows."""
     index, dtype, column = own_tile(x, TILE), saved.dtype, (TILE[0], 1, TILE[2])
     i, _, k = index
-    values, classes = widened(ct.load(x, index, TILE)), along(1, index, TILE)
+    values, classes = widened(ct.load(x, index, TILE)), along(1, index[1], TILE)
     chosen, is_counted = read_targets(target, rules, index, TILE)
     peak, log_total, factor = tuple(
         ct.load(saved, (n, i, 0, k), (1, *column)).reshape(column) for n in ct.static_iter(range(3))
@@ -158,10 +155,8 @@ def cross_entropy_backward(
     else:
         d_out = widened(ct.load(grad, (0, 0, 0), ())) / ct.load(divisor, (0, 0), ())
 
-    own, d_in = (
-        weights_of(weight, chosen, dtype),
-        exp2((values - peak - log_total) * LOG2_E) * factor,
-    )
+    own = weights_of(weight, chosen, dtype)
+    d_in = exp2((values - peak - log_total) * LOG2_E) * factor
     if rules.is_smoothed:
         s = rules.smoothing.of(dtype)
         own, d_in = own * (1 - s), d_in - weights_of(weight, classes, dtype) * (s / x.shape[1])

@@ -6,16 +6,19 @@ The arrays are as in `convolution`. A tile's axes are filters, positions, groups
 import math
 
 import tilec as ct
-from tilec.ops.kernels.common import Index, Int, Shape, accumulator, split_k_range, unravel, widened
+from tilec.ops.kernels.common import (
+    Index,
+    Int,
+    Shape,
+    accumulator,
+    along,
+    split_k_range,
+    unravel,
+    widened,
+)
 from tilec.ops.kernels.convolution import Window
 
 WARPS = 4  # A thread has several taps in flight for each of its elements, so it should have few.
-
-
-def along(axis: int, block: int, tile: tuple[int, ...]) -> ct.Tile:
-    """The coordinates of a block's elements on one axis of the tile."""
-    shape = ct.static_eval(tuple(n if d == axis else 1 for d, n in enumerate(tile)))
-    return (block * tile[axis] + ct.arange(tile[axis], dtype=ct.int32)).reshape(shape)
 
 
 @ct.kernel(num_worker_warps=WARPS)

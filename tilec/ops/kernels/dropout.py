@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tilec as ct
+from tilec.ops.kernels.common import along
 
 LEVELS = 2**16
 ROUNDS = 7  # The fewest that pass BigCrush, as Salmon et al. report.
@@ -29,14 +30,10 @@ class Dropout:
         """For the tile at `index` of a (sequence, head), with a row for each query."""
         axes = shape[0] // 16, *QUERY_AXES, shape[1] // 16, *KEY_AXES
 
-        def along(axis: int) -> ct.Tile:
-            line = ct.static_eval(tuple(n if d == axis else 1 for d, n in enumerate(axes)))
-            return ct.arange(axes[axis], dtype=ct.int32).reshape(line)
-
-        queries = (index[0] * axes[0] + along(0)) * 8 + along(2)
-        keys = (index[1] * axes[3] + along(3)) * 4 + along(5)
+        queries = (index[0] * axes[0] + along(0, 0, axes)) * 8 + along(2, 0, axes)
+        keys = (index[1] * axes[3] + along(3, 0, axes)) * 4 + along(5, 0, axes)
         a, b, c, d = ct.philox((queries, keys, *head), key, rounds=ROUNDS)
-        is_left = along(4) == 0
-        word = ct.where(along(1) == 0, ct.where(is_left, a, b), ct.where(is_left, c, d))
-        bits = ct.where(along(6) == 0, word & (LEVELS - 1), word >> 16)
+        is_left = along(4, 0, axes) == 0
+        word = ct.where(along(1, 0, axes) == 0, ct.where(is_left, a, b), ct.where(is_left, c, d))
+        bits = ct.where(along(6, 0, axes) == 0, word & (LEVELS - 1), word >> 16)
         return (bits.astype(ct.int32) >= self.threshold).reshape(shape)

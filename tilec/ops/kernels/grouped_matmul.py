@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import tilec as ct
 from tilec.ops.kernels import segments
-from tilec.ops.kernels.common import DType, Int, Shape, load_matrix, store_matrix, widened
+from tilec.ops.kernels.common import DType, Int, Shape, load_matrix, store_matrix, unravel, widened
 from tilec.ops.kernels.matmul import BAND_ROWS, Extras, banded_tile, locate, product_tile
 from tilec.ops.kernels.rows import fold_pieces
 
@@ -57,7 +57,7 @@ def grouped_sums(
 @ct.kernel
 def add_groups(x: ct.Array, ends: ct.Array, out: ct.Array, ROWS: Int, COLUMNS: Int) -> None:
     """`out[group]` is the sum of that group's rows of the matrix `x`."""
-    j, group = ct.bid(0), ct.bid(1)
+    group, j = unravel(ct.bid(0), (ends.shape[0], ct.cdiv(x.shape[1], COLUMNS)))
     own = segments.segment(ends, group, x.shape[0])
 
     def piece(i: int) -> ct.Tile:

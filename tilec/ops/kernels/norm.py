@@ -63,11 +63,8 @@ def norm_backward(
         normal, factor = normalised(rows, eps, CENTRE)
         d_out = rows.reader(grad)(0)
         to_weight, to_bias = to_weight + d_out * normal, to_bias + d_out
-        ct.store(
-            out,
-            (i, 0),
-            (unscaled_gradient(rows, d_out * gain, normal, CENTRE) * factor).astype(out.dtype),
-        )
+        d_in = unscaled_gradient(rows, d_out * gain, normal, CENTRE) * factor
+        ct.store(out, (i, 0), d_in.astype(out.dtype))
     store_shares((weight_shares, bias_shares), (ct.bid(0), 0), (to_weight, to_bias))
 
 

@@ -31,10 +31,8 @@ class Blocks:
     def tile(self, index: Index, shape: tuple[int, ...]) -> ct.Tile:
         """For the matrix's tile at `index`. An axis that lies within one block has extent 1."""
         batch = broadcast_index(index[:-2], self.values)
-        (i, down, rows), (j, across, columns) = (
-            blocks_along(index[-2], shape[0], self.sides[0]),
-            blocks_along(index[-1], shape[1], self.sides[1]),
-        )
+        i, down, rows = blocks_along(index[-2], shape[0], self.sides[0])
+        j, across, columns = blocks_along(index[-1], shape[1], self.sides[1])
         if not (rows and columns):
             lines = tuple(
                 (index[d] * shape[d] + ct.arange(shape[d], dtype=ct.int32)) // self.sides[d]

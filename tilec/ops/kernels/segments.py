@@ -8,7 +8,7 @@ last tile, so the host can count the tiles. With 5, 0 and 4 rows out of 10, in t
     segment   0  0  1  2  2  3
     tile      0  1  0  0  1  0        some of which are empty
 
-Ends that fall, or lie outside the rows, give wrong values but never an access outside an array.
+`lengths` has their checks. Even wrong ones would cause no access outside an array.
 """
 
 from dataclasses import dataclass

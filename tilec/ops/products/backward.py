@@ -13,8 +13,9 @@ from tilec.ops.kernels.common import accumulator
 from tilec.ops.kernels.matmul import Extras
 from tilec.ops.kernels.quantised import Blocks, Quantised
 from tilec.ops.plan import Builder
+from tilec.ops.products.batches import fewest_axes
 from tilec.ops.products.forward import multiply, multiply_groups
-from tilec.ops.products.operands import Inputs, Settings, fewest_axes, operands_of
+from tilec.ops.products.operands import Inputs, Settings, operands_of
 from tilec.ops.tiling import cdiv, count_tiles, cover
 from tilec.runtime.refs import Ref
 
@@ -25,7 +26,7 @@ def plan_matmul_backward(
     builder: Builder, wanted: Sequence[bool], grad: Ref, *inputs: Any, **keywords: Any
 ) -> list[Ref | None]:
     given, settings = Inputs(*inputs), Settings(**keywords)
-    found = operands_of(builder, given, settings)
+    found = operands_of(given, settings)
     pairs = zip(given[:5], wanted, strict=False)
     results = [builder.empty(x.shape, x.dtype) if x and flag else None for x, flag in pairs]
     grad, extras = grad.reshape(*found.matrices), found.extras
@@ -41,24 +42,17 @@ def plan_matmul_backward(
         other = _as_floats(builder, operands[1 - side], kinds[1 - side], shapes[1 - side], dtype)
         pair = (other.move(-1, -2), grad) if side else (grad, other.move(-1, -2))
         own, scales = results[side], kinds[side].scales
-        out = (
-            builder.empty(shapes[side], accumulator(dtype))
-            if scales or not own
-            else own.reshape(*shapes[side])
-        )
+        if own and not scales:
+            out = own.reshape(*shapes[side])
+        else:
+            out = builder.empty(shapes[side], accumulator(dtype))
         _product(builder, given, side, *pair, out, settings.tf32, Extras(factor=extras.factor))
         if own and scales:
             _dequantise(builder, out, Quantised(scales), own.reshape(*out.shape))
         if (to_scales := results[3 + side]) and scales:
             terms = replace(kinds[side], scales=Blocks(out, (1, 1)))
-            _sum_blocks(
-                builder,
-                operands[side],
-                terms,
-                out,
-                scales.sides,
-                to_scales.reshape(*scales.values.shape),
-            )
+            sums = to_scales.reshape(*scales.values.shape)
+            _sum_blocks(builder, operands[side], terms, out, scales.sides, sums)
     return [*results, None, None]
 
 
@@ -110,9 +104,9 @@ def _product(
 def _sum_rows(builder: Builder, grad: Ref, out: Ref, offs: Ref | None) -> None:
     if offs:
         sums = builder.empty((offs.size, 1, grad.shape[2]), accumulator(grad.dtype))
-        grid = cdiv(grad.shape[2], SUMMED_COLUMNS), offs.size
+        blocks = offs.size * cdiv(grad.shape[2], SUMMED_COLUMNS)
         arrays = grad[0], offs, sums[:, 0]
-        builder.launch(grouped_matmul.add_groups, grid, *arrays, SUMMED_ROWS, SUMMED_COLUMNS)
+        builder.launch(grouped_matmul.add_groups, blocks, *arrays, SUMMED_ROWS, SUMMED_COLUMNS)
     copies.sum_to(builder, sums if offs else grad, out)
 
 
@@ -120,11 +114,7 @@ def _sum_blocks(builder: Builder, x: Ref, kind: Quantised, like: Ref, sides: Any
     """`out` gets the sum of each block of what `x` stands for, whose shape is `like` that."""
     (*batch, m, n), (down, across) = like.shape, out.shape[-2:]
     rows, columns = sides[0] or m, sides[1] or n
-    _dequantise(
-        builder,
-        x,
-        kind,
-        terms := builder.empty((*batch, down * rows, across * columns), like.dtype),
-    )
+    terms = builder.empty((*batch, down * rows, across * columns), like.dtype)
+    _dequantise(builder, x, kind, terms)
     by_block = out.reshape(*out.shape[:-2], down, 1, across, 1)
     copies.sum_to(builder, terms.reshape(*batch, down, rows, across, columns), by_block)

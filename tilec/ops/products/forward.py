@@ -1,16 +1,19 @@
 """Plans a product: batches, any strides, and split sums for tiles too few to fill the GPU."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from tilec.ir.dtypes import DType
-from tilec.ops import copies
+from tilec.ops import copies, lengths
 from tilec.ops.kernels import grouped_matmul, segments
 from tilec.ops.kernels import matmul as kernels
 from tilec.ops.kernels.common import accumulator
+from tilec.ops.kernels.lengths import Offsets
 from tilec.ops.kernels.matmul import Extras
 from tilec.ops.plan import Builder
-from tilec.ops.products.operands import Inputs, Settings, fewest_axes, operands_of, scaled_depths
+from tilec.ops.products.batches import fewest_axes
+from tilec.ops.products.operands import Inputs, Settings, operands_of, scaled_depths
 from tilec.ops.tiles import products as tiles
 from tilec.ops.tiling import (
     SUMMED_TILE,
@@ -38,13 +41,15 @@ def plan_matmul(
     **keywords: Any,
 ) -> tuple[Ref]:
     settings = Settings(**keywords)
-    found = operands_of(builder, Inputs(a, b, bias, scale_a, scale_b, zero_point, offs), settings)
+    found = operands_of(Inputs(a, b, bias, scale_a, scale_b, zero_point, offs), settings)
     result = builder.empty(found.shape, found.dtype)
     out = result.reshape(*found.matrices)
     if offs:
-        multiply_groups(
-            builder, found.a, found.b, out, settings.tf32, found.extras, offs, b.ndim == 3
-        )
+        of_rows = b.ndim == 3
+        shared_out = a.shape[0] if of_rows else a.shape[1]
+        ends = Offsets("offs", offs, shared_out, has_zero=False)
+        lengths.launch(builder, lengths.require(builder, offs.size, ends))
+        multiply_groups(builder, found.a, found.b, out, settings.tf32, found.extras, offs, of_rows)
     elif out.size:
         left, right, out, extras = fewest_axes(found.a, found.b, out, found.extras)
         multiply(builder, left, right, out, settings.tf32, extras)
@@ -52,13 +57,7 @@ def plan_matmul(
 
 
 def _describe(
-    builder: Builder,
-    a: Ref,
-    b: Ref,
-    tf32: bool,
-    extras: Extras,
-    sizes: tuple[int, int, int, int],
-    **traits: Any,
+    builder: Builder, a: Ref, b: Ref, tf32: bool, extras: Extras, sizes: tuple[int, int, int, int]
 ) -> tiles.Product:
     return tiles.Product(
         *sizes,
@@ -66,7 +65,6 @@ def _describe(
         aligned=is_aligned(a) and is_aligned(b),
         weight_bits=extras.b.bits or (8 if b.dtype.itemsize < a.dtype.itemsize else 0),
         scaled_depth=math.gcd(*scaled_depths(extras)) if a.dtype.itemsize == 1 else 0,
-        **traits,
     )
 
 
@@ -76,17 +74,9 @@ def multiply(
     """`out = a @ b`, for arrays of one rank."""
     *batch, m, n = out.shape
     sizes = m, n, a.shape[-1], math.prod(batch)
-    product = _describe(
-        builder,
-        a,
-        b,
-        tf32,
-        extras,
-        sizes,
-        splits="last",
-        shares=True,
-        may_trim=not (extras.a.scales or extras.b.scales or extras.b.bits or extras.b.zeros),
-    )
+    may_trim = not (extras.a.scales or extras.b.scales or extras.b.bits or extras.b.zeros)
+    product = _describe(builder, a, b, tf32, extras, sizes)
+    product = replace(product, splits="last", shares=True, may_trim=may_trim)
     launch_products(builder, a, b, out, product.operand, tiles.choose(builder, product), extras)
 
 

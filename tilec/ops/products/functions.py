@@ -36,6 +36,7 @@ def matmul(
             dtype keep it, and so saturate.
         scale_a: A number, or an array with a float for each block of `a`. For `a` of (m, k), a
             shape of (m, 1) or (m,) scales each row, and (m, k / 128) each 128 elements of a row.
+            A batch takes (..., m, 1) to scale each row of each member.
         scale_b: The same for `b` of (k, n): (1, n) or (n,) by column, (k / 128, n) by group, or
             (k / 128, n / 128) by square.
         zero_point: For integer weights: an integer, or an array by blocks like `scale_b`. By
@@ -60,8 +61,8 @@ def matmul(
     """
     if bias is out_dtype is scale_a is scale_b is zero_point is weight_bits is block_size is None:
         return apply("matmul", (a, b), tf32=bool(tf32))
-    extras = out_dtype, scale_a, scale_b, zero_point, weight_bits, block_size, tf32
-    return _apply("matmul", a, b, bias, None, *extras)
+    options = _options(tf32, out_dtype, weight_bits, block_size)
+    return _apply("matmul", (a, b, bias), (scale_a, scale_b), zero_point, None, options)
 
 
 def grouped_matmul(
@@ -91,7 +92,8 @@ def grouped_matmul(
         bias: (groups, n) or (n,). This, scales and zero points are only for groups of rows.
         out_dtype: As in `matmul`.
         scale_a: As in `matmul`, but a block spans one row or all of them.
-        scale_b: As in `matmul`, and it may have the groups as a first axis.
+        scale_b: (n,) or (groups, n) by column, or by blocks as in `matmul` with a first axis for
+            the groups, which may be 1.
         zero_point: The same.
         weight_bits: As in `matmul`.
         block_size: As in `matmul`.
@@ -110,24 +112,27 @@ def grouped_matmul(
     """
     if offs is None:
         raise TileArgumentError("grouped_matmul needs offs, not None")
-    extras = out_dtype, scale_a, scale_b, zero_point, weight_bits, block_size, tf32
-    return _apply("grouped_matmul", a, b, bias, offs, *extras)
+    options = _options(tf32, out_dtype, weight_bits, block_size)
+    return _apply("grouped_matmul", (a, b, bias), (scale_a, scale_b), zero_point, offs, options)
 
 
-def _apply(name: str, a: Any, b: Any, bias: Any, offs: Any, *extras: Any) -> Any:
-    """What is given as a number becomes an option."""
-    out_dtype, scale_a, scale_b, zero_point, weight_bits, block_size, tf32 = extras
+def _options(tf32: Any, out_dtype: Any, weight_bits: Any, block_size: Any) -> dict[str, Any]:
     options = {"tf32": bool(tf32), "out_dtype": out_dtype}
-    arrays = [a, b, bias]
-    for label, scale in (("scale_a", scale_a), ("scale_b", scale_b)):
-        is_number = isinstance(scale, numbers.Real)
-        arrays.append(None if is_number else scale)
-        if is_number:
-            options["factor"] = options.get("factor", 1.0) * checks.number(label, scale)
-    if isinstance(zero_point, numbers.Real):
-        options["zero"], zero_point = checks.integer("zero_point", zero_point), None
     if weight_bits is not None:
         options["weight_bits"] = checks.integer("weight_bits", weight_bits)
     if block_size is not None:
         options["block_size"] = checks.integer("block_size", block_size, least=1)
-    return apply(name, (*arrays, zero_point, offs), **options)
+    return options
+
+
+def _apply(
+    name: str, arrays: Any, scales: Any, zero_point: Any, offs: Any, options: dict[str, Any]
+) -> Any:
+    """A scale or a zero point that is a number becomes an option."""
+    for label, scale in zip(("scale_a", "scale_b"), scales, strict=True):
+        if isinstance(scale, numbers.Real):
+            options["factor"] = options.get("factor", 1.0) * checks.number(label, scale)
+    if isinstance(zero_point, numbers.Real):
+        options["zero"] = checks.integer("zero_point", zero_point)
+    others = (None if isinstance(x, numbers.Real) else x for x in (*scales, zero_point))
+    return apply(name, (*arrays, *others, offs), **options)

@@ -1,9 +1,7 @@
 """Checks the arrays of a product, and views them all as matrices with batch axes of one rank."""
 
-import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +12,6 @@ from tilec.ops import checks
 from tilec.ops.kernels.common import as_number
 from tilec.ops.kernels.matmul import Extras
 from tilec.ops.kernels.quantised import Blocks, Quantised
-from tilec.ops.plan import Builder
 from tilec.ops.tiling import cdiv, cover
 from tilec.runtime import TileArgumentError
 from tilec.runtime.libraries import read_dtype
@@ -64,7 +61,7 @@ class Operands:
     dtype: DType
 
 
-def operands_of(builder: Builder, given: Inputs, settings: Settings) -> Operands:
+def operands_of(given: Inputs, settings: Settings) -> Operands:
     name, (a, b) = given.name, given[:2]
     bits = _check_dtypes(given, settings)
     sizes = f"a is {a.shape} and b is {b.shape}"
@@ -72,15 +69,14 @@ def operands_of(builder: Builder, given: Inputs, settings: Settings) -> Operands
         raise TileArgumentError(f"{name} needs at least one axis on each side, but {sizes}")
     left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     (m, k), n = left.shape[-2:], right.shape[-1]
-    if (packed := cdiv(k, b.dtype.bitwidth // bits if bits else 1)) != right.shape[-2]:
-        need = (
-            f"{packed} rows of {b.dtype} for {k} of 4-bit weights"
-            if bits
-            else "equal inner extents"
+    packed = cdiv(k, b.dtype.bitwidth // bits) if bits else k
+    if packed != right.shape[-2]:
+        rows = f"{packed} rows of {b.dtype} for {k} of 4-bit weights"
+        raise TileArgumentError(
+            f"{name} needs {rows if bits else 'equal inner extents'}, but {sizes}"
         )
-        raise TileArgumentError(f"{name} needs {need}, but {sizes}")
     if given.offs:
-        batch = _check_groups(builder, given, bits)
+        batch = _check_groups(given, bits)
     else:
         try:
             batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
@@ -90,17 +86,14 @@ def operands_of(builder: Builder, given: Inputs, settings: Settings) -> Operands
     matrices = (1, m, n) if given.offs and not batch else (*batch, m, n)
     left, right = (x[(None,) * (len(matrices) - x.ndim)] for x in (left, right))
 
-    blocks = functools.partial(_blocks, name, settings.block_size)
-    of_a, of_b = left.shape, (*right.shape[:-2], k, n)
+    of_b, size = (*right.shape[:-2], k, n), settings.block_size
     zero = (8 if bits else 0) if settings.zero is None else settings.zero
+    scale_a = _blocks(given, "scale_a", left.shape, size)
+    scale_b = _blocks(given, "scale_b", of_b, size)
+    zeros = _blocks(given, "zero_point", of_b, size)
     extras = Extras(
-        Quantised(blocks("scale_a", given.scale_a, of_a)),
-        Quantised(
-            blocks("scale_b", given.scale_b, of_b),
-            blocks("zero_point", given.zero_point, of_b),
-            zero,
-            bits,
-        ),
+        Quantised(scale_a),
+        Quantised(scale_b, zeros, zero, bits),
         None if settings.factor is None else as_number(settings.factor),
         _bias(given, shape, matrices),
     )
@@ -119,14 +112,13 @@ def _check_dtypes(given: Inputs, settings: Settings) -> int:
     has_weights = is_activation and b and b.dtype in weights
     are_alike = kinds <= set(INT8) or kinds <= set(checks.FLOAT8)
     are_alike |= len(kinds) == 1 and a.dtype in checks.FLOATS
+    has_zero = given.zero_point or settings.zero is not None
     if bits and not has_weights:
         need = f"a of float16, bfloat16 or float32, and b of {', '.join(map(str, weights))}"
         need = f"{need} for weights of {bits} bits"
     elif not (has_weights or are_alike):
         need = "floats of one dtype, two arrays of 8 bits, or floats with weights of 8 bits"
-    elif (given.zero_point or settings.zero is not None) and not (
-        has_weights and b.dtype.is_integer
-    ):
+    elif has_zero and not (has_weights and b.dtype.is_integer):
         need = "floats with integer weights for a zero_point"
     else:
         need = ""
@@ -146,10 +138,10 @@ def _result_dtype(given: Inputs, settings: Settings) -> DType:
     is_scaled = any(scales) or settings.factor is not None
     is_integer = a.dtype.is_integer and not (is_scaled or bias)
     if settings.out_dtype is None:
-        is_kept = a.dtype.itemsize > 1 or (
-            a.dtype is b.dtype and a.dtype.is_float and not is_scaled
-        )
-        return a.dtype if is_kept else dtypes.int32 if is_integer else dtypes.float32
+        is_plain_float = a.dtype is b.dtype and a.dtype.is_float and not is_scaled
+        if a.dtype.itemsize > 1 or is_plain_float:
+            return a.dtype
+        return dtypes.int32 if is_integer else dtypes.float32
     dtype, legal = read_dtype(settings.out_dtype), checks.FLOATS + checks.FLOAT8
     if dtype not in legal and not (is_integer and dtype is dtypes.int32):
         raise TileArgumentError(
@@ -158,7 +150,7 @@ def _result_dtype(given: Inputs, settings: Settings) -> DType:
     return dtype
 
 
-def _check_groups(builder: Builder, given: Inputs, bits: int) -> tuple[int, ...]:
+def _check_groups(given: Inputs, bits: int) -> tuple[int, ...]:
     """Gives the result's batch."""
     a, b, offs = given.a, given.b, given.offs
     assert offs
@@ -176,7 +168,6 @@ def _check_groups(builder: Builder, given: Inputs, bits: int) -> tuple[int, ...]
         raise TileArgumentError(
             "groups along k take no bias, scales, zero points or packed weights"
         )
-    builder.require(functools.partial(checks.rising, "offs", a.shape[3 - b.ndim]), offs)
     return offs.shape if b.ndim == 2 else ()
 
 
@@ -194,23 +185,46 @@ def _bias(given: Inputs, shape: tuple[int, ...], matrices: tuple[int, ...]) -> B
     return Blocks(view, tuple(int(n > 1) for n in view.shape[-2:]))
 
 
-def _blocks(name: str, size: int | None, label: str, x: Ref | None, whole: Any) -> Blocks | None:
+def _as_matrices(given: Inputs, label: str, x: Ref, whole: tuple[int, ...]) -> Ref:
+    """Gives a scale or a zero point its two last axes, for an operand of the shape `whole`."""
+    is_left = label == "scale_a"
+    operand = given.a if is_left else given.b
+    length = whole[-2] if is_left else whole[-1]
+    problem = f"{given.name} cannot apply a {label} of {x.shape} to an operand of {operand.shape}"
+    if x.ndim == 1:
+        if x.size not in (1, length):
+            hint = "a vector scales the rows of a, or the columns of b"
+            raise TileArgumentError(problem, hint=hint)
+        return x[:, None] if is_left else x[None]
+    if x.ndim == 2 and given.offs and not is_left:  # As in torch, and as the bias.
+        checks.broadcasts(given.name, label, x, (whole[0], length))
+        return x[:, None]
+    # Where axes are missing, a vector for each member of the batch could pass for blocks.
+    pairs = zip(x.shape[::-1][:2], whole[::-1], strict=False)
+    if x.ndim < operand.ndim and any(n not in (1, extent) for n, extent in pairs):
+        spelt = f"{label}[..., None]" if is_left else f"{label}[..., None, :]"
+        hint = (
+            f"blocks need as many axes as their operand; for a vector in each member, pass {spelt}"
+        )
+        raise TileArgumentError(problem, hint=hint)
+    return x
+
+
+def _blocks(given: Inputs, label: str, whole: tuple[int, ...], size: int | None) -> Blocks | None:
     """For an operand of the shape `whole`."""
-    if not x:
+    if not (x := getattr(given, label)):
         return None
-    view: Any = x[:, None] if x.ndim == 1 and label == "scale_a" else x
+    view = _as_matrices(given, label, x, whole)
     view = view[(None,) * (len(whole) - view.ndim)]
-    problem = f"{name} cannot cut an operand of {whole} into blocks for a {label} of {x.shape}"
+    problem = (
+        f"{given.name} cannot cut an operand of {whole} into blocks for a {label} of {x.shape}"
+    )
     batches = zip(view.shape[:-2], whole, strict=False)
     if view.ndim > len(whole) or any(n not in (1, extent) for n, extent in batches):
         raise TileArgumentError(problem)
-    if x.ndim == 1 and x.size not in (1, whole[-2 if label == "scale_a" else -1]):
-        raise TileArgumentError(problem, hint="a vector scales the rows of a, or the columns of b")
     sides = []
     for count, extent in zip(view.shape[-2:], whole[-2:], strict=True):
-        guesses = {size} if size else {extent // (count or 1), cover(cdiv(extent, count or 1))}
-        fitting = {n for n in guesses if n and cdiv(extent, n) == count}
-        fitting = {0} if count == 1 else {1} if count == extent else fitting
+        fitting = _sides(count, extent, size)
         if len(fitting) != 1:
             options = " or ".join(map(str, sorted(fitting)))
             raise TileArgumentError(
@@ -218,6 +232,16 @@ def _blocks(name: str, size: int | None, label: str, x: Ref | None, whole: Any) 
             )
         sides.append(fitting.pop())
     return Blocks(view, tuple(sides))
+
+
+def _sides(count: int, extent: int, size: int | None) -> set[int]:
+    """The sides with which so many blocks could cover an axis. 0 stands for the whole of it."""
+    if count == 1:
+        return {0}
+    if count == extent:
+        return {1}
+    guesses = {size} if size else {extent // (count or 1), cover(cdiv(extent, count or 1))}
+    return {n for n in guesses if n and cdiv(extent, n) == count}
 
 
 def scaled_depths(extras: Extras) -> list[int]:
@@ -235,39 +259,3 @@ def _check_blocks(given: Inputs, extras: Extras) -> None:
         )
     if given.offs and extras.a.scales and extras.a.scales.sides[0] > 1:
         raise TileArgumentError("in grouped_matmul, a block of scale_a cannot span several rows")
-
-
-def fewest_axes(a: Ref, b: Ref, out: Ref, extras: Extras) -> tuple[Ref, Ref, Ref, Extras]:
-    """Fold the batch into the rows if all of it shares one `b`, or else into one axis."""
-    count, m = math.prod(out.shape[:-2]), out.shape[-2]
-
-    def as_rows(x: Ref) -> Ref | None:
-        rows = math.prod(x.shape[:-1])
-        return x.try_reshape(rows, x.shape[-1]) if rows in (1, count * m) else None
-
-    def as_matrix(x: Ref) -> Ref | None:
-        return x.reshape(*x.shape[-2:]) if math.prod(x.shape[:-2]) == 1 else None
-
-    def as_batch(x: Ref) -> Ref | None:
-        members = math.prod(x.shape[:-2])
-        return x.try_reshape(members, *x.shape[-2:]) if members in (1, count) else None
-
-    for by_row, by_column in (as_rows, as_matrix), (as_batch, as_batch):
-        views = by_row(a), by_column(b), by_row(out), _viewed(extras, by_row, by_column)
-        if views[0] and views[1] and views[2] and views[3]:
-            return views[0], views[1], views[2], views[3]
-    return a, b, out, extras
-
-
-def _viewed(
-    extras: Extras, by_row: Callable[..., Any], by_column: Callable[..., Any]
-) -> Extras | None:
-    old = extras.a.scales, extras.bias, extras.b.scales, extras.b.zeros
-    new: list[Any] = []
-    for x, view in zip(old, (by_row, by_row, by_column, by_column), strict=True):
-        if x and not (values := view(x.values)):
-            return None
-        # Rows that had one number for each member of the batch now have one each.
-        new.append(x and Blocks(values, (x.sides[0] or int(values.shape[-2] > 1), x.sides[1])))
-    b = replace(extras.b, scales=new[2], zeros=new[3])
-    return Extras(Quantised(new[0]), b, extras.factor, new[1])

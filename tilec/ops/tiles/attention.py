@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import tilec as ct
 from tilec.codegen.target import CHIPS
 from tilec.ir.dtypes import DType
 from tilec.ops.plan import Builder, GpuModel
@@ -49,6 +50,9 @@ class Tiling:
     ranges: int = 1
     occupancy: int | None = None
     warps: int | None = None
+
+    def hinted(self, kernel: ct.kernel) -> ct.kernel:
+        return kernel.replace_hints(occupancy=self.occupancy, num_worker_warps=self.warps)
 
 
 def fit_scores(

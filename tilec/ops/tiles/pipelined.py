@@ -119,13 +119,9 @@ class Loop:
     def occupancy_for(self, tiles: int) -> int | None:
         """The hint that keeps the compiler to the blocks on each SM that were counted on."""
         crowded = tiles * self.cluster > self.target.multiprocessors and self.residence[0] > 1
-        return (
-            self.residence[0]
-            if self.persistent
-            else 2
-            if crowded and self.residence[1] > 1
-            else None
-        )
+        if self.persistent:
+            return self.residence[0]
+        return 2 if crowded and self.residence[1] > 1 else None
 
     @functools.cached_property
     def step(self) -> Stretch:
@@ -142,12 +138,9 @@ class Loop:
         has_producer = self.target.has("warp specialisation")
         others = self.words - self.scores + PER_ROW * self.products[0][0]
         softmax = PER_SCORE * self.scores + others if self.scores else 0
-        issue = (
-            self.copying
-            + softmax
-            + PER_CONVERSION * self.converted
-            + (0 if self.is_async else read / 8)
-        ) / (WARP * SCHEDULERS)
+        fetching = 0 if self.is_async else read / 8
+        instructions = self.copying + softmax + PER_CONVERSION * self.converted + fetching
+        issue = instructions / (WARP * SCHEDULERS)
         shared = (read + self.stage_bytes) / SHARED_RATE
         busy = {unit: cycles, timing.SHARED: shared, timing.ISSUE: issue}
         alone, stages = SCHEDULERS / warps, self.residence[1]

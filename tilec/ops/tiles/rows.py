@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import tilec as ct
 from tilec.codegen import timing
 from tilec.codegen.target import (
     CHIPS,
@@ -52,11 +53,15 @@ class Tiling(NamedTuple):
     blocks: int  # For each range. A cluster counts as one.
     num_ctas: int | None = None
     warps: int | None = None
-    occupancy: int | None = (
-        None  # If the number of blocks counts on it, or a lone block would wait.
-    )
+    # Given if the number of blocks counts on it, or a lone block would wait.
+    occupancy: int | None = None
     ranges: int = 1
     pieces: int = 1  # The tiles in each range.
+
+    def hinted(self, kernel: ct.kernel) -> ct.kernel:
+        return kernel.replace_hints(
+            num_ctas=self.num_ctas, num_worker_warps=self.warps, occupancy=self.occupancy
+        )
 
 
 @functools.lru_cache(maxsize=256)
