@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 from torch.nn.attention import flex_attention as flex
+from torch.utils.checkpoint import checkpoint
 
 import tilec
 
@@ -72,10 +73,21 @@ def test_extents_of_one(compile_strictly, m, n, features):
     check(compile_strictly(sdpa), sdpa, tensors)
 
 
+def dropping(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, dropout_p=0.25, enable_gqa=True)
+
+
+def checkpointed(q, k, v):
+    return checkpoint(dropping, q, k, v, use_reentrant=False)
+
+
 @long
-@pytest.mark.parametrize("device", ["interpreter", "sim:sm_90"])
-def test_dropout_drops_the_same_weights_in_the_gradient(compile_strictly, device):
-    compiled = compile_strictly(functools.partial(sdpa, dropout_p=0.25))
+@pytest.mark.parametrize(
+    ("function", "device"),
+    [(dropping, "interpreter"), (dropping, "sim:sm_90"), (checkpointed, "interpreter")],
+)
+def test_dropout_drops_the_same_weights_in_the_gradient(compile_strictly, function, device):
+    compiled = compile_strictly(function)
     q, k, v = inputs(40, 32, features=(16, 32), dtype=torch.float16)
 
     def seeded(*tensors):
@@ -92,6 +104,48 @@ def test_dropout_drops_the_same_weights_in_the_gradient(compile_strictly, device
         check(seeded, oracle, [q, k, v])
         assert not torch.equal(compiled(q, k, v), compiled(q, k, v))
     assert abs(kept.float().mean() - 0.75) < 0.02 and not torch.equal(kept[0, 0], kept[0, 1])
+    assert all(any("attention" in x.ops for x in plan.kernels) for plan in compile_strictly.plans)
+
+
+@long
+def test_dropout_never_leaves_just_one_of_its_two_passes_to_torch(compile_strictly):
+    def function(q, x):
+        return dropping(q, q, q), x ** (len(x) * 2)
+
+    compiled, q = compile_strictly(function, True, fallback=True), torch.randn(1, 1, 5, 6)
+    compiled(q, torch.ones(8, dtype=torch.int64))
+    with pytest.raises(tilec.TileUnsupportedFeatureError, match="would drop other weights"):
+        compiled(q, torch.ones(48, dtype=torch.int64))
+
+
+@long
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(64, 8)] * 3 + [(64,)],
+        [(3, 64, 8), (1, 64, 8), (3, 64, 8), (3, 1, 64)],
+        [(2, 1, 2, 64, 8), (3, 2, 64, 8), (3, 1, 64, 8), (2, 1, 1, 1, 64)],
+        [(2, 1, 64, 8), (2, 3, 64, 8), (2, 3, 64, 8), (1, 64)],
+    ],
+    ids=lambda shapes: str(shapes[0]),
+)
+def test_any_leading_axes_store_no_scores(compile_strictly, shapes):
+    def function(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask)
+
+    tensors = [torch.randn(x, requires_grad=True) for x in shapes[:3]]
+    tensors.append(torch.rand(shapes[3]) > 0.3)
+    check(compile_strictly(function), function, tensors)
+    assert largest_array(compile_strictly.plans) < function(*tensors).numel() * 4
+
+
+def test_the_features_of_a_head_may_be_a_quotient_of_sizes_that_vary(compile_strictly):
+    def function(x, heads):
+        q = x.view(1, len(x), heads, -1).transpose(1, 2)
+        return F.scaled_dot_product_attention(q, q, q)
+
+    x = torch.randn(5, 96)
+    torch.testing.assert_close(compile_strictly(function, True)(x, 3), function(x, 3))
 
 
 @pytest.mark.parametrize("device", ["interpreter", pytest.param("sim:sm_90", marks=long)])
@@ -165,3 +219,15 @@ def test_flex_attention_is_fused(compile_strictly, with_gradients, device):
     with tilec.device(device), mock.patch.object(flex, "_validate_device", lambda *_: None):
         check(compile_strictly(attend), oracle, tensors)
     assert largest_array(compile_strictly.plans) < 100 * 100 * 2
+
+
+@long
+def test_a_captured_scalar_keeps_its_dtype(compile_strictly):
+    window, q = torch.tensor(2**32 + 1), torch.randn(1, 1, 20, 16)
+
+    def attend(q):
+        return flex.flex_attention(
+            q, q, q, lambda x, b, h, i, j: x.where(j - i < window, -math.inf)
+        )
+
+    torch.testing.assert_close(compile_strictly(attend)(q), sdpa(q, q, q))

@@ -182,3 +182,11 @@ def test_an_operation_of_tilec_is_no_fallback(compile_strictly):
     x = torch.randn(4, 32)
     found = compile_strictly(lambda x: ops.softmax(x * 2) + 1)(x)
     torch.testing.assert_close(found, (x * 2).softmax(-1) + 1)
+
+
+@long
+def test_norms_of_a_list_in_another_dtype(compile_strictly):
+    def function(*tensors):
+        return torch._foreach_norm(tensors, 1, dtype=torch.float64)
+
+    agree(compile_strictly, function, torch.randn(3, 4), torch.randn(5))

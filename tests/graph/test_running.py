@@ -103,6 +103,19 @@ def test_max_autotune_keeps_the_fastest_tile(compile_strictly, monkeypatch, tmp_
         assert launch.call_args.args[2].name == timed[1].kernel.name and len(timed) == 6
 
 
+@long
+def test_max_autotune_times_nothing_that_zeros_would_fail_or_cut_short(
+    compile_strictly, monkeypatch
+):
+    def function(a, table, places, ends):
+        return a @ a + table[:, 0].gather(0, places - 1), torch._grouped_mm(a, a[None], ends)
+
+    monkeypatch.setattr(tuner, "microseconds", mock.Mock(side_effect=AssertionError))
+    a, ends = torch.ones(128, 128).bfloat16(), torch.tensor([128], dtype=torch.int32)
+    found = compile_strictly(function, tune=True)(a, a * 2, torch.ones(128, dtype=int), ends)
+    assert (found[0] == 130).all() and (found[1] == 128).all()
+
+
 @ct.kernel
 def append(cache, position, row, old):
     at = ct.load(position, 0, ()), 0

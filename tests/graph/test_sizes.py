@@ -5,9 +5,12 @@ import random
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 import tilec
+from tilec.graph.backend.partition import partition
+from tilec.graph.backend.segment import BackendOptions
 from tilec.graph.model import sizes
 from tilec.runtime import variants
 
@@ -85,3 +88,51 @@ def test_plans_go_by_classes_of_size_and_alignment(compile_strictly, lengths, pl
         torch.testing.assert_close(compiled(x), x.softmax(0))
     assert len(compile_strictly.plans) == plans
     assert "extent_divisors=(16,)" in compile_strictly.plans[0].kernels[0].compiled.ir
+
+
+@pytest.mark.long
+def test_a_plan_that_ignores_the_stride_of_a_unit_axis_serves_no_longer_one():
+    def function(x, at):
+        return torch.special.i0(x[1:])[at] + x[0]
+
+    at = torch.tensor([-1])
+    module = make_fx(function, tracing_mode="symbolic")(torch.randn(5, 6), at)
+    with pytest.warns(UserWarning, match="i0"):
+        run = partition(module, BackendOptions())
+    for rows in (2, 5):
+        with tilec.device("interpreter"):
+            torch.testing.assert_close(run(x := torch.randn(rows, 6), at), function(x, at))
+
+
+@pytest.mark.long
+def test_a_size_may_leave_a_slice_empty(compile_strictly):
+    def function(x):
+        rest = x[: len(x) - 3]
+        places = torch.searchsorted(rest[:, 0].sort().values, x[:, 0].contiguous())
+        return rest.sum(0), rest.T @ rest, places, torch.cat([rest, x])
+
+    compiled = compile_strictly(function, dynamic=True)
+    for rows in (5, 3, 4, 6):
+        torch.testing.assert_close(compiled(x := torch.randn(rows, 2)), function(x))
+
+
+@pytest.mark.long
+def test_a_larger_size_may_take_offsets_past_32_bits(compile_strictly):
+    memory = torch.empty(2**32 + 2**27, dtype=torch.uint8)  # Only a few pages are ever touched.
+    compiled = compile_strictly(lambda x: x.flip(0) + x, dynamic=True)
+    for rows in (9, 65):
+        x = memory.as_strided((rows, 3), (2**26, 1)).random_(100)
+        with tilec.device("sim:sm_80"):
+            assert torch.equal(compiled(x), x.flip(0) + x)
+
+
+@pytest.mark.long
+def test_positions_past_32_bits(compile_strictly):
+    def function(x, at):
+        long_axis = x[:, None].expand(3, 2**30).flatten()
+        return long_axis[at], torch.searchsorted(long_axis, x, right=True)
+
+    with tilec.device("interpreter"):
+        args = torch.tensor([1, 2, 3], dtype=torch.int8), torch.tensor([-1, 0], dtype=torch.int32)
+        chosen, places = compile_strictly(function)(*args)
+    assert chosen.tolist() == [3, 1] and places.tolist() == [2**30, 2**31, 3 * 2**30]

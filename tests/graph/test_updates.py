@@ -86,12 +86,17 @@ def test_two_inputs_may_trade_their_values(compile_strictly):
     torch.testing.assert_close((a, b), wanted)
 
 
-def test_a_later_call_may_pass_tensors_that_overlap(compile_strictly):
+@pytest.mark.parametrize(
+    "part",
+    [lambda x: x, pytest.param(lambda x: torch.from_numpy(x.numpy()), marks=pytest.mark.long)],
+    ids=["one storage", "two storages"],
+)
+def test_a_later_call_may_pass_tensors_that_overlap(compile_strictly, part):
     """torch has no guard against that, and its graph reads the old values."""
     compiled, x = compile_strictly(lambda a, b: a.add_(b.flip(0)).shape), torch.arange(5000.0)
     compiled(torch.ones(4000), torch.ones(4000))
     wanted = torch.cat([x[:4000] + x[1000:].flip(0), x[4000:]])
-    compiled(x[:4000], x[1000:])
+    compiled(part(x[:4000]), part(x[1000:]))
     assert torch.equal(x, wanted)
 
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import tilec as ct
+from tests.stand_in import GpuArray
 from tests.stand_in.libraries import LIBRARIES, posing
 from tilec.runtime import cache, launching, variants
 from tilec.runtime.cuda import driver
@@ -78,7 +79,7 @@ def test_the_fastest_runs_once_and_a_failure_keeps_its_reason(gpu, searches):
 
 @pytest.mark.parametrize(
     ("key", "expected"),
-    [(None, 2), ("x", 2), ([], 1), (["by"], 3), (lambda x, by: (len(x) > 100, by > 0), 2)],
+    [(None, 2), ("x", 2), ([], 1), (["by"], 3), (lambda x, by: [len(x) > 100, by > 0, x.dtype], 2)],
 )
 def test_sizes_fall_into_buckets(searches, key, expected):
     kernel = tuned(key)
@@ -169,6 +170,28 @@ def test_clusters_of_different_sizes_are_timed_apart(gpu):
     assert len(cache.entries(["tuning"])) == 2
 
 
+@pytest.mark.long
+def test_wrong_configurations_fail_by_name_and_touch_nothing_outside_the_array(gpu):
+    tiles = [-32, 32.5, "32", None, 2**40, 64, 128]
+    grids = {64: (-1,), 128: (1000,)}  # The last has far more blocks than the array needs.
+    kernel = tuned(configs=[{"TILE": tile} for tile in tiles], timed=None)
+    memory = gpu.array(np.zeros(300, np.float32)).host
+    x = GpuArray(memory[100:200])
+
+    def grid(config):
+        return grids.get(config["TILE"], (1,))
+
+    ct.launch(None, grid, kernel, (x,))
+    assert memory.tolist() == [0] * 100 + [1] * 100 + [0] * 100
+    failures = kernel.tune(None, grid, (x,)).failures
+    assert [config["TILE"] for config, _, _ in failures] == tiles[:-1]
+    assert all(issubclass(kind, ct.TileError) and message for _, kind, message in failures)
+
+
+def launch_with(key):
+    ct.launch(None, (1,), tuned(key), (np.ones(1),))
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
@@ -180,6 +203,12 @@ def test_clusters_of_different_sizes_are_timed_apart(gpu):
         (lambda: tuned(configs=[{"TILE": 32}, {"by": 2}]), "lacks TILE"),
         (lambda: tuned(configs=[{"occupancy": 0}]), "occupancy must be"),
         (lambda: tuned("TILE"), "key has 'TILE', but increment is launched with x, by"),
+        (
+            lambda: tuned(lambda x: x.shape),
+            r"key takes \(x\), but increment is launched with x, by",
+        ),
+        (lambda: launch_with(key=lambda x, by: (n for n in x.shape)), "key returned a generator"),
+        (lambda: launch_with(key=lambda x, by: (1, {"n": len(x)})), "key returned a dict"),
         (lambda: tuned(timed=0), "timed must be"),
         (lambda: tuned()(1), "tilec.launch"),
         (lambda: ct.launch(None, (1,), tuned(), (1, 2, 3)), r"takes 1 to 2 arguments \(x, by\)"),

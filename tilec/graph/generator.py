@@ -17,7 +17,7 @@ from tilec.graph.plan import FusedKernel, LaunchConfig, Plan
 from tilec.graph.schedule.fusion import behind_views
 from tilec.graph.schedule.groups import Group
 from tilec.graph.schedule.memory import assign_memory
-from tilec.graph.tuning import Choose, Tuner
+from tilec.graph.tuning import Choose, Tuner, can_time_on_zeros
 from tilec.graph.varying import lasting_facts, steadied, varies
 from tilec.ir.core import Block, Builder, Kernel, Param
 from tilec.ir.errors import TileUnsupportedFeatureError
@@ -140,7 +140,9 @@ class CudaKernelGenerator:
             return self._write(Writer(group, refs, shared), replace(settings, choose=choose))
 
         kernels = [
-            self._tuner.fastest(partial(write, group), target) if self._tuner else write(group)
+            self._tuner.fastest(partial(write, group), target)
+            if self._tuner and can_time_on_zeros(group)
+            else write(group)
             for group in schedule.kernels
         ]
         inputs = {node.attrs["name"]: refs[node] for node in graph._inputs}

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 
+from tilec.graph.model.index import span
 from tilec.graph.model.sizes import example
 from tilec.graph.plan import FusedKernel
+from tilec.graph.schedule.groups import Group
 from tilec.graph.varying import evaluated
 from tilec.ir import dtypes
 from tilec.ops import tuner
@@ -15,6 +17,14 @@ from tilec.runtime.refs import Ref
 from tilec.runtime.sequence import refs_in
 
 Choose = Callable[[Sequence[object]], object]
+
+
+def can_time_on_zeros(group: Group) -> bool:
+    """Not if the data says how long its loops run, nor if zeros might fail an assertion."""
+    by_data = {"ragged", "block", "is_wanted"}
+    if any(by_data & {*x.attrs, *x.attrs.get("names", ())} for x in group.anchors):
+        return False
+    return not any(x.label in ("lookup", "check") for x in group.computes)
 
 
 class Tuner:
@@ -44,8 +54,7 @@ class Tuner:
     def _time(self, kernel: FusedKernel) -> float:
         launch, ends = evaluated(kernel._launch, example), dict[int, int]()
         for ref in refs_in(launch.args):
-            last = sum((n - 1) * step for n, step in zip(ref.shape, ref.strides, strict=True))
-            end = (ref.offset + last + 1) * ref.dtype.itemsize
+            end = (ref.offset + span(ref.shape, ref.strides)) * ref.dtype.itemsize
             ends[ref.buffer] = max(ends.get(ref.buffer, 0), end)
         buffers = [None] * (max(ends) + 1)
         for number, end in ends.items():

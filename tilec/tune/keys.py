@@ -15,7 +15,9 @@ import numpy as np
 
 from tilec.runtime.arguments import is_record, members
 from tilec.runtime.arrays import is_array, is_torch, view_of
+from tilec.runtime.errors import TileArgumentError
 
+_PLAIN = numbers.Real, np.generic, str, enum.Enum, type(None)
 _SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
 _WITH_DEVICE = operator.attrgetter("shape", "dtype", "is_cuda")
 
@@ -85,6 +87,23 @@ def bucket(value: Any, part: Part) -> Hashable:
     if part is not Part.SIZES:
         return "a number"
     return _rounded_up(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def bucket_of_sizes(given: Any) -> Hashable:
+    """For what a key's function returns, in which a list keeps its order."""
+    if isinstance(given, tuple | list):
+        return tuple(map(bucket_of_sizes, given))
+    if not (isinstance(given, _PLAIN) or _array_reader(given) or _is_dtype(given)):
+        raise TileArgumentError(
+            f"the function for autotune's key returned a {type(given).__name__}",
+            hint="return numbers, strings, dtypes, arrays, or tuples of them",
+        )
+    return bucket(given, Part.SIZES)
+
+
+def _is_dtype(value: Any) -> bool:
+    """Of any library."""
+    return isinstance(value, np.dtype | type) or type(value).__name__.lower() == "dtype"
 
 
 def spelt(value: Any) -> str:

@@ -9,6 +9,7 @@ otherwise a search
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -134,15 +135,18 @@ class TunedKernel(Tunable):
         self.derived = Derived(repeat=self._launch)  # `launch` tries this before all else.
 
     def _keyed_names(self, key: Key) -> list[str]:
+        launched = f"{self.__name__} is launched with {', '.join(self._names)}"
+        if inspect.isfunction(key):
+            try:
+                inspect.signature(key).bind(*self._names)
+            except TypeError:
+                raise TypeError(f"key takes {inspect.signature(key)}, but {launched}") from None
         if key is None or callable(key):
             return []
         names = list(key) if isinstance(key, Iterable) and not isinstance(key, str) else [key]
         for name in names:
             if name not in self._names:
-                choices = ", ".join(self._names)
-                raise ValueError(
-                    f"key has {name!r}, but {self.__name__} is launched with {choices}"
-                )
+                raise ValueError(f"key has {name!r}, but {launched}")
         return names
 
     def tune(self, stream: Any, grid: Any, args: Sequence[Any], /) -> PrunedResult[Config]:
@@ -224,7 +228,7 @@ class TunedKernel(Tunable):
         if (readers := self._readers.get(types)) is None:
             self._completed(args)
             readers = self._readers[types] = list(map(keys.exact_reader, args, self._parts))
-        sizes = self._key and keys.bucket(self._key(*self._completed(args)), Part.SIZES)
+        sizes = self._key and keys.bucket_of_sizes(self._key(*self._completed(args)))
         return types, sizes, *map(operator.call, readers, args)
 
     def choose(self, args: Sequence[Any], describe: RequestFor, run: RequestFor | None) -> int:
@@ -254,7 +258,7 @@ class TunedKernel(Tunable):
         self, args: Sequence[Any], describe: RequestFor, run: RequestFor | None
     ) -> Ranking:
         _, request = self._first_accepted([self._working], describe)
-        sizes = self._key and keys.bucket(self._key(*args), Part.SIZES)
+        sizes = self._key and keys.bucket_of_sizes(self._key(*args))
         bucket = sizes, *map(keys.bucket, args, self._parts)
         is_gpu, machine = request.device.kind == "cuda", machine_of(request)
         can_time = is_gpu and run is not None

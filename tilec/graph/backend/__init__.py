@@ -14,11 +14,11 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import list_mode_options
 
-from tilec.graph.backend.attention import keep_whole, recompute_masks
 from tilec.graph.backend.lowerings import decompositions
 from tilec.graph.backend.mutation import write_in_place
 from tilec.graph.backend.partition import partition
 from tilec.graph.backend.segment import BackendOptions
+from tilec.graph.backend.whole_attention import choose_what_to_save, keep_whole
 from tilec.runtime import TileArgumentError
 
 __all__ = ["compile_module"]
@@ -57,7 +57,7 @@ def compile_module(
 
 def _split(joint: Any, *args: Any, **options: Any) -> Any:
     """Into a forward and a backward graph."""
-    recompute_masks(joint)
+    choose_what_to_save(joint)
     return min_cut_rematerialization_partition(joint, *args, **options)
 
 

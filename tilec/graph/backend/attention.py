@@ -6,21 +6,16 @@ arguments, and in the state that they keep for their gradient.
 
 import math
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.nn import functional
-from torch.utils.checkpoint import CheckpointPolicy
 
-from tilec.graph.backend.calls import AtenCall, Declined, dtype_for, hint, lowers_by_name, name_of
+from tilec.graph.backend.calls import AtenCall, Declined, dtype_for, hint, lowers_by_name
 from tilec.graph.model import attention, maths, views
 from tilec.graph.model.nodes import Node, Shape
 from tilec.ir import dtypes
-from tilec.ops.kernels.running_softmax import LONGEST_HEAD
 
 _FORMS = ["flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"]
-_CHEAP = "_to_copy", "constant_pad_nd", "full", "index"
 
 
 def _bias(op: Any) -> Node | None:
@@ -30,7 +25,7 @@ def _bias(op: Any) -> Node | None:
 def _rules(call: AtenCall, op: Any, seed: Node | None) -> attention.Rules:
     if getattr(op, "return_debug_mask", False) or op.query.ndim != 4:
         raise Declined("with a debug mask or nested tensors")
-    if not op.query.size or not op.value.size:
+    if not op.query.size:
         raise Declined("of empty tensors")
     scale = op.query.shape[3] ** -0.5 if op.scale is None else float(op.scale)
     rules = attention.Rules(scale, op.is_causal, dropout=op.dropout_p, seed=seed)
@@ -85,68 +80,3 @@ def _attention_backward(call: AtenCall, op: Any) -> list[Node | None]:
 def _summed_to(x: Node, shape: Shape) -> Node:
     padded = (1,) * (x.ndim - len(shape)) + shape
     return views.reshape(maths.reduce(x, "add", [a for a, n in enumerate(padded) if n == 1]), shape)
-
-
-def recompute_masks(joint: Any) -> None:
-    """Have the backward graph make a mask again from its vectors, instead of saving the matrix."""
-    pending = [
-        x
-        for fx_node in joint.graph.nodes
-        if name_of(fx_node.target).startswith("_scaled_dot_product_")
-        for x in [*fx_node.args[3:4], fx_node.kwargs.get("attn_mask")]
-        if isinstance(x, torch.fx.Node) and "backward" not in name_of(fx_node.target)
-    ]
-    while pending:
-        target, meta = (fx_node := pending.pop()).target, fx_node.meta
-        is_cheap = torch.Tag.pointwise in getattr(target, "tags", ())
-        is_cheap = is_cheap or getattr(target, "is_view", False) or name_of(target) in _CHEAP
-        is_matrix = (
-            is_cheap and sum(hint(n) > 1 for n in getattr(meta["val"], "shape", ())[-2:]) == 2
-        )
-        if is_matrix and "recompute" not in meta:
-            meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
-            pending += fx_node.all_input_nodes
-
-
-def keep_whole(module: Any) -> None:
-    """In Dynamo's graph, replace each call that torch would take apart into a matrix of scores."""
-    for fx_node in module.graph.find_nodes(
-        op="call_function", target=functional.scaled_dot_product_attention
-    ):
-        fx_node.target = _whole_attention
-    module.recompile()
-
-
-def _whole_attention(*args: Any, **kwargs: Any) -> Any:
-    schema = torch.ops.aten.scaled_dot_product_attention.default._schema
-    named = {x.name: x.default_value for x in schema.arguments}
-    op = SimpleNamespace(**(named | dict(zip(named, args, strict=False)) | kwargs))
-    usual = functional.scaled_dot_product_attention(*args, **kwargs)  # It checks the arguments.
-    arrays, mask = (op.query, op.key, op.value), op.attn_mask
-    is_lowered = all(
-        type(x) is type(usual) and x.ndim == 4 and x.numel() and x.shape[3] <= LONGEST_HEAD
-        for x in arrays
-    )
-    if not is_lowered or any(x.shape[0] != usual.shape[0] for x in arrays):
-        return usual
-    if op.query.shape[1] != usual.shape[1] or not _is_taken_apart(op):
-        return usual
-    q, k, v = (x.to(usual.dtype) for x in arrays)  # As autocast would.
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    if mask is not None:
-        mask = q.new_zeros(()).where(mask, -math.inf) if mask.dtype is torch.bool else mask
-    options = mask, True, op.dropout_p, op.is_causal
-    fused = torch.ops.aten._scaled_dot_product_efficient_attention(
-        q, k, v, *options, scale=op.scale
-    )
-    return torch.empty_like(usual).copy_(fused[0])  # Later views count on the usual strides.
-
-
-def _is_taken_apart(op: Any) -> bool:
-    """On a GPU, torch has a kernel for most of these, but seldom for grouped heads."""
-    is_learned = op.attn_mask is not None and op.attn_mask.requires_grad
-    is_uneven = op.query.shape[3] != op.value.shape[3] or op.key.shape[1] != op.value.shape[1]
-    is_scattered = any(x.stride(3) != 1 for x in (op.query, op.key, op.value))
-    is_plain = op.attn_mask is None and op.query.itemsize == 2
-    is_grouped = op.query.is_cuda and op.query.shape[1] != op.key.shape[1] and not is_plain
-    return bool(op.dropout_p or is_learned or is_uneven or is_scattered or is_grouped)

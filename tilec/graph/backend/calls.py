@@ -4,7 +4,7 @@ import functools
 import math
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -42,18 +42,19 @@ def lowers(names: str) -> Callable[[Lowering], Lowering]:
     return register
 
 
-def lowers_by_name(names: str) -> Callable[[Lowering], Lowering]:
-    """For a rule that takes the `AtenCall` and one object, whose attributes are the op's arguments.
+def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> SimpleNamespace:
+    """An object whose attributes are a call's arguments, with the schema's names and defaults."""
+    named = {x.name: x.default_value for x in op._schema.arguments}
+    return SimpleNamespace(**{**named, **dict(zip(named, args, strict=False)), **kwargs})
 
-    Their names and defaults are those of the op's schema.
-    """
+
+def lowers_by_name(names: str) -> Callable[[Lowering], Lowering]:
+    """For a rule that takes the `AtenCall`, and the op's arguments as `by_name` gives them."""
 
     def register(function: Lowering) -> Lowering:
         @lowers(names)
         def bind(call: AtenCall, *args: Any, **kwargs: Any) -> Any:
-            named = {x.name: x.default_value for x in call.fx_node.target._schema.arguments}
-            given = dict(zip(named, args, strict=False))
-            return function(call, SimpleNamespace(**(named | given | kwargs)))
+            return function(call, by_name(call.fx_node.target, args, kwargs))
 
         return function
 

@@ -4,6 +4,7 @@ Its functions of one score are graphs of ops on tensors with no axes. Each is lo
 arrays in their place, which gives the change that the main loop makes to its tile of scores.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,10 +16,12 @@ from torch.fx.node import map_arg
 from tilec.graph.backend.calls import LOWERINGS, AtenCall, Declined, lowers, name_of
 from tilec.graph.model import attention, maths, views
 from tilec.graph.model.maths import apply, mul
-from tilec.graph.model.nodes import Node
+from tilec.graph.model.nodes import Node, Shape
+from tilec.graph.model.sizes import broadcast_shapes
 from tilec.ir import dtypes
 from tilec.ops.kernels.common import LOG2_E
 from tilec.ops.tiling import cdiv
+from tilec.runtime import TileArgumentError
 from tilec.runtime.libraries import torch_dtype
 
 SMALLEST_TILE = 16
@@ -45,6 +48,12 @@ def _applied(call: AtenCall, module: Any, scalars: Sequence[Node], captured: Seq
         graph = make_fx(module, decompositions())(*examples).graph
     values = dict(zip(graph.find_nodes(op="placeholder"), [*scalars, *captured], strict=True))
     varying = set(list(values)[: len(scalars)])
+
+    def with_axes(fx_node: Any) -> Any:
+        """Left with none, a captured tensor would yield to the dtype of the scores or positions."""
+        x = values[fx_node]
+        return views.reshape(x, (1, 1, 1, 1)) if isinstance(x, Node) and not x.ndim else x
+
     for fx_node in (x for x in graph.nodes if x.op not in ("placeholder", "output")):
         name = name_of(fx_node.target)
         if fx_node.op != "call_function":
@@ -59,7 +68,8 @@ def _applied(call: AtenCall, module: Any, scalars: Sequence[Node], captured: Seq
             if not (is_elementwise or name in _ELEMENTWISE.split()) or fx_node.meta["val"].ndim:
                 raise Declined(f"with {fx_node.target} in its function")
         try:
-            values[fx_node] = evaluate(call.owner, fx_node, values.__getitem__, call.seed)
+            value_of = with_axes if fx_node in varying else values.__getitem__
+            values[fx_node] = evaluate(call.owner, fx_node, value_of, call.seed)
         except Declined as reason:
             raise Declined(f"with {fx_node.target} {reason}".strip()) from None
     return map_arg(graph.output_node().args[0], values.__getitem__)
@@ -97,27 +107,48 @@ def _rules(
     return attention.Rules(float(scale), False, change, pull_back, _blocks(mask, shape))
 
 
-def _blocks(mask: Any, shape: Sequence[int]) -> attention.Blocks | None:
+def _blocks(mask: Any, shape: Shape) -> attention.Blocks | None:
     sides = int(mask[-3]), int(mask[-2])
     if all(side >= n for side, n in zip(sides, shape[2:], strict=True)) and min(sides) > 2**20:
         return None  # This is how torch says that there is no mask.
     if any(side % SMALLEST_TILE for side in sides):
         raise Declined(f"with blocks that are not multiples of {SMALLEST_TILE}")
-    counts, seen = [cdiv(n, side) for n, side in zip(shape[2:], sides, strict=True)], None
+    rows, columns = (cdiv(n, side) for n, side in zip(shape[2:], sides, strict=True))
+    seen = []
     for lengths, listed in (mask[2:4], mask[4:6]):  # Partly hidden blocks, and whole ones.
         if lengths is not None:
-            grid = *listed.shape, counts[1]
-            place, column = (maths.iota(listed.owner, grid, axis) for axis in (3, 4))
-            is_used = apply(
-                "lt", place, views.expand_dims(maths.cast(lengths, dtypes.int32), [3, 4])
-            )
-            is_named = apply("eq", column, views.expand_dims(maths.cast(listed, dtypes.int32), [4]))
-            found = views.squeeze(
-                maths.reduce(apply("and", is_used, is_named), "maximum", [3]), [3]
-            )
-            seen = found if seen is None else apply("or", seen, found)
-    assert seen
-    return attention.Blocks(views.slice_(seen, 2, slice(counts[0])), sides)
+            _check_table(lengths, listed, (*shape[:2], rows))
+            tables = (views.slice_(x, 2, slice(rows)) for x in (lengths, listed))
+            seen.append(_listed_blocks(*tables, columns=columns))
+    return attention.Blocks(functools.reduce(functools.partial(apply, "or"), seen), sides)
+
+
+def _check_table(lengths: Node, listed: Node, wanted: Shape) -> None:
+    """This is no reason to decline: torch's own kernels would read outside such a table."""
+    fits = listed.ndim == 4 and lengths.shape == listed.shape[:3] and listed.shape[2] >= wanted[2]
+    if not fits or broadcast_shapes([listed.shape[:2], wanted[:2]]) != wanted[:2]:
+        raise TileArgumentError(
+            f"the block mask has tables of shapes {lengths.shape} and {listed.shape}, but the "
+            f"batch, the heads and the rows of blocks number {wanted}"
+        )
+
+
+def _listed_blocks(lengths: Node, listed: Node, columns: int) -> Node:
+    """For each block, whether it is among the first `lengths` entries of its row of `listed`."""
+    lengths, listed = (maths.cast(x, dtypes.int32) for x in (lengths, listed))
+    is_legal = _is_below(lengths, listed.shape[3] + 1)
+    lengths = maths.checked(lengths, is_legal, "the block mask counts blocks that it does not list")
+    place = maths.iota(listed.owner, listed.shape, 3)
+    is_used = apply("lt", place, views.expand_dims(lengths, [3]))
+    is_legal = maths.where(is_used, _is_below(listed, columns), True)
+    listed = maths.checked(listed, is_legal, "the block mask lists a block outside the keys")
+    chosen = views.expand_dims(maths.where(is_used, listed, -1), [4])
+    is_named = apply("eq", chosen, maths.iota(listed.owner, [columns]))
+    return views.squeeze(maths.reduce(is_named, "maximum", [3]), [3])
+
+
+def _is_below(x: Node, limit: int) -> Node:
+    return apply("and", apply("le", 0, x), apply("lt", x, limit))
 
 
 @lowers("flex_attention")

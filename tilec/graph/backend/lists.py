@@ -8,7 +8,7 @@ import torch
 _OWN = {
     "maximum": torch.clamp_min,
     "minimum": torch.clamp_max,
-    "norm": torch.linalg.vector_norm,
+    "norm": lambda x, ord=2, dtype=None: torch.linalg.vector_norm(x, ord, dtype=dtype),
     "copy": lambda x, source, *_: torch.ops.aten.copy(x, source),
     "zero": torch.zeros_like,
     "powsum": lambda x, ord=2, dtype=None: (x.to(dtype or x.dtype).abs() ** ord).sum(),

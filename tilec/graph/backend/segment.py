@@ -22,6 +22,7 @@ from tilec.graph.backend.lowerings import lower
 from tilec.graph.backend.mutation import UPDATE
 from tilec.graph.backend.signatures import Pattern, Signature, signature_of
 from tilec.graph.backend.tensors import Tensors
+from tilec.graph.backend.whole_attention import has_dropout
 from tilec.graph.generator import TF32, CudaKernelGenerator, has_any
 from tilec.graph.graph import ComputationGraph
 from tilec.graph.model import maths, views, writes
@@ -30,6 +31,7 @@ from tilec.graph.model.sizes import Size, pinned
 from tilec.graph.plan import Plan
 from tilec.graph.tuning import Tuner
 from tilec.ir import dtypes
+from tilec.ir.errors import TileUnsupportedFeatureError
 from tilec.ops.execute import current_model
 from tilec.runtime.libraries import Torch
 from tilec.runtime.refs import dense_strides
@@ -159,6 +161,18 @@ class Segment:
             values[fx_node] = fx_node.target(*args, **kwargs) if is_call else function_of(fx_node)
         return [values[x] for x in self.outputs]
 
+    def _report(self, fx_node: Any, reason: Declined) -> None:
+        """That the whole segment must run in torch at these sizes."""
+        op = f"{fx_node.target} {reason}"
+        if self.options.fallback and any(map(has_dropout, self.body)):
+            raise TileUnsupportedFeatureError(
+                f"tilec has no lowering for {op}, and attention with dropout cannot run in torch "
+                "with it, as its gradient would drop other weights",
+                line_of(fx_node),
+                hint="compile with dynamic=False",
+            )
+        report({op: fx_node}, self.options.fallback)
+
     def _generator(self, sm: int, tf32: tuple[bool, bool]) -> CudaKernelGenerator:
         if sm not in self.generators:
             self.generators[sm] = CudaKernelGenerator(divmod(sm, 10))
@@ -190,7 +204,7 @@ class Segment:
             try:
                 found = evaluate(graph._nodes, fx_node, values.__getitem__, seed)
             except Declined as reason:
-                report({f"{fx_node.target} {reason}": fx_node}, self.options.fallback)
+                self._report(fx_node, reason)
                 pattern.close()
                 return _Specialised(settings, pattern, None)
             values[fx_node] = writes.straightened(found) if isinstance(found, Node) else found

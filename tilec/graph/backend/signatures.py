@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tilec.graph.model.sizes import Size, Sizes, example
+from tilec.graph.model.sizes import Size, Sizes, example, pinned
 
 Signature = tuple[Any, ...]
 # A symbol is taken to be a multiple of the first of these that has divided all its values so far.
@@ -68,6 +68,8 @@ class Pattern:
         }
         for i, j, expression in sorted(self._traced, key=lambda x: len(x[2].args) > 0):
             self.entries[i][j] = 0 if (i, j) in ignored else self._size(expression, i, j)
+        for i, j in ignored:  # The axis must then keep its one element.
+            pinned(self.entries[i][j - len(signature[i]) // 2])
         varying = sorted({i for i, _, _ in self._traced})
         self._fixed = operator.itemgetter(slice(0), *sorted({*range(len(inputs))} - {*varying}))
         self._wanted = self._fixed(signature)

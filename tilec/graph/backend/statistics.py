@@ -40,6 +40,8 @@ def _histc(call: AtenCall, op: Any) -> Node:
     low, high = call.node(op.min, x.dtype), call.node(op.max, x.dtype)
     if op.min == op.max and x.size:
         low, high = (maths.reduce(x, combine, [0]) for combine in ("minimum", "maximum"))
+        is_finite = apply("and", *(apply("eq", sub(y, y), 0) for y in (low, high)))
+        low = maths.checked(low, is_finite, "histc needs finite elements to find its range")
         is_point = maths.cast(apply("eq", low, high), x.dtype)
         low, high = sub(low, is_point), add(high, is_point)
     is_inside = apply("and", apply("le", low, x), apply("le", x, high))

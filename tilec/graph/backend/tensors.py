@@ -1,10 +1,11 @@
 """Makes a segment's tensors fit for its kernels to read and write. Nearly all are so already."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+from tilec.graph.model.index import span
 
 
 @dataclass(frozen=True)
@@ -35,18 +36,25 @@ class Tensors:
         """Written tensors that may meet another. torch does not guard that a call has none."""
         if not self.written:
             return []
-        storages = [x.untyped_storage().data_ptr() for x in tensors]
-        if len(set(storages)) == len(storages):
+        # Storages may overlap too, as those of two slices of one NumPy array do.
+        storages = [x.untyped_storage() for x in tensors]
+        suspects = _meeting({i: (x.data_ptr(), x.nbytes()) for i, x in enumerate(storages)})
+        if suspects.isdisjoint(self.written):
             return []
-        found, reach, furthest = set(), 0, 0
-        for start, end, i in sorted((*_extent(x), i) for i, x in enumerate(tensors) if x.numel()):
-            if start < reach:
-                found |= {i, furthest}
-            if end > reach:
-                reach, furthest = end, i
+        found = _meeting({i: (tensors[i].data_ptr(), _bytes_spanned(tensors[i])) for i in suspects})
         return [i for i in self.written if i in found]
 
 
-def _extent(x: torch.Tensor) -> tuple[int, int]:
-    last = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize
+def _meeting(ranges: Mapping[int, tuple[int, int]]) -> set[int]:
+    """The keys of the ranges that meet another. Each is a start and a length."""
+    found, reach, furthest = set[int](), 0, 0
+    for i, (start, length) in sorted(ranges.items(), key=operator.itemgetter(1)):
+        if length and start < reach:
+            found |= {i, furthest}
+        if start + length > reach:
+            reach, furthest = start + length, i
+    return found
+
+
+def _bytes_spanned(x: Any) -> int:
+    return span(x.shape, x.stride()) * x.itemsize if x.numel() else 0

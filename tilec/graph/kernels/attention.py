@@ -13,7 +13,8 @@ from tilec.graph.kernels.blocks import Grid, Settings, block_numbers, cover, loo
 from tilec.graph.kernels.scope import Axis, Scope, choose
 from tilec.graph.kernels.writer import Writer
 from tilec.graph.model.index import Index, Position
-from tilec.graph.model.sizes import typical, typical_count
+from tilec.graph.model.nodes import Node
+from tilec.graph.model.sizes import pinned, typical, typical_count
 from tilec.graph.schedule.groups import names_in
 from tilec.ir import build, dtypes, ops
 from tilec.ir.core import Value
@@ -22,6 +23,11 @@ from tilec.ops.kernels.attention_loops import Place, Scores, add_gradients, atte
 from tilec.ops.kernels.bands import Band, Listed
 from tilec.ops.kernels.running_softmax import running_softmax
 from tilec.ops.tiles import attention as tiles
+
+
+def _whole_head(x: Node) -> int:
+    """The side of the one tile that holds all of a head's features."""
+    return cover(pinned(x.shape[3]), 16)
 
 
 class _Head:
@@ -34,7 +40,7 @@ class _Head:
         self.batch, self.heads, self.m = q.shape[:3]
         self.key_heads, self.n = k.shape[1:3]
         self.group = self.heads // self.key_heads
-        self.features, self.width = (cover(self.given[x].shape[3], 16) for x in "qv")
+        self.features, self.width = (_whole_head(self.given[x]) for x in "qv")
 
     def fit(self, tile: tuple[int, int]) -> tuple[int, int]:
         """A tile of queries by keys lies within one listed block."""
@@ -43,7 +49,7 @@ class _Head:
 
     def matrix(self, scope: Scope, name: str, head: Position, rows: Axis, number: Value) -> Value:
         x = self.given[name]
-        columns = Axis("e", x.shape[3], cover(x.shape[3], 16), 1)
+        columns = Axis("e", x.shape[3], _whole_head(x), 1)
         inner = scope.within((rows, number), (columns, None))
         return build.cast(self.writer.operand(inner, x, head, rows, columns), self.dtype)
 

@@ -105,6 +105,7 @@ class Scope:
         inner.axes, inner.blocks = dict(self.axes), dict(self.blocks)
         inner.known = self.known.new_child()
         for axis, block in bindings:
+            assert block is not None or axis.extent <= axis.size, f"{axis} has several tiles"
             inner.axes[axis.variable], inner.blocks[axis] = axis, block or build.full(0)
             line = (axis.size, 1) if axis.dim == 0 else (1, axis.size)
             inner.known[Variable(f"{axis.name}.block", 0)] = inner.blocks[axis]

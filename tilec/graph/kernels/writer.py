@@ -23,6 +23,7 @@ from tilec.graph.model.index import (
     coordinates,
     of_atom,
     offset,
+    span,
 )
 from tilec.graph.model.nodes import Guard, Node
 from tilec.graph.model.sizes import Size, divides
@@ -34,10 +35,6 @@ from tilec.runtime.facts import VECTOR_BYTES
 from tilec.runtime.refs import Ref
 
 Padding = tuple[tuple[Guard, ...], float]  # The value that stands where a guard fails.
-
-
-def span(ref: Ref) -> int:
-    return 1 + sum((n - 1) * stride for n, stride in zip(ref.shape, ref.strides, strict=True))
 
 
 def shared_nodes(nodes: Sequence[Node]) -> set[Node]:
@@ -180,7 +177,9 @@ class Writer:
         # An axis of one element moves no address, but its other lanes must still be left out.
         terms = {x: 0 for x, axis in tiled.items() if axis.extent == 1} | address.terms
         is_plain = all(index.stays_within(n) for index, n in zip(at, node.shape, strict=True))
-        is_inside = is_plain and address.constant >= 0 and address.high < span(ref)
+        is_inside = (
+            is_plain and address.constant >= 0 and address.high < span(ref.shape, ref.strides)
+        )
         if not (is_inside and terms and terms.keys() >= tiled.keys()):
             return None
         for atom, stride in address.terms.items():
@@ -198,7 +197,7 @@ class Writer:
         ref = self.refs[node]
         outside = [(i, n) for i, n in zip(at, node.shape, strict=True) if not i.stays_within(n)]
         mask = scope.mask([*guards, *outside]) or build.full(True, dtypes.bool_)
-        flat = self._argument(replace(ref, shape=(span(ref),), strides=(1,)))
+        flat = self._argument(replace(ref, shape=(span(ref.shape, ref.strides),), strides=(1,)))
         return [flat, *together(mask, value, scope.index(offset(at, ref.strides)))]
 
     def _load(

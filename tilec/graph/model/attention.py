@@ -14,7 +14,7 @@ from tilec.graph.model import maths, orders, products, views
 from tilec.graph.model.index import coordinates, variable
 from tilec.graph.model.maths import add, apply, mul, sub, where
 from tilec.graph.model.nodes import Node, Shape
-from tilec.graph.model.sizes import typical, typical_count
+from tilec.graph.model.sizes import broadcast_shapes, typical, typical_count
 from tilec.ir import dtypes
 from tilec.ops.kernels.common import LOG2_E, accumulator
 from tilec.ops.kernels.running_softmax import LONGEST_HEAD
@@ -51,6 +51,9 @@ class Rules:
     def with_bias(self, bias: Node | None) -> "Rules":
         if bias is None:
             return self
+        if not bias.dtype.is_float:
+            hint = "for a mask, use where(mask, 0, -inf)"
+            bias.owner.refuse(f"attention needs a bias of floats, not {bias.dtype}", hint)
         blocks = _blocks_of(views.reshape(bias, (1, 1, 1, 1, *bias.shape)[-max(bias.ndim, 4) :]))
         return replace(self, change=lambda x: add(x, maths.cast(bias, x.dtype)), blocks=blocks)
 
@@ -142,8 +145,13 @@ def _anchor(kind: str, rules: Rules, shape: Shape, arrays: dict[str, Node], **at
 
 def _fitted(q: Node, k: Node, v: Node) -> tuple[Node, Node, Node]:
     """With one batch, and with the same heads for keys and values."""
-    if max(int(q.shape[3]), int(v.shape[3])) > LONGEST_HEAD or not q.shape[3] or not k.shape[2]:
-        q.owner.refuse(f"attention needs keys, and 1 to {LONGEST_HEAD} features in a head")
+    if not (q.size and k.size and v.size):
+        q.owner.refuse("attention needs arrays that are not empty")
+    if max(int(q.shape[3]), int(v.shape[3])) > LONGEST_HEAD:
+        q.owner.refuse(f"attention needs at most {LONGEST_HEAD} features in a head")
+    share_evenly = not any(q.shape[1] % x.shape[1] for x in (k, v))
+    if q.shape[3] != k.shape[3] or k.shape[2] != v.shape[2] or not share_evenly:
+        q.owner.refuse(f"attention cannot match the shapes {q.shape}, {k.shape} and {v.shape}")
     if k.shape[1] != v.shape[1]:
         k, v = (shared_heads(x, q) for x in (k, v))
     heads = k.shape[1] if k.shape[1] != 1 else v.shape[1]
@@ -269,6 +277,10 @@ def attention(q: Node, k: Node, v: Node, bias: Node | None, causal: bool, scale:
         q.owner.refuse(f"attention does not take {q.dtype}, {k.dtype} and {v.dtype}")
     k, v = shared_heads(k, q), shared_heads(v, q)
     batch, m, (n, width) = products.common_batch("attention", [q, k, v]), q.shape[-2], v.shape[-2:]
+    if bias and broadcast_shapes([bias.shape, scores_shape := (*batch, m, n)]) != scores_shape:
+        q.owner.refuse(
+            f"attention cannot add a bias of shape {bias.shape} to {scores_shape} scores"
+        )
     if not n or not math.prod((*batch, m, width)):
         return q.owner.full(0, (*batch, m, width), accumulator(q.dtype))
 

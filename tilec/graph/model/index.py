@@ -226,6 +226,11 @@ def offset(position: Sequence[Index], strides: Sequence[int]) -> Index:
     return total(index * stride for index, stride in zip(position, strides, strict=True))
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many places in memory an array covers, from its first element to its last."""
+    return 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+
+
 def ravel(position: Sequence[Index], shape: Sequence[int]) -> Index:
     """The number of an element in row-major order."""
     return offset(position, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])

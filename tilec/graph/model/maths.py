@@ -382,7 +382,8 @@ def concatenate(xs: Sequence[Node], axis: int) -> Node:
 
 def from_end(positions: Node, extent: int) -> Node:
     """With negative positions counted from the end, as Python has it."""
-    wide = cast(positions, dtypes.int64) if positions.dtype.bitwidth < 32 else positions
+    is_narrow = positions.dtype.bitwidth < 32 or extent > positions.dtype.limits[1]
+    wide = cast(positions, dtypes.int64) if is_narrow else positions
     return where(apply("lt", wide, 0), add(wide, extent), wide) if wide.dtype.is_signed else wide
 
 

@@ -15,6 +15,7 @@ from tilec.ir.dtypes import DType
 from tilec.ops.tiling import cdiv
 
 LONGEST_RUN, MERGED_AT_ONCE = 2048, 16
+LONGEST_ROW = 2**30  # Positions have 32 bits, and must hold those of a row's padding too.
 
 
 def last_value(dtype: DType, descending: bool) -> float:
@@ -29,6 +30,8 @@ def first(x: Node, count: int | None, descending: bool) -> tuple[Node, Node]:
     shape = (*leading, length if count is None else count)
     if not math.prod(shape):
         return x.owner.full(0, shape, x.dtype), x.owner.full(0, shape, dtypes.int32)
+    if length > LONGEST_ROW:
+        x.owner.refuse(f"a row to be sorted may have {LONGEST_ROW} elements, but this has more")
     rows = views.reshape(x, (math.prod(leading), length))
     rows = maths.cast(rows, dtypes.int32) if x.dtype is dtypes.bool_ else rows
     values, positions = (views.reshape(y, shape) for y in _first(rows, count, descending))
@@ -73,7 +76,7 @@ def _merged(x: Node, labels: Node, run: int, together: int, descending: bool) ->
     sought = views.broadcast(views.reshape(x, (shape[0], 1, shape[2])), shape)
     other, number = (maths.iota(x.owner, shape, axis) for axis in (1, 2))
     own = apply("floordiv", number, run)
-    before = search(runs, sought, apply("lt", other, own), descending)
+    before = maths.cast(search(runs, sought, apply("lt", other, own), descending), number.dtype)
     before = where(apply("eq", other, own), apply("mod", number, run), before)
     places = views.reshape(maths.sum_out(before, [1]), x.shape)
     everywhere = [*(maths.iota(x.owner, x.shape, axis) for axis in (0, 1)), places]
@@ -101,11 +104,13 @@ def _is_less(a: Node, b: Node) -> Node:
 
 def search(table: Node, x: Node, after_ties: Node | bool, descending: bool = False) -> Node:
     """How many elements of each sorted row of `table` go before each element of that row of `x`."""
-    length, found = table.shape[-1], x.owner.full(0, x.shape, dtypes.int32)
+    length = table.shape[-1]
+    bits = ceiling(length).bit_length() if x.size else 0
+    found = x.owner.full(0, x.shape, dtypes.int32 if bits < 31 else dtypes.int64)
     ties = (
         after_ties if isinstance(after_ties, Node) else x.owner.full(after_ties, (), dtypes.bool_)
     )
-    for bit in reversed(range(ceiling(length).bit_length() if x.size else 0)):
+    for bit in reversed(range(bits)):
         tried = apply("minimum", add(found, 1 << bit), length)
         a, b = (take(table, sub(tried, 1)), x)[:: -1 if descending else 1]
         found = where(where(ties, apply("not", _is_less(b, a)), _is_less(a, b)), tried, found)

@@ -78,9 +78,12 @@ def grouped(a: Node, b: Node, ends: Node) -> Node:
 
     If `b` has a matrix for each, they are groups of rows, and any rows after the last are zero.
     If `b` is one matrix, they are ranges of the sum, and each has a result of its own.
+    Ends that fall, or that pass the axis which they cut, fail an assertion when the plan runs.
     """
     if a.dtype is not b.dtype or not a.dtype.is_float or a.dtype.restricted:
         a.owner.refuse(f"a grouped product does not take {a.dtype} and {b.dtype}")
+    if ends.ndim != 1 or (b.ndim == 3 and ends.size != b.shape[0]):
+        a.owner.refuse(f"a grouped product cannot match ends of shape {ends.shape} to {b.shape}")
     ragged, count = ("rows", 1) if b.ndim == 3 else ("sum", ends.shape[0])
     shape, dtype = (count, a.shape[0], b.shape[-1]), accumulator(a.dtype)
     if a.size and b.size:

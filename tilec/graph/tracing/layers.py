@@ -159,10 +159,6 @@ def attention(
     with refusing(owner, "attention"):
         factor = max((*query.shape[-1:], 1)) ** -0.5 if scale is None else float(scale)
     added = None if bias is None else as_node(owner, bias)
-    if added and not added.dtype.is_float:
-        owner.refuse(
-            f"attention needs a bias of floats, not {added.dtype}", "use np.where(mask, 0, -np.inf)"
-        )
     found = attend(query, keys, values, added, bool(causal), factor)
     return Tensor(maths.cast(found, query.dtype))
 
