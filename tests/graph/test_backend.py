@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 import tilec
-from tilec.graph.backend.lowerings import decompositions
+from tilec.graph.backend.decompositions import decompositions
 from tilec.graph.backend.partition import partition
 from tilec.graph.backend.segment import BackendOptions
 

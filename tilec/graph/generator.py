@@ -1,7 +1,5 @@
 """From a graph to a plan: lay out, fuse, assign memory, and write each kernel as tile IR."""
 
-import hashlib
-import math
 from dataclasses import replace
 from functools import partial
 
@@ -10,22 +8,16 @@ from tilec.compilation.linking import link
 from tilec.frontend.kernel import Hints
 from tilec.graph.graph import ComputationGraph
 from tilec.graph.kernels.blocks import Settings
-from tilec.graph.kernels.templates import TEMPLATES
 from tilec.graph.kernels.writer import Writer, shared_nodes
-from tilec.graph.model.sizes import example, typical
+from tilec.graph.launches import write_launch
 from tilec.graph.plan import FusedKernel, LaunchConfig, Plan
-from tilec.graph.schedule.fusion import behind_views
 from tilec.graph.schedule.groups import Group
 from tilec.graph.schedule.memory import assign_memory
 from tilec.graph.tuning import Choose, Tuner, can_time_on_zeros
-from tilec.graph.varying import lasting_facts, steadied, varies
-from tilec.ir.core import Block, Builder, Kernel, Param
+from tilec.ir.core import Kernel
 from tilec.ir.errors import TileUnsupportedFeatureError
-from tilec.ir.text import to_text
 from tilec.ops.execute import current_model
 from tilec.runtime import TileArgumentError
-from tilec.runtime.facts import VECTOR_BYTES
-from tilec.runtime.sequence import Launch
 
 TENSOR_CORES, TF32 = ("mma m8n8k4", "mma m16n8k8"), ("mma",)  # Any of these features gives them.
 
@@ -135,16 +127,18 @@ class CudaKernelGenerator:
         sm = self._sm if self._tensor_cores else min(SUPPORTED)
         target = replace(current_model(), sm=sm)
         settings, shared = Settings(target, self._tf32), shared_nodes(schedule.nodes)
+        hints = Hints(opt_level=3 if self._tensor_cores else 0)
 
         def write(group: Group, choose: Choose = settings.choose) -> FusedKernel:
-            return self._write(Writer(group, refs, shared), replace(settings, choose=choose))
+            writer, own = Writer(group, refs, shared), replace(settings, choose=choose)
+            return write_launch(writer, own, hints, self._sm, self._kernels)
 
-        kernels = [
-            self._tuner.fastest(partial(write, group), target)
-            if self._tuner and can_time_on_zeros(group)
-            else write(group)
-            for group in schedule.kernels
-        ]
+        def best(group: Group) -> FusedKernel:
+            if self._tuner and can_time_on_zeros(group):
+                return self._tuner.fastest(partial(write, group), target)
+            return write(group)
+
+        kernels = list(map(best, schedule.kernels))
         inputs = {node.attrs["name"]: refs[node] for node in graph._inputs}
         arrays = {refs[node]: node.attrs["array"] for node in constants}
         outputs = [refs[node] for node in graph._outputs]
@@ -188,62 +182,3 @@ class CudaKernelGenerator:
             ```
         """
         return [kernel.launch_config() for kernel in self.compile(graph).kernels]
-
-    def _write(self, writer: Writer, settings: Settings) -> FusedKernel:
-        group = writer.group
-        body, first = Block(), (group.anchors or list(group.stores))[0]
-        with Builder(body, first.loc):
-            blocks = TEMPLATES[group.kind](writer, settings)
-        arrays, scalars = list(map(steadied, writer.arguments)), writer.scalars.arguments.values()
-        body.args = [*writer.arguments.values(), *(value for _, value in scalars)]
-        names = [f"array{i}" for i in range(len(arrays))] + [
-            f"size{i}" for i in range(len(scalars))
-        ]
-        kernel = Kernel("", list(map(Param, names)), body)
-        named = list(zip(names, arrays, strict=False))
-        kernel.most_facts = {name: lasting_facts(ref) for name, ref in named if varies(ref)}
-        x, y = blocks if isinstance(blocks, tuple) else (blocks, 1)
-        kernel.usual_blocks = typical(x * y) if varies(x) else 0
-        hints = Hints(opt_level=3 if self._tensor_cores else 0)
-
-        # The name stands for all that decides the code, so it is unique within a module.
-        places = [repr((ref.buffer, ref.offset)) for ref in arrays]
-        facts = [
-            (
-                kernel.most_facts.get(name)
-                or (ref.shape, ref.strides, ref.offset * ref.dtype.itemsize % VECTOR_BYTES),
-                places.index(place),
-            )
-            for (name, ref), place in zip(named, places, strict=True)
-        ]
-        digest = hashlib.sha256(
-            repr((to_text(kernel), facts, hints, kernel.usual_blocks)).encode()
-        ).hexdigest()
-        kernel.name = f"{first.label if group.anchors else 'map'}_{digest[:16]}"
-        kernel.hints = hints
-        shared = self._kernels.setdefault(kernel.name, kernel)
-        computed = sorted(group.computes, key=lambda node: node.number)
-        ops = tuple(node.label for node in computed if node.kind not in ("view", "full"))
-        launch = Launch(shared, (x, y, 1), (*arrays, *(size for size, _ in scalars)))
-        grid, gpu = (example(x), example(y), 1), (self._sm, settings.target.multiprocessors)
-        return FusedKernel(kernel.name, ops, grid, _bytes_moved(group), launch, *gpu)
-
-
-def _bytes_moved(group: Group) -> int:
-    """What the kernel reads and writes if the cache serves every repeated read."""
-    scatters = [node for node in group.stores if node.kind == "scatter"]
-    total = sum(example(node.size) * node.dtype.itemsize for node in group.stores)
-    for node in scatters:  # It touches only the elements that it chooses.
-        touched = min(example(node.operands[1].size), example(node.size))
-        total = touched * node.dtype.itemsize * (2 if node.attrs["accumulate"] else 1)
-    for node, places in group.loads.items():
-        reach = sum(
-            math.prod(example(x.high) + 1 for x in {v for index in at for v in index.variables})
-            for at in places
-        )
-        for x in group.anchors:  # Each row needs the matrix of just one group.
-            if x.attrs.get("ragged") == "rows" and behind_views(x.operands[1]) is node:
-                reach = min(reach, example(x.shape[1] * math.prod(x.operands[1].shape[1:])))
-        if not any(node is x.operands[0] for x in scatters):
-            total += min(example(node.size), reach) * node.dtype.itemsize
-    return int(total)

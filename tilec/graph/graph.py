@@ -1,4 +1,4 @@
-"""`ComputationGraph`, built by hand or by `trace`, and its text and Graphviz forms."""
+"""`ComputationGraph`, built by hand or by `trace`."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tilec.graph import text
 from tilec.graph.model import maths
 from tilec.graph.model.nodes import Node, Nodes, Shape, needed_for
 from tilec.graph.schedule.fusion import GIVEN
@@ -143,10 +144,7 @@ class ComputationGraph:
 
     def __str__(self) -> str:
         nodes = needed_for([*self._inputs, *self._outputs]) if self._outputs else self._nodes.all
-        lines = [
-            f"{node!r}: {node.type} = {_describe(node)}" for node in nodes if node.kind != "full"
-        ]
-        return "\n".join([*lines, f"return {', '.join(map(_refer, self._outputs))}"])
+        return text.listing(nodes, self._outputs)
 
     def to_graphviz(self) -> str:
         """Draw the graph, with a box round the nodes of each kernel.
@@ -161,40 +159,7 @@ class ComputationGraph:
             assert "kernel 0" in ct.graph.trace(np.exp, np.zeros(4, np.float32)).to_graphviz()
             ```
         """
-        kernels = self._schedule().kernels
-        storer = {node: f"k{i}_" for i, kernel in enumerate(kernels) for node in kernel.stores}
-        given = {*self._inputs, *(x for kernel in kernels for x in kernel.loads if x not in storer)}
-        lines = [_vertex("n", x, "ellipse") for x in sorted(given, key=lambda x: x.number)]
-        edges = []
-        for i, kernel in enumerate(kernels):
-            lines.append(f'subgraph cluster_{i} {{ label="kernel {i}";')
-            for node in sorted(kernel.computes, key=lambda x: x.number):
-                lines.append(
-                    "  " + _vertex(f"k{i}_", node, "box3d" if node in kernel.stores else "box")
-                )
-                for x in node.operands:
-                    if x in kernel.computes or x in kernel.loads:
-                        source = f"k{i}_" if x in kernel.computes else storer.get(x, "n")
-                        edges.append(f"{source}{x.number} -> k{i}_{node.number};")
-            lines.append("}")
-        return "digraph {\n" + "".join(f"  {line}\n" for line in lines + edges) + "}\n"
-
-
-def _refer(node: Node) -> str:
-    return repr(node.attrs["value"] if node.kind == "full" else node)
-
-
-def _describe(node: Node) -> str:
-    if node.kind == "view":
-        return f"{node.label} {_refer(node.operands[0])}{node.attrs['mapping']}"
-    hidden = ("op", "combine", "array", "propagate_nan", "extents", "target", "unique")
-    attrs = [f"{name}={value!r}" for name, value in node.attrs.items() if name not in hidden]
-    return f"{node.label}({', '.join([*map(_refer, node.operands), *attrs])})"
-
-
-def _vertex(prefix: str, node: Node, shape: str) -> str:
-    name = str(node.attrs.get("name", node.label)).replace("\\", "\\\\").replace('"', '\\"')
-    return f'{prefix}{node.number} [shape={shape}, label="{name}\\n{node.type}"];'
+        return text.drawing(self._inputs, self._schedule().kernels)
 
 
 def trace(function: Callable[..., Any], *arrays: Any) -> ComputationGraph:

@@ -106,5 +106,5 @@ def _fields(
             if param.kind != "scalar":
                 given = (given.shape if param.kind == "extent" else given.strides)[param.index]
             yield GRID_BYTES + param.offset, param.size, given
-    for i, offset in enumerate(offsets):
+    for i, offset in enumerate(offsets):  # A move is three words, of which this is the last.
         yield len(own.block) + (3 * i + 2) * jit.WORD, jit.WORD, offset

@@ -10,16 +10,21 @@ from typing import Any, Self
 
 from tilec.frontend.kernel import kernel as SourceKernel
 from tilec.interop import trees
+from tilec.interop.outputs import (
+    InputOutput,
+    OutputPlaceholder,
+    Shape,
+    as_shape,
+    is_output,
+    task_for,
+)
 from tilec.interop.tasks import Task
 from tilec.ir.dtypes import DType
 from tilec.runtime import TileArgumentError
 from tilec.runtime.arguments import refuse_tuned
 from tilec.runtime.libraries import read_dtype
 from tilec.runtime.parameters import read_grid
-from tilec.runtime.refs import Ref
 from tilec.tune import TunedKernel
-
-Shape = tuple[int, ...]
 
 
 def as_grid(given: Any) -> Shape:
@@ -41,21 +46,6 @@ def takes_number(kernel: SourceKernel, name: str) -> bool:
 def as_names(given: Any) -> list[Any]:
     """One name or several, as a list. The caller refuses whatever names nothing."""
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-
-
-def _is_extent(n: Any) -> bool:
-    if isinstance(n, numbers.Integral):
-        return int(n) >= 0
-    # A symbolic extent has `__index__` too, and must not be asked for its value.
-    return hasattr(n, "__index__") and not getattr(n, "ndim", 0)
-
-
-def as_shape(given: Any, option: str) -> Shape:
-    """One extent or several."""
-    shape = tuple(given) if isinstance(given, Sequence) else (given,)
-    if not all(map(_is_extent, shape)):
-        raise TileArgumentError(f"{option} must give shapes, not {given!r}")
-    return shape
 
 
 def _names(kernel: SourceKernel, given: str | Sequence[str] | None, option: str) -> list[str]:
@@ -243,7 +233,7 @@ class WrapperOptions:
 
     def results(self, args: Sequence[Any], is_array: Callable[[Any], bool]) -> list[Any]:
         """For each result, something with its shape and dtype. Extents may be symbolic."""
-        marked = filter(_is_output, self.marked(args, is_array))
+        marked = filter(is_output, self.marked(args, is_array))
         return [x.array if isinstance(x, InputOutput) else x for x in marked]
 
     def task(self, args: Sequence[Any], is_array: Callable[[Any], bool]) -> tuple[Task, list[Any]]:
@@ -252,77 +242,3 @@ class WrapperOptions:
         by_hand = (self.backward, backward) if self.backward else None
         settings = self.zero_outputs, self.enable_backward, by_hand
         return task_for(self.kernel, forward, marked, is_array, *settings)
-
-
-class OutputPlaceholder:
-    """Among the arguments of `cutile_call`, a new array for the kernel to fill.
-
-    It starts with no values, so the kernel must write every element that is used.
-
-    Args:
-        shape: Its extents.
-        dtype: Its dtype.
-
-    Example:
-        ```python
-        @ct.kernel
-        def fill(out):
-            ct.store(out, 0, ct.ones(2, out.dtype))
-
-        out = ct.jax.cutile_call((1,), fill, (ct.jax.OutputPlaceholder((2,), np.float32),))
-        assert out.tolist() == [1, 1]
-        ```
-    """
-
-    def __init__(self, shape: Sequence[int], dtype: Any) -> None:
-        self.shape, self.dtype = as_shape(shape, "OutputPlaceholder"), dtype
-
-
-class InputOutput:
-    """Among the arguments of `cutile_call`, an array that the kernel updates.
-
-    Args:
-        array: Its first values. The array itself stays as it is, and the updated one is returned.
-
-    Example:
-        ```python
-        @ct.kernel
-        def mark(x):
-            ct.store(x, 0, 7)
-
-        out = ct.jax.cutile_call((1,), mark, (ct.jax.InputOutput(np.zeros(2, np.int32)),))
-        assert out.tolist() == [7, 0]
-        ```
-    """
-
-    def __init__(self, array: Any) -> None:
-        self.array = array
-
-
-def _is_output(leaf: Any) -> bool:
-    return isinstance(leaf, OutputPlaceholder | InputOutput)
-
-
-def task_for(
-    kernel: SourceKernel,
-    grid: Shape,
-    args: Sequence[Any],
-    is_array: Callable[[Any], bool],
-    *settings: Any,
-) -> tuple[Task, list[Any]]:
-    """The task for arguments among which the outputs are marked, and its input arrays."""
-    leaves: list[Any] = []
-    structure = trees.flatten(tuple(args), leaves)
-    outputs = [i for i, x in enumerate(leaves) if _is_output(x)]
-    if not outputs:
-        hint = "pass an OutputPlaceholder or an InputOutput"
-        raise TileArgumentError(f"this call of {kernel.__name__} has no output", hint=hint)
-    if any(isinstance(x, InputOutput) and not is_array(x.array) for x in leaves):
-        raise TileArgumentError("InputOutput takes an array")
-    leaves = [x.array if isinstance(x, InputOutput) else x for x in leaves]
-    inputs = {i: x for i, x in enumerate(leaves) if is_array(x)}
-    for number, i in enumerate([*inputs, *(i for i in outputs if i not in inputs)]):
-        leaves[i] = Ref.dense(number, read_dtype(leaves[i].dtype), leaves[i].shape)
-    results = tuple(leaves[i].buffer for i in outputs)
-    task = Task(kernel, grid, structure, tuple(leaves), len(inputs), results, *settings)
-    return task, list(inputs.values())

@@ -210,8 +210,6 @@ def _step_by_hand(task: Task) -> tuple[Step, dict[int, Ref]]:
     added = [*extra[: len(outputs)], *gradients] if gradients else extra
     step = step_for(kernel, grid, (*task.structure, *(None for _ in added)), [*task.leaves, *added])
     buffers = {x.buffer: new for x, new in zip(inputs, extra[len(outputs) :], strict=True)}
-    allowed, hint = (
-        [x.buffer for x in buffers.values()],
-        f"write only the last {len(inputs)} arrays",
-    )
+    allowed = [x.buffer for x in buffers.values()]
+    hint = f"write only the last {len(inputs)} arrays"
     return _check_writes(step, allowed, "is not the gradient of an input", hint), buffers

@@ -10,7 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 from tilec.interop import trees
-from tilec.interop.options import InputOutput, WrapperOptions
+from tilec.interop.options import WrapperOptions
+from tilec.interop.outputs import InputOutput
 from tilec.runtime import TileArgumentError, launching
 from tilec.runtime.launching import Request
 from tilec.runtime.libraries import ArrayLibrary

@@ -10,14 +10,8 @@ import numpy as np
 
 from tilec.frontend.kernel import kernel as SourceKernel
 from tilec.interop import trees
-from tilec.interop.options import (
-    InputOutput,
-    WrapperOptions,
-    as_grid,
-    check_kernel,
-    takes_number,
-    task_for,
-)
+from tilec.interop.options import WrapperOptions, as_grid, check_kernel, takes_number
+from tilec.interop.outputs import InputOutput, task_for
 from tilec.interop.tuning import Configurations
 from tilec.jax import ffi, gradients
 from tilec.runtime import TileArgumentError

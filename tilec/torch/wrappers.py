@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from tilec.frontend.kernel import kernel as SourceKernel
-from tilec.interop.options import InputOutput, OutputPlaceholder, WrapperOptions, takes_number
+from tilec.interop.options import WrapperOptions, takes_number
+from tilec.interop.outputs import InputOutput, OutputPlaceholder
 from tilec.interop.trees import leaves_of, unflatten
 from tilec.interop.tuning import Configurations
 from tilec.runtime import TileArgumentError, launching

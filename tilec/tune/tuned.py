@@ -263,7 +263,8 @@ class TunedKernel(Tunable):
         is_gpu, machine = request.device.kind == "cuda", machine_of(request)
         can_time = is_gpu and run is not None
         # Timings serve a call that could not make them, but estimates never stand in for timings.
-        for kind in ["tuning"] * is_gpu + ["estimate"] * (not can_time):
+        usable = {"tuning": is_gpu, "estimate": not can_time}
+        for kind in (name for name, is_usable in usable.items() if is_usable):
             known = bucket, machine, kind
             if found := self._rankings.get(known):
                 return found

@@ -1,8 +1,8 @@
 """The back end for `torch.compile(model, backend="tilec")`.
 
-AOTAutograd gives a forward and a backward graph of ATen ops. `partition` cuts each into segments
-round the ops that `roles` leaves in torch. A `segment` becomes a plan for each class of sizes that
-it meets, by the rules in `lowerings`.
+AOTAutograd applies the `decompositions`, and gives a forward and a backward graph of ATen ops.
+`partition` cuts each into segments round the ops that `roles` leaves in torch. A `segment` becomes
+a plan for each class of sizes that it meets, by the rules in `lowerings`.
 """
 
 import functools
@@ -14,7 +14,8 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import list_mode_options
 
-from tilec.graph.backend.lowerings import decompositions
+from tilec.graph.backend import lowerings as lowerings  # This fills their table.
+from tilec.graph.backend.decompositions import decompositions
 from tilec.graph.backend.mutation import write_in_place
 from tilec.graph.backend.partition import partition
 from tilec.graph.backend.segment import BackendOptions
@@ -39,9 +40,9 @@ def compile_module(
             f"torch.compile has no mode {mode!r}", hint=f"it has {', '.join(modes)}"
         )
     known = list(BackendOptions.__annotations__)
-    for name in set(options or ()) - set(known):
+    if unknown := [name for name in options or () if name not in known]:
         raise TileArgumentError(
-            f"the back end has no option {name!r}", hint=f"it has {', '.join(known)}"
+            f"the back end has no option {unknown[0]!r}", hint=f"it has {', '.join(known)}"
         )
     implied = {own: modes[mode].get(name, False) for own, name in _IN_MODES.items()}
     compiler = functools.partial(_compile_graph, BackendOptions(**{**implied, **(options or {})}))

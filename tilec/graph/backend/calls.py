@@ -2,21 +2,19 @@
 
 import functools
 import math
-import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 
+from tilec.graph.backend.traced import by_name, line_of, name_of
 from tilec.graph.model import maths, sizes
-from tilec.graph.model.nodes import Node, Nodes, whole_line
+from tilec.graph.model.nodes import Node, Nodes
 from tilec.ir import dtypes
 from tilec.ir.dtypes import DType
-from tilec.ir.errors import Loc, TileUnsupportedFeatureError
+from tilec.ir.errors import TileUnsupportedFeatureError
 from tilec.ops.checks import FLOAT8
 from tilec.runtime.arrays import torch_dtypes
 from tilec.runtime.libraries import torch_dtype
@@ -25,9 +23,6 @@ Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 # By the name of an op, for all its overloads. Each takes an `AtenCall`, then the op's own arguments
 # with nodes for tensors. Its results are cast to the dtypes that torch says they have.
 LOWERINGS: dict[str, Callable[..., Any]] = {}
-
-_FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
-_TORCH = str(Path(torch.__file__).parent)
 
 
 class Declined(Exception):
@@ -40,12 +35,6 @@ def lowers(names: str) -> Callable[[Lowering], Lowering]:
         return function
 
     return register
-
-
-def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> SimpleNamespace:
-    """An object whose attributes are a call's arguments, with the schema's names and defaults."""
-    named = {x.name: x.default_value for x in op._schema.arguments}
-    return SimpleNamespace(**{**named, **dict(zip(named, args, strict=False)), **kwargs})
 
 
 def lowers_by_name(names: str) -> Callable[[Lowering], Lowering]:
@@ -114,23 +103,6 @@ def has_gaps(example: Any) -> bool:
     """Whether a tensor's storage holds more than its elements. No result of a plan does."""
     stored, size = hint(example.untyped_storage().nbytes()), hint(example.numel())
     return bool(size and stored != size * example.element_size())
-
-
-def name_of(target: Any) -> str:
-    """Such as "add" for `aten.add.Tensor`, and "prims.iota". Other libraries' ops keep theirs."""
-    if isinstance(target, torch._ops.HigherOrderOperator):
-        return str(target.name())
-    packet = getattr(target, "overloadpacket", None)
-    return str(packet).removeprefix("aten.") if packet else ""
-
-
-def line_of(fx_node: Any) -> Loc | None:
-    """The innermost line that made the call, outside torch if there is one."""
-    frames = _FRAME.findall(fx_node.meta.get("stack_trace") or "")
-    if not frames:
-        return None
-    file, line, function = ([x for x in frames if not x[0].startswith(_TORCH)] or frames)[-1]
-    return whole_line(file, int(line), function)
 
 
 def report(declined: Mapping[str, Any], fallback: bool) -> None:

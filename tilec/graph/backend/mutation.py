@@ -4,23 +4,12 @@ AOTAutograd has such an op work on copies, and copies an input's last version ba
 needs the old values, neither copy is made.
 """
 
-import operator
 from typing import Any
 
 import torch
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2_dense
 
-UPDATE = torch.ops.aten.copy_.default
-
-
-def viewed(fx_node: Any) -> Any:
-    """The node that made the memory of this one."""
-    while True:
-        source = fx_node.args[0] if fx_node.args else None
-        is_part = fx_node.target is operator.getitem and getattr(source.target, "is_view", False)  # type: ignore[union-attr]
-        if not (is_part or getattr(fx_node.target, "is_view", False)):
-            return fx_node
-        fx_node = source
+from tilec.graph.backend.traced import UPDATE, viewed
 
 
 def write_in_place(graph: Any) -> None:

@@ -11,9 +11,9 @@ from typing import Any, Literal
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tilec.graph.backend.calls import LOWERINGS, Declined, dtype_for, has_gaps, hint, name_of
-from tilec.graph.backend.mutation import UPDATE, viewed
-from tilec.graph.backend.segment import evaluate, function_of
+from tilec.graph.backend.calls import LOWERINGS, Declined, dtype_for, has_gaps, hint
+from tilec.graph.backend.evaluation import evaluate
+from tilec.graph.backend.traced import UPDATE, function_of, name_of, viewed
 from tilec.graph.model.nodes import Node, Nodes
 from tilec.ir import dtypes
 from tilec.runtime.libraries import is_strided

@@ -1,7 +1,6 @@
 """A run of ATen ops that becomes one graph, with a plan for each class of sizes."""
 
 import itertools
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,25 +8,17 @@ from typing import Any
 import torch
 from torch.fx.node import map_arg
 
-from tilec.graph.backend.calls import (
-    AtenCall,
-    Declined,
-    dtype_for,
-    line_of,
-    name_of,
-    order_in_memory,
-    report,
-)
-from tilec.graph.backend.lowerings import lower
-from tilec.graph.backend.mutation import UPDATE
+from tilec.graph.backend.calls import Declined, dtype_for, order_in_memory, report
+from tilec.graph.backend.evaluation import evaluate
 from tilec.graph.backend.signatures import Pattern, Signature, signature_of
 from tilec.graph.backend.tensors import Tensors
+from tilec.graph.backend.traced import UPDATE, function_of, line_of
 from tilec.graph.backend.whole_attention import has_dropout
 from tilec.graph.generator import TF32, CudaKernelGenerator, has_any
 from tilec.graph.graph import ComputationGraph
-from tilec.graph.model import maths, views, writes
-from tilec.graph.model.nodes import Node, Nodes
-from tilec.graph.model.sizes import Size, pinned
+from tilec.graph.model import maths, writes
+from tilec.graph.model.nodes import Node
+from tilec.graph.model.sizes import Size
 from tilec.graph.plan import Plan
 from tilec.graph.tuning import Tuner
 from tilec.ir import dtypes
@@ -37,14 +28,6 @@ from tilec.runtime.libraries import Torch
 from tilec.runtime.refs import dense_strides
 
 SIGNATURES_KEPT = 256
-_OPERATORS = "getitem add sub mul floordiv mod neg pos abs pow lt le gt ge"
-# The functions of sizes that need not fix their values.
-_ON_SIZES = {
-    torch.sym_max: max,
-    torch.sym_min: min,
-    torch.sym_sum: lambda *xs: sum(xs[0] if isinstance(xs[0], Sequence) else xs),
-    **{getattr(operator, name): getattr(operator, name) for name in _OPERATORS.split()},
-}
 
 
 @dataclass(frozen=True)
@@ -54,32 +37,6 @@ class BackendOptions:
     on_plan: Callable[[Plan], object] | None = None  # Is shown each plan before its first run.
     cuda_graphs: bool = False
     tune: bool = False
-
-
-def function_of(fx_node: Any) -> Any:
-    """The graph that a node stands for, if it is one that an op such as `flex_attention` takes."""
-    is_held = fx_node.op == "get_attr"
-    found = is_held and operator.attrgetter(fx_node.target)(fx_node.graph.owning_module)
-    return found if isinstance(found, torch.fx.GraphModule) else None
-
-
-def evaluate(
-    owner: Nodes, fx_node: Any, value_of: Callable[[Any], Any], seed: Callable[[], Node]
-) -> Any:
-    """The value of an FX node, from those of its inputs: nodes, numbers or lists of them."""
-    owner.loc, name = line_of(fx_node), name_of(fx_node.target)
-    if function := function_of(fx_node):
-        return function
-    args, kwargs = map_arg((fx_node.args, fx_node.kwargs), value_of)
-    if name in ("sym_size", "sym_numel"):
-        return args[0].shape[args[1]] if name == "sym_size" else args[0].size
-    if fx_node.target in _ON_SIZES:  # Or one of several results.
-        return _ON_SIZES[fx_node.target](*args)
-    if not name:
-        return fx_node.target(*map(pinned, args), **kwargs)
-    if fx_node.target is UPDATE:
-        return views.broadcast(maths.cast(args[1], args[0].dtype), args[0].shape)
-    return lower(AtenCall(owner, fx_node, seed), args, kwargs)
 
 
 def _tf32(device: Any) -> tuple[bool, bool]:
@@ -135,8 +92,8 @@ class Segment:
         self._tensors.write_back(values, given)
         if not own.others:
             return arrays
-        found = iter(arrays), (x(*symbols)[0] if callable(x) else x for x in own.others)
-        return [next(found[not is_tensor]) for is_tensor in own.is_tensor]
+        results, others = iter(arrays), (x(*symbols)[0] if callable(x) else x for x in own.others)
+        return [next(results if is_tensor else others) for is_tensor in own.is_tensor]
 
     def _find(
         self, settings: Any, signature: Signature, given: Sequence[Any]

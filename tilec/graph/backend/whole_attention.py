@@ -9,7 +9,8 @@ import torch
 from torch.nn import functional
 from torch.utils.checkpoint import CheckpointPolicy
 
-from tilec.graph.backend.calls import by_name, hint, name_of
+from tilec.graph.backend.calls import hint
+from tilec.graph.backend.traced import by_name, name_of
 from tilec.ops.kernels.running_softmax import LONGEST_HEAD
 
 _CHEAP = "_to_copy", "constant_pad_nd", "full", "index"

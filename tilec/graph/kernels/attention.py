@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -56,11 +56,9 @@ class _Head:
     def statistics(
         self, scope: Scope, head: Position, rows: Axis, number: Value, last: str = "delta"
     ) -> tuple[Value, ...]:
-        inner, shape = scope.within((rows, number)), (rows.size, 1)[:: -1 if rows.dim else 1]
-        nodes, at = (
-            (self.given[x] for x in ("peak", "log_total", last)),
-            (*head, rows.index, Index()),
-        )
+        inner, at = scope.within((rows, number)), (*head, rows.index, Index())
+        shape = (1, rows.size) if rows.dim else (rows.size, 1)
+        nodes = (self.given[x] for x in ("peak", "log_total", last))
         return tuple(build.broadcast(self.writer.value(inner, x, at), shape) for x in nodes)
 
     def scores(self, outer: Scope, head: Position, queries: Axis, keys: Axis) -> Scores:
@@ -142,20 +140,28 @@ class _Head:
         return self.fit(tiles.fit_scores((own, max(step, own // 2)), *lengths, width, self.dtype))
 
     def add_gradients(
-        self, sums: list[Value], own: tuple[Value, ...], i: Value, others: Any, *rest: Any
+        self,
+        sums: Sequence[Value],
+        own: Sequence[Value],
+        i: Value,
+        others: Callable[[Value], Sequence[Value]],
+        side: int,
+        statistics: Callable[[Value], Sequence[Value]],
+        rules: Scores,
     ) -> list[Value]:
-        side, statistics, rules = rest
-        tiles, pair = (tuple(map(Tile, xs)) for xs in (sums, own))
+        """The main loop of that name, on values of tile IR."""
+        totals, pair = (tuple(map(Tile, xs)) for xs in (sums, own))
         loaders = as_builtin(others), side, as_builtin(statistics)
         gain = self.node.attrs.get("gain")
-        return [x.ir for x in inline(add_gradients, tiles, pair, Tile(i), *loaders, rules, gain)]
+        return [x.ir for x in inline(add_gradients, totals, pair, Tile(i), *loaders, rules, gain)]
 
     def finish(self, scope: Scope, result: Value, name: str | None = None) -> None:
         """Store what follows from the anchor, or else from the further result with this name."""
         group, node = self.writer.group, self.writer.results().get(name or "", self.node)
         inner = scope.within((Axis(name or "i3", node.shape[3], result.shape[1], 1), None))
         inner.known[node, group.homes[node]] = result
-        _store(self.writer, inner, lambda names: names & {"keys", "values"} == {name} - {None})
+        own_axes = {name} if name else set()
+        _store(self.writer, inner, lambda names: names & {"keys", "values"} == own_axes)
 
 
 def _store(writer: Writer, scope: Scope, is_wanted: Callable[[set[str]], bool]) -> None:
@@ -238,7 +244,7 @@ def write_key_gradient(writer: Writer, settings: Settings) -> Grid:
 
         statistics = functools.partial(own.statistics, scope, at, across)
         rules = own.scores(scope, at, across, keys)
-        return own.add_gradients(list(sums), pair, j, others, tm, statistics, rules)
+        return own.add_gradients(sums, pair, j, others, tm, statistics, rules)
 
     dk, dv = loop(outer, members, [build.full(0, own.node.dtype, x.shape) for x in pair], add_head)
     own.finish(outer, dk)

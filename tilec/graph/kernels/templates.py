@@ -18,8 +18,8 @@ from tilec.graph.kernels.scope import Axis, Scope, choose, combine
 from tilec.graph.kernels.writer import Writer
 from tilec.graph.model import orders
 from tilec.graph.model.index import Index, Variable, bind, offset, unravel
-from tilec.graph.model.maths import identity
 from tilec.graph.model.nodes import Node
+from tilec.graph.model.reductions import identity
 from tilec.graph.model.sizes import ceiling, surely_equal, typical
 from tilec.graph.schedule.groups import Group, names_in
 from tilec.graph.schedule.layouts import order_of, step_along

@@ -220,7 +220,8 @@ class Writer:
 
     def store(self, scope: Scope, node: Node, at: Position) -> None:
         tile = self.value(scope, node, at)
-        wide = [x for x in scope.axes.values() if x.size > 1 and tile.shape[x.dim :][:1] > (1,)]
+        sides = tile.shape or (1, 1)
+        wide = [x for x in scope.axes.values() if x.size > 1 and sides[x.dim] > 1]
         axes = list(dict.fromkeys([*scope.tiled(at), *wide]))
         if not (window := self._window(scope, node, at, axes)):
             operands = self.indexed(scope, node, at, [axis.guard for axis in axes], tile)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from tilec.graph.model import maths, orders, products, views
+from tilec.graph.model import maths, orders, products, reductions, views
 from tilec.graph.model.index import coordinates, variable
 from tilec.graph.model.maths import add, apply, mul, sub, where
 from tilec.graph.model.nodes import Node, Shape
@@ -93,7 +93,7 @@ def _blocks_of(bias: Node) -> Blocks | None:
     widths = (0, counts[0] * rows - bias.shape[2]), (0, counts[1] * MASK_BLOCK - bias.shape[3])
     seen = views.pad(apply("ne", bias, -math.inf), [(0, 0), (0, 0), *widths], False)
     seen = views.reshape(seen, (*bias.shape[:2], counts[0], rows, counts[1], MASK_BLOCK))
-    seen = views.squeeze(maths.reduce(seen, "maximum", [3, 5]), [3, 5])
+    seen = views.squeeze(reductions.reduce(seen, "maximum", [3, 5]), [3, 5])
     return Blocks(seen, (MASK_BLOCK, MASK_BLOCK))
 
 
@@ -117,7 +117,7 @@ def _lists(blocks: Blocks, shape: Shape, is_transposed: bool) -> dict[str, Node]
     counts = (cdiv(n, side) for n, side in zip(shape[2:], blocks.shape, strict=True))
     seen = views.broadcast(blocks.are_seen, (*blocks.are_seen.shape[:2], *counts))
     seen = maths.cast(views.swap(seen) if is_transposed else seen, dtypes.int32)
-    before = maths.scan(views.pad(seen, [(0, 0)] * 3 + [(1, 1)]), "add", -1)
+    before = reductions.scan(views.pad(seen, [(0, 0)] * 3 + [(1, 1)]), "add", -1)
     found = {"before": before, "tiles": orders.first(seen, None, True)[1]}
     return {name: views.broadcast(x, (*shape[:2], *x.shape[2:])) for name, x in found.items()}
 
@@ -165,9 +165,8 @@ def attend(q: Node, k: Node, v: Node, rules: Rules) -> Attended:
     if (run := math.gcd(_run_of(k, 1), _run_of(v, 1))) > 1:
         k, v = (views.slice_(x, 1, slice(None, None, run)) for x in (k, v))
     (batch, heads, m, _), group = q.shape, q.shape[1] // k.shape[1]
-    if group == 1 or rules.causal or rules.dropout or m != 1:
-        return _in_ranges(q, k, v, rules)
-    if rules.blocks and rules.blocks.are_seen.shape[1] != 1:
+    lists_by_head = rules.blocks and rules.blocks.are_seen.shape[1] != 1
+    if group == 1 or rules.causal or rules.dropout or m != 1 or lists_by_head:
         return _in_ranges(q, k, v, rules)
 
     # In decoding, the heads that share keys are the rows of one tile, which reads those once.
@@ -195,9 +194,9 @@ def _in_ranges(q: Node, k: Node, v: Node, rules: Rules) -> Attended:
         node, peaks, totals = (
             views.reshape(x, (ranges, batch, *x.shape[1:])) for x in (node, peak, total)
         )
-        peak = maths.reduce(peaks, "maximum", [0])
+        peak = reductions.reduce(peaks, "maximum", [0])
         weights = mul(totals, apply("exp", mul(sub(peaks, peak), rate)))
-        total = maths.reduce(weights, "add", [0])
+        total = reductions.reduce(weights, "add", [0])
         node = _joined(node, peaks, totals, rate)
         peak, total = (views.squeeze(x, [0]) for x in (peak, total))
     peak = where(apply("eq", total, 0), -math.inf, mul(peak, rate))
@@ -207,8 +206,10 @@ def _in_ranges(q: Node, k: Node, v: Node, rules: Rules) -> Attended:
 def _joined(parts: Node, peaks: Node, totals: Node, rate: float) -> Node:
     """Each feature finds its row's weights again, so that the whole join is one kernel."""
     peaks, totals = (views.broadcast(x, parts.shape) for x in (peaks, totals))
-    weights = mul(totals, apply("exp", mul(sub(peaks, maths.reduce(peaks, "maximum", [0])), rate)))
-    total, summed = (maths.sum_out(x, [0]) for x in (weights, mul(parts, weights)))
+    weights = mul(
+        totals, apply("exp", mul(sub(peaks, reductions.reduce(peaks, "maximum", [0])), rate))
+    )
+    total, summed = (reductions.sum_out(x, [0]) for x in (weights, mul(parts, weights)))
     return where(apply("eq", total, 0), 0, maths.div(summed, total))
 
 
@@ -258,7 +259,7 @@ def _unshared(gradient: Node, x: Node) -> Node:
     by_run = views.reshape(
         gradient, (-1, x.shape[0], x.shape[1], gradient.shape[1] // x.shape[1], *x.shape[2:])
     )
-    return maths.sum_out(by_run, [0, 3])
+    return reductions.sum_out(by_run, [0, 3])
 
 
 def shared_heads(x: Node, q: Node) -> Node:
@@ -294,6 +295,6 @@ def attention(q: Node, k: Node, v: Node, bias: Node | None, causal: bool, scale:
         return views.reshape(attend(q, k, v, rules).result, (*batch, m, width))
     change: Any = rules.without_band().change
     scores = change(mul(products.matmul(q, views.swap(k)), scale))
-    is_hidden = apply("eq", maths.reduce(scores, "maximum", [-1]), -math.inf)
-    weights = maths.cast(where(is_hidden, 0, maths.softmax(scores, -1)), v.dtype)
+    is_hidden = apply("eq", reductions.reduce(scores, "maximum", [-1]), -math.inf)
+    weights = maths.cast(where(is_hidden, 0, reductions.softmax(scores, -1)), v.dtype)
     return views.reshape(products.matmul(weights, v), (*batch, m, width))

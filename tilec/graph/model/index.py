@@ -75,7 +75,7 @@ class Index(_Expression):
         self.constant = constant
         pairs = sorted((terms or {}).items(), key=lambda t: (-abs(typical(t[1])), t[0].text))
         self.terms = dict(pairs)
-        ends = [(x.low * k, x.high * k)[:: -1 if k < 0 else 1] for x, k in pairs]
+        ends = [(x.high * k, x.low * k) if k < 0 else (x.low * k, x.high * k) for x, k in pairs]
         self.low, self.high = (constant + sum(end[side] for end in ends) for side in (0, 1))
         parts = [atom.text if k == 1 else f"{atom} * {k}" for atom, k in self.terms.items()]
         self.text = " + ".join([*parts, str(constant)] if constant or not parts else parts)

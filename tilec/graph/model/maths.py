@@ -1,29 +1,23 @@
-"""Element-wise ops, reductions, and ops whose positions are data. Nothing here promotes a dtype."""
+"""Element-wise ops, and the arrays that need no operand. Nothing here promotes a dtype."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from tilec.graph.model import views
-from tilec.graph.model.index import coordinates
 from tilec.graph.model.nodes import Node, Nodes
-from tilec.graph.model.sizes import Size, ceiling, pinned, sliced
+from tilec.graph.model.sizes import Size, pinned
 from tilec.ir import dtypes
 from tilec.ir.core import OPS, Op, Value
 from tilec.ir.dtypes import DType
 from tilec.ir.errors import TileError
 from tilec.ir.types import TileType
 from tilec.ops.kernels.common import accumulator
-from tilec.ops.kernels.moments import LONGEST_EXACT_SUM
-from tilec.ops.tiling import cover
 
 Operand = Node | float
 
-# One block takes a whole row, so a few rows longer than this are reduced in two steps.
-LONGEST_ROW, FEW_ROWS, ROW_PIECE = 2**18, 256, 2**14
 _FOR_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 
 
@@ -242,212 +236,3 @@ COMMON: dict[str, Callable[..., Node]] = {
     **{f.__name__: f for f in (floor, ceil, trunc, log10, remainder, fmod, floor_divide)},
     "reciprocal": functools.partial(div, 1),
 }
-
-
-def identity(combine: str, dtype: DType) -> float:
-    """What changes nothing when it is combined with any value."""
-    if combine in ("add", "mul"):
-        return int(combine == "mul")
-    low, high = (-math.inf, math.inf) if dtype.is_float else dtype.limits
-    return low if combine == "maximum" else high
-
-
-def reduce(x: Node, combine: str, axes: Sequence[int]) -> Node:
-    """Combine by "add", "mul", "maximum" or "minimum". The axes stay, with an extent of 1."""
-    label = {"add": "sum", "mul": "prod"}.get(combine, combine[:3])
-    axes = tuple(sorted(views.axes_of(x, label, axes)))
-    shape = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
-    length, nothing = math.prod(x.shape[axis] for axis in axes), identity(combine, x.dtype)
-    if length == 0 and combine in ("maximum", "minimum") and x.dtype is not dtypes.bool_:
-        x.owner.refuse(f"{label} has no value for an empty axis of shape {x.shape}")
-    if length == 1 or not x.size:
-        return x if length == 1 else x.owner.full(nothing, shape, x.dtype)
-    wide = cast(x, dtypes.int32) if x.dtype is dtypes.bool_ else widen(x)
-    if length > LONGEST_ROW and math.prod(shape) < FEW_ROWS:
-        rows = views.reshape(views.move(wide, axes, range(-len(axes), 0)), (-1, length))
-        padded = views.pad(rows, [(0, 0), (0, -length % ROW_PIECE)], nothing)
-        pieces = reduce(views.reshape(padded, (rows.shape[0], -1, ROW_PIECE)), combine, [2])
-        return cast(views.reshape(reduce(pieces, combine, [1]), shape), x.dtype)
-    result = x.owner.add("reduce", label, [wide], shape, wide.dtype, combine=combine, axes=axes)
-    return cast(result, x.dtype)
-
-
-def sum_out(x: Node, axes: Sequence[int]) -> Node:
-    """The sum, without the axes."""
-    return views.squeeze(reduce(x, "add", axes), axes)
-
-
-def count(x: Node, axes: Sequence[int]) -> int:
-    return math.prod(x.shape[axis] for axis in views.axes_of(x, "the reduction", axes))
-
-
-def mean(x: Node, axes: Sequence[int]) -> Node:
-    return cast(div(reduce(widen(x), "add", axes), count(x, axes)), x.dtype)
-
-
-def _freedom(length: int, correction: float) -> float:
-    return max(length - (int(correction) if float(correction).is_integer() else correction), 0)
-
-
-def variance(x: Node, axes: Sequence[int], correction: float = 0) -> Node:
-    centred = sub(widen(x), mean(widen(x), axes))
-    squares = reduce(mul(centred, centred), "add", axes)
-    return cast(div(squares, _freedom(count(x, axes), correction)), x.dtype)
-
-
-def unit_for_squares(x: Node, axes: Sequence[int]) -> Node:
-    """A power of two that brings the largest of a float32 row to between 2^-32 and 2^32.
-
-    There the squares of the row's differences, and their sum, neither overflow nor underflow.
-    """
-    peak = reduce(apply("abs", x), "maximum", axes)
-    unit = x.owner.full(1, peak.shape, x.dtype)
-    for limit, factor in ((2.0**32, 2.0**64), (2.0**96, 2.0**120)):
-        unit = where(apply("lt", limit, peak), 1 / factor, unit)
-        unit = where(apply("lt", peak, 1 / limit), factor, unit)
-    return unit
-
-
-def moments(x: Node, axes: Sequence[int], correction: float) -> tuple[Node, Node, Node]:
-    """The standard deviation, the variance and the mean. All are exact for equal elements.
-
-    A plain mean is off by a rounding of their size, and a norm would blow that up. One
-    more reduction keeps the squares within float32's range.
-    """
-    length, source = count(x, axes), x.operands[0] if x.label == "cast" else x
-    shrink = (
-        1 if source.dtype is dtypes.float16 else 1 / cover(ceiling(length))
-    )  # So no sum overflows.
-    total = reduce(x if shrink == 1 else mul(x, shrink), "add", axes)
-    centre = div(total, mul(x.owner.full(length, (), x.dtype), shrink))
-    unit, rest = None, None
-    if length and x.dtype is dtypes.float32 and source.dtype is not dtypes.float16:
-        unit = unit_for_squares(x, axes)
-        x, centre = mul(x, unit), mul(centre, unit)
-    if source.dtype not in (dtypes.float16, dtypes.bfloat16) or length > LONGEST_EXACT_SUM:
-        rough, step = centre, where(is_infinite(centre), 0, mean(sub(x, centre), axes))
-        centre = add(rough, step)
-        rest = sub(step, sub(centre, rough))  # What the centre is too coarse to hold.
-    centred = sub(x, centre)
-    squares = reduce(mul(centred, centred), "add", axes)
-    if rest is not None:
-        reduced = apply("maximum", sub(squares, mul(mul(rest, rest), length)), 0)
-        squares = where(is_infinite(squares), squares, reduced)
-    spread = div(squares, _freedom(length, correction))
-    if unit is None:
-        return apply("sqrt", spread), spread, centre
-    size = div(1, unit)
-    return mul(apply("sqrt", spread), size), mul(mul(spread, size), size), mul(centre, size)
-
-
-def first_match(x: Node, extreme: Node, labels: Node, axes: Sequence[int]) -> Node:
-    """The least label among the elements that equal `extreme`, or that are NaN if any is."""
-    found = apply("or", apply("eq", x, extreme), is_nan(x))
-    return reduce(where(found, labels, identity("minimum", labels.dtype)), "minimum", axes)
-
-
-def arg_extreme(x: Node, combine: str, axis: int) -> Node:
-    extreme = reduce(x, combine, [axis])
-    return cast(first_match(x, extreme, iota(x.owner, x.shape, axis), [axis]), dtypes.int64)
-
-
-def softmax(x: Node, axis: int) -> Node:
-    powers = apply("exp", sub(widen(x), reduce(widen(x), "maximum", [axis])))
-    return cast(mul(powers, div(1, reduce(powers, "add", [axis]))), x.dtype)
-
-
-def scan(x: Node, combine: str, axis: int) -> Node:
-    """The running sum or product."""
-    rows, label = widen(views.swap(x, axis, -1)), "cumsum" if combine == "add" else "cumprod"
-    result = x.owner.add("scan", label, [rows], rows.shape, rows.dtype, combine=combine)
-    return cast(views.swap(result, axis, -1), x.dtype)
-
-
-def concatenate(xs: Sequence[Node], axis: int) -> Node:
-    axis = views.axis_of(xs[0], "concatenate", axis)
-    others = [(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in xs]
-    if any(own != others[0] for own in others):
-        shapes = " and ".join(str(x.shape) for x in xs)
-        xs[0].owner.refuse(f"concatenate cannot join the shapes {shapes} along axis {axis}")
-    if len(xs) == 1:
-        return xs[0]
-    # Halving keeps the work for each element low, where many parts take several kernels.
-    left, right = concatenate(xs[: len(xs) // 2], axis), concatenate(xs[len(xs) // 2 :], axis)
-    cut, extent = left.shape[axis], left.shape[axis] + right.shape[axis]
-    if not cut or not right.shape[axis]:
-        return left if cut else right
-    left, right = views.place(left, axis, extent, 0), views.place(right, axis, extent, cut)
-    return where(apply("lt", iota(left.owner, left.shape, axis), cut), left, right)
-
-
-def from_end(positions: Node, extent: int) -> Node:
-    """With negative positions counted from the end, as Python has it."""
-    is_narrow = positions.dtype.bitwidth < 32 or extent > positions.dtype.limits[1]
-    wide = cast(positions, dtypes.int64) if is_narrow else positions
-    return where(apply("lt", wide, 0), add(wide, extent), wide) if wide.dtype.is_signed else wide
-
-
-def positions_for(x: Node, op: str, chosen: Sequence[Node | None], shape: Any = None) -> list[Node]:
-    """For NumPy's `x[chosen]`, where None is a whole axis: the position along each axis of `x`.
-
-    If `shape` is given, an axis with None follows the same axis of that shape instead.
-    """
-    given = [axis for axis, entry in enumerate(chosen) if entry is not None]
-    choosers = views.broadcast_together(op, [entry for entry in chosen if entry is not None])
-    if not all(entry.dtype.is_integer for entry in choosers):
-        hint = "the shape of a masked selection depends on the data; use where"
-        x.owner.refuse(f"{op} needs integers as positions", hint)
-    whole = [axis for axis in range(x.ndim) if axis not in given]
-    places = {axis: axis for axis in whole}
-    if shape is None:
-        inner, rest = choosers[0].shape, [x.shape[axis] for axis in whole]
-        start = given[0] if given[-1] - given[0] < len(given) else 0
-        shape = (*rest[:start], *inner, *rest[start:])
-        places = {axis: i if i < start else i + len(inner) for i, axis in enumerate(whole)}
-        units = (1,) * (len(rest) - start)
-        choosers = [views.broadcast(views.reshape(c, (*inner, *units)), shape) for c in choosers]
-    if any(len(shape) <= places[axis] or shape[places[axis]] > x.shape[axis] for axis in whole):
-        x.owner.refuse(f"{op} cannot use positions of shape {shape} in shape {x.shape}")
-    if math.prod(shape) and not x.size:
-        x.owner.refuse(f"{op} has no element to choose in shape {x.shape}")
-    # A lookup takes an iota to be in range, so one that the user made goes in disguise.
-    found = {
-        axis: add(c, 0) if c.kind == "iota" else c for axis, c in zip(given, choosers, strict=True)
-    }
-    return [found.get(axis) or iota(x.owner, shape, places[axis]) for axis in range(x.ndim)]
-
-
-def lookup(x: Node, positions: Sequence[Node]) -> Node:
-    """A position outside `x` fails an assertion when the plan runs."""
-    return x.owner.add("lookup", "lookup", [x, *positions], positions[0].shape, x.dtype)
-
-
-def scatter(
-    x: Node, positions: Sequence[Node], values: Node, *, accumulate: bool, unique: bool = False
-) -> Node:
-    """`x`, with `values` written or added at the positions. Repeats come in any order."""
-    values = views.broadcast(values, positions[0].shape)
-    if not values.size:
-        return x
-    # Atomics need 32 bits on the oldest targets, and sums are more accurate with them anyway.
-    wide = accumulator(x.dtype) if x.dtype.is_float else dtypes.int32
-    dtype = wide if accumulate and x.dtype.bitwidth < 32 else x.dtype
-    operands = [copy(cast(x, dtype)), cast(values, dtype), *positions]
-    attrs: dict[str, Any] = {"accumulate": accumulate, "unique": unique}
-    attrs |= {"extents": x.shape, "target": coordinates(x.shape)}
-    result = x.owner.add("scatter", "scatter", operands, x.shape, dtype, **attrs)
-    return cast(result, x.dtype)
-
-
-def overwrite(x: Node, parts: Sequence[slice], values: Node) -> Node:
-    """`x`, with `values` in place of `x[parts]`. There is a slice for each axis."""
-    ranges = [sliced(n, part) for n, part in zip(x.shape, parts, strict=True)]
-    values = views.reshape(values, [length for _, _, length in ranges])
-    inside = x.owner.full(True, values.shape, dtypes.bool_)
-    for axis, (start, step, length) in enumerate(ranges):
-        if step < 0:
-            start, step, values = start + (length - 1) * step, -step, views.flip(values, [axis])
-        values, inside = (
-            views.place(y, axis, x.shape[axis], start, step) for y in (values, inside)
-        )
-    return where(inside, values, x)

@@ -6,7 +6,7 @@ element's place is the number of elements that go before it, found by a search i
 
 import math
 
-from tilec.graph.model import maths, views
+from tilec.graph.model import indexing, maths, reductions, views
 from tilec.graph.model.maths import add, apply, sub, where
 from tilec.graph.model.nodes import Node
 from tilec.graph.model.sizes import ceiling
@@ -78,12 +78,12 @@ def _merged(x: Node, labels: Node, run: int, together: int, descending: bool) ->
     own = apply("floordiv", number, run)
     before = maths.cast(search(runs, sought, apply("lt", other, own), descending), number.dtype)
     before = where(apply("eq", other, own), apply("mod", number, run), before)
-    places = views.reshape(maths.sum_out(before, [1]), x.shape)
+    places = views.reshape(reductions.sum_out(before, [1]), x.shape)
     everywhere = [*(maths.iota(x.owner, x.shape, axis) for axis in (0, 1)), places]
 
     def moved(y: Node) -> Node:
         empty = y.owner.full(0, y.shape, y.dtype)
-        found = maths.scatter(empty, everywhere, y, accumulate=False, unique=True)
+        found = indexing.scatter(empty, everywhere, y, accumulate=False, unique=True)
         return views.reshape(found, (rows, -1))
 
     return moved(x), moved(labels)
@@ -92,7 +92,7 @@ def _merged(x: Node, labels: Node, run: int, together: int, descending: bool) ->
 def take(x: Node, positions: Node) -> Node:
     """Along the last axis."""
     chosen = [*[None] * (x.ndim - 1), positions]
-    return maths.lookup(x, maths.positions_for(x, "take", chosen, positions.shape))
+    return indexing.lookup(x, indexing.positions_for(x, "take", chosen, positions.shape))
 
 
 def _is_less(a: Node, b: Node) -> Node:
@@ -112,6 +112,7 @@ def search(table: Node, x: Node, after_ties: Node | bool, descending: bool = Fal
     )
     for bit in reversed(range(bits)):
         tried = apply("minimum", add(found, 1 << bit), length)
-        a, b = (take(table, sub(tried, 1)), x)[:: -1 if descending else 1]
+        entry = take(table, sub(tried, 1))
+        a, b = (x, entry) if descending else (entry, x)
         found = where(where(ties, apply("not", _is_less(b, a)), _is_less(a, b)), tried, found)
     return found

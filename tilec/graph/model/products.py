@@ -5,7 +5,7 @@ bias before rounding.
 import math
 from collections.abc import Sequence
 
-from tilec.graph.model import maths, views
+from tilec.graph.model import maths, reductions, views
 from tilec.graph.model.nodes import Node
 from tilec.graph.model.sizes import broadcast_shapes
 from tilec.ir import dtypes
@@ -24,12 +24,12 @@ def product(a: Node, b: Node, label: str = "matmul") -> Node:
     if not a.dtype.is_float or k <= 1 or (label != "matmul" and batch > 1 and 1 in (m, n)):
         # Tensor cores have nothing to offer integers, an outer product or a depthwise convolution.
         left, right = maths.widen(views.expand_dims(a, [3])), maths.widen(views.expand_dims(b, [1]))
-        return maths.sum_out(maths.mul(left, right), [2])
+        return reductions.sum_out(maths.mul(left, right), [2])
     if k > LONGEST_SUM and 0 < batch * m * n < SMALL_RESULT:
         pieces = cdiv(k, SUM_PIECE)
         left, right = (_in_pieces(x, pieces) for x in (views.swap(a), b))
         parts = views.reshape(product(views.swap(left), right, label), (batch, pieces, m, n))
-        return maths.sum_out(parts, [1])
+        return reductions.sum_out(parts, [1])
     return a.owner.add("product", label, [a, b], (batch, m, n), accumulator(a.dtype))
 
 

@@ -78,10 +78,6 @@ class Sizes:
         return eval(f"lambda {', '.join(self.names)}: {body}", {})  # type: ignore[no-any-return]
 
 
-def _pinning(function: Callable[..., Any], step: int = 1) -> Any:
-    return lambda *operands: function(*map(pinned, operands[::step]))
-
-
 class Size(int if TYPE_CHECKING else object):  # type: ignore[misc]
     __array_ufunc__ = None  # NumPy's scalars leave their operators to this class.
 
@@ -219,9 +215,18 @@ class Size(int if TYPE_CHECKING else object):  # type: ignore[misc]
         return int(example(self))
 
     __int__ = __index__
-    __float__ = _pinning(float)
-    __truediv__, __rtruediv__ = _pinning(operator.truediv), _pinning(operator.truediv, -1)
-    __rpow__ = _pinning(operator.pow, -1)
+
+    def __float__(self) -> float:
+        return float(int(self))
+
+    def __truediv__(self, other: Any) -> Any:
+        return pinned(self) / pinned(other)
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return other / pinned(self)
+
+    def __rpow__(self, other: Any) -> Any:
+        return other ** pinned(self)
 
 
 def _degree(term: tuple[tuple[_Factor, ...], int]) -> Any:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tilec.graph.model import maths, views
+from tilec.graph.model import maths, reductions, views
 from tilec.graph.model.index import coordinates
 from tilec.graph.model.nodes import Node, Shape
 from tilec.graph.model.products import product
@@ -137,10 +137,12 @@ def _taps(windows: Sequence[Window]) -> range:
 
 def max_pool(x: Node, windows: Sequence[Window]) -> tuple[Node, Node]:
     """The greatest element of each window, and its number in row-major order within the space."""
-    patches = unfold(x, windows, maths.identity("maximum", x.dtype))
-    peak = maths.reduce(patches, "maximum", _taps(windows))
-    numbers = unfold(_numbers(x, windows), windows, maths.identity("minimum", dtypes.int32))
-    chosen = maths.cast(maths.first_match(patches, peak, numbers, _taps(windows)), dtypes.int64)
+    patches = unfold(x, windows, reductions.identity("maximum", x.dtype))
+    peak = reductions.reduce(patches, "maximum", _taps(windows))
+    numbers = unfold(_numbers(x, windows), windows, reductions.identity("minimum", dtypes.int32))
+    chosen = maths.cast(
+        reductions.first_match(patches, peak, numbers, _taps(windows)), dtypes.int64
+    )
     return views.squeeze(peak, _taps(windows)), views.squeeze(chosen, _taps(windows))
 
 
@@ -152,7 +154,7 @@ def _numbers(x: Node, windows: Sequence[Window]) -> Node:
 def max_pool_gradient(y: Node, chosen: Node, windows: Sequence[Window]) -> Node:
     own = views.expand_dims(maths.cast(_numbers(y, windows), chosen.dtype), _taps(windows))
     won = maths.apply("eq", spread(chosen, windows, -1), own)
-    return maths.sum_out(maths.where(won, spread(y, windows), 0), _taps(windows))
+    return reductions.sum_out(maths.where(won, spread(y, windows), 0), _taps(windows))
 
 
 def window_sizes(x: Node, windows: Sequence[Window], count_padding: bool) -> Node:
@@ -172,10 +174,10 @@ def window_sizes(x: Node, windows: Sequence[Window], count_padding: bool) -> Nod
 
 
 def avg_pool(x: Node, windows: Sequence[Window], sizes: Node) -> Node:
-    sums = maths.sum_out(maths.widen(unfold(x, windows)), _taps(windows))
+    sums = reductions.sum_out(maths.widen(unfold(x, windows)), _taps(windows))
     return maths.cast(maths.div(sums, maths.cast(sizes, sums.dtype)), x.dtype)
 
 
 def avg_pool_gradient(y: Node, windows: Sequence[Window], sizes: Node) -> Node:
     shares = maths.div(maths.widen(y), maths.cast(sizes, maths.widen(y).dtype))
-    return maths.cast(maths.sum_out(spread(shares, windows), _taps(windows)), y.dtype)
+    return maths.cast(reductions.sum_out(spread(shares, windows), _taps(windows)), y.dtype)

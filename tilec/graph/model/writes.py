@@ -7,7 +7,7 @@ back into a copy of the cache. Here that becomes one scatter into the cache, thr
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilec.graph.model import maths, views
+from tilec.graph.model import indexing, maths, views
 from tilec.graph.model.index import Position, bind, coordinates
 from tilec.graph.model.nodes import Node
 from tilec.graph.model.sizes import sliced
@@ -65,7 +65,7 @@ def _replayed(x: Node, writes: Sequence[tuple[Node, Position]], place: Position)
 
 
 def overwrite(x: Node, parts: Sequence[slice], values: Node) -> Node:
-    """As `maths.overwrite`, but by scatters that touch only what changes."""
+    """As `indexing.overwrite`, but by scatters that touch only what changes."""
     ranges = [sliced(n, part) for n, part in zip(x.shape, parts, strict=True)]
     old, values = x, views.reshape(values, [length for _, _, length in ranges])
     for axis, part in enumerate(parts):
@@ -79,7 +79,7 @@ def overwrite(x: Node, parts: Sequence[slice], values: Node) -> Node:
     if before == (*after[:2], after.writes[:known]):
         return _replayed(x, after.writes[known:], place)
     everywhere = [maths.iota(x.owner, values.shape, axis) for axis in range(x.ndim)]
-    whole = maths.scatter(old, everywhere, values, accumulate=False, unique=True)
+    whole = indexing.scatter(old, everywhere, values, accumulate=False, unique=True)
     return _replayed(x, [(whole, whole.attrs["target"])], place)
 
 

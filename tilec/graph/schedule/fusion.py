@@ -45,7 +45,9 @@ def behind_views(node: Node) -> Node:
 
 
 def _matrices(node: Node) -> Sequence[Node]:
-    return node.operands[: {"product": 2, "attention": 3, "key gradient": 4}.get(node.kind, 5)]
+    """The operands that feed tensor cores, which come first."""
+    counts = {"product": 2, "attention": 3, "key gradient": 4, "query gradient": 5}
+    return node.operands[: counts[node.kind]]
 
 
 def _shrinkage(operand: Node) -> float:

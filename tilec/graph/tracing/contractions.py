@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tilec.graph.model import maths, products, views
+from tilec.graph.model import maths, products, reductions, views
 from tilec.graph.model.nodes import Node, Nodes
 from tilec.graph.tracing.promotion import as_axes, promoted
 
@@ -72,6 +72,6 @@ def einsum(owner: Nodes, subscripts: str, *operands: Any, optimize: Any = False)
         kept = wanted + "".join(parts[i + 1 :])
         result, labels = _contract(result, labels, xs[i], parts[i], kept)
     summed = [axis for axis, label in enumerate(labels) if label not in wanted]
-    result = maths.sum_out(result, summed)
+    result = reductions.sum_out(result, summed)
     labels = [label for label in labels if label in wanted]
     return views.transpose(result, [labels.index(label) for label in wanted])

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tilec.graph.model import maths, views
+from tilec.graph.model import indexing, maths, reductions, views
 from tilec.graph.model.index import coordinates
 from tilec.graph.model.nodes import Node, Nodes
 from tilec.graph.tracing import contractions
@@ -53,16 +53,16 @@ def _reduction(names: str, function: Callable[..., Node]) -> None:
 
 
 def _variance(x: Node, axes: Sequence[int], ddof: float = 0, correction: float = 0) -> Node:
-    return maths.variance(x, axes, ddof or correction)
+    return reductions.variance(x, axes, ddof or correction)
 
 
-_reduction("sum", lambda x, axes: maths.reduce(x, "add", axes))
-_reduction("prod", lambda x, axes: maths.reduce(x, "mul", axes))
-_reduction("max amax", lambda x, axes: maths.reduce(x, "maximum", axes))
-_reduction("min amin", lambda x, axes: maths.reduce(x, "minimum", axes))
-_reduction("any", lambda x, axes: maths.reduce(x, "maximum", axes))
-_reduction("all", lambda x, axes: maths.reduce(x, "minimum", axes))
-_reduction("mean", maths.mean)
+_reduction("sum", lambda x, axes: reductions.reduce(x, "add", axes))
+_reduction("prod", lambda x, axes: reductions.reduce(x, "mul", axes))
+_reduction("max amax", lambda x, axes: reductions.reduce(x, "maximum", axes))
+_reduction("min amin", lambda x, axes: reductions.reduce(x, "minimum", axes))
+_reduction("any", lambda x, axes: reductions.reduce(x, "maximum", axes))
+_reduction("all", lambda x, axes: reductions.reduce(x, "minimum", axes))
+_reduction("mean", reductions.mean)
 _reduction("var", _variance)
 _reduction("std", lambda x, axes, **more: maths.apply("sqrt", _variance(x, axes, **more)))
 
@@ -73,7 +73,7 @@ def _along(x: Node, op: str, axis: int | None) -> tuple[Node, int]:
 
 def _arg_extreme(combine: str, x: Node, axis: int | None = None, *, keepdims: bool = False) -> Node:
     line, along = _along(x, f"arg{combine[:3]}", axis)
-    found = maths.arg_extreme(line, combine, along)
+    found = reductions.arg_extreme(line, combine, along)
     if not keepdims:
         return views.squeeze(found, [along])
     return views.reshape(found, (1,) * x.ndim) if axis is None else found
@@ -82,7 +82,7 @@ def _arg_extreme(combine: str, x: Node, axis: int | None = None, *, keepdims: bo
 def _scan(combine: str, x: Node, axis: int | None = None, dtype: Any = None) -> Node:
     line, along = _along(x, "the running total", axis)
     own = read_dtype(x.owner, dtype or np.ones(1, x.dtype.numpy).cumsum().dtype)
-    return maths.scan(maths.cast(line, own), combine, along)
+    return reductions.scan(maths.cast(line, own), combine, along)
 
 
 def _squeeze(x: Node, axis: Any = None) -> Node:
@@ -217,13 +217,13 @@ def _clip(
 
 @_defines("concatenate")
 def _concatenate(owner: Nodes, arrays: Sequence[Any], axis: int = 0) -> Node:
-    return maths.concatenate(promoted(owner, list(arrays)), axis)
+    return indexing.concatenate(promoted(owner, list(arrays)), axis)
 
 
 @_defines("stack")
 def _stack(owner: Nodes, arrays: Sequence[Any], axis: int = 0) -> Node:
     parts = [views.expand_dims(x, [axis]) for x in promoted(owner, list(arrays))]
-    return maths.concatenate(parts, axis)
+    return indexing.concatenate(parts, axis)
 
 
 @_defines("take")
@@ -241,9 +241,9 @@ def _take_along_axis(owner: Nodes, arr: Any, indices: Any, axis: int | None = -1
     pairs = enumerate(zip(x.shape, chosen.shape, strict=True))
     shape = [m if i == along or n == 1 else n for i, (n, m) in pairs]
     x = views.broadcast(x, [*shape[:along], x.shape[along], *shape[along + 1 :]])
-    chosen = views.broadcast(maths.from_end(chosen, x.shape[along]), shape)
-    positions = maths.positions_for(x, "take_along_axis", [*[None] * along, chosen], shape)
-    return maths.lookup(x, positions)
+    chosen = views.broadcast(indexing.from_end(chosen, x.shape[along]), shape)
+    positions = indexing.positions_for(x, "take_along_axis", [*[None] * along, chosen], shape)
+    return indexing.lookup(x, positions)
 
 
 _defines("tensordot", "linalg.tensordot")(contractions.tensordot)

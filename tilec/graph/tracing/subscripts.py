@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tilec.graph.model import maths, views
+from tilec.graph.model import indexing, maths, views
 from tilec.graph.model.nodes import Node
 from tilec.graph.tracing.promotion import as_node, node_in
 from tilec.ir import dtypes
@@ -54,12 +54,12 @@ def subscript(x: Node, key: Any) -> Node:
     if places[-1] - places[0] >= len(places):  # Arrays that stand apart go first in the result.
         given = [axis for axis, entry in enumerate(chosen) if entry]
         x, chosen = views.move(x, given, range(len(given))), [chosen[axis] for axis in given]
-    return maths.lookup(x, maths.positions_for(x, "a subscript", chosen))
+    return indexing.lookup(x, indexing.positions_for(x, "a subscript", chosen))
 
 
 def _positions(x: Node, axis: int, entry: Any) -> Node:
     node = as_node(x.owner, entry)
-    return maths.from_end(node, x.shape[axis]) if node.dtype.is_integer else node
+    return indexing.from_end(node, x.shape[axis]) if node.dtype.is_integer else node
 
 
 def assign(x: Node, key: Any, value: Any) -> Node:
@@ -74,4 +74,4 @@ def assign(x: Node, key: Any, value: Any) -> Node:
         x.owner.refuse("an assignment supports integers and slices, or a mask and a scalar")
     new = views.broadcast(new, subscript(x, key).shape)
     parts = [e if isinstance(e, slice) else slice(e, e + 1 or None) for e in entries]
-    return maths.overwrite(x, parts, new)
+    return indexing.overwrite(x, parts, new)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilec.graph.backend.calls import AtenCall, hint, lowers, lowers_by_name
-from tilec.graph.model import maths, views, windows
+from tilec.graph.model import maths, reductions, views, windows
 from tilec.graph.model.maths import add, apply, mul, sub
 from tilec.graph.model.nodes import Node, Shape
 from tilec.graph.model.windows import Window
@@ -48,7 +48,7 @@ def _convolution_backward(call: AtenCall, op: Any) -> list[Node | None]:
     reverse = windows.conv if op.transposed else windows.conv_transposed
     to_input = reverse(grad, op.weight, own, op.groups, channels_last)
     to_weight = windows.conv_weight_gradient(large, small, own, op.groups)
-    found = to_input, to_weight, maths.sum_out(grad, [0, *range(2, grad.ndim)])
+    found = to_input, to_weight, reductions.sum_out(grad, [0, *range(2, grad.ndim)])
     return [x if wanted else None for x, wanted in zip(found, op.output_mask, strict=True)]
 
 
@@ -95,5 +95,5 @@ def _adaptive_avg_pool_backward(call: AtenCall, grad: Node, x: Node) -> Node:
     for _ in range(2):  # Each turn spreads the last axis, and then swaps the two.
         shares = _adaptive_shares(found, x.shape[-1], found.shape[-1])
         terms = maths.where(apply("lt", 0, shares), mul(views.expand_dims(found, [-1]), shares), 0)
-        found, x = views.swap(maths.sum_out(terms, [-2])), views.swap(x)
+        found, x = views.swap(reductions.sum_out(terms, [-2])), views.swap(x)
     return found

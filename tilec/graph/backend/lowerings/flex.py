@@ -13,8 +13,11 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
-from tilec.graph.backend.calls import LOWERINGS, AtenCall, Declined, lowers, name_of
-from tilec.graph.model import attention, maths, views
+from tilec.graph.backend.calls import LOWERINGS, AtenCall, Declined, lowers
+from tilec.graph.backend.decompositions import decompositions
+from tilec.graph.backend.evaluation import evaluate
+from tilec.graph.backend.traced import name_of
+from tilec.graph.model import attention, maths, reductions, views
 from tilec.graph.model.maths import apply, mul
 from tilec.graph.model.nodes import Node, Shape
 from tilec.graph.model.sizes import broadcast_shapes
@@ -36,10 +39,20 @@ class _Indexed(NamedTuple):
     positions: list[Node]
 
 
-def _applied(call: AtenCall, module: Any, scalars: Sequence[Node], captured: Sequence[Any]) -> Any:
-    from tilec.graph.backend.lowerings import decompositions  # It imports this module.
-    from tilec.graph.backend.segment import evaluate
+class _BlockMask(NamedTuple):
+    tables: list[tuple[Node, Node]]  # The lengths and the entries of each row of blocks.
+    sides: tuple[int, int]  # The queries and the keys of a block.
+    function: Any  # It says which scores are seen.
 
+    @classmethod
+    def read(cls, members: Sequence[Any]) -> "_BlockMask":
+        """From torch's tuple, which has a table of partly hidden blocks and one of whole ones."""
+        tables = [(members[i], members[i + 1]) for i in (2, 4) if members[i] is not None]
+        *_, queries, keys, function = members
+        return cls(tables, (int(queries), int(keys)), function)
+
+
+def _applied(call: AtenCall, module: Any, scalars: Sequence[Node], captured: Sequence[Any]) -> Any:
     examples = [x.meta["val"] for x in module.graph.find_nodes(op="placeholder")]
     with torch._guards.detect_fake_mode(examples):
         # torch traces a score in the dtype of q, but its own kernels keep it wide.
@@ -86,7 +99,7 @@ def _index(call: AtenCall, fx_node: Any, source: Any, positions: Sequence[Node])
 
 
 def _rules(
-    call: AtenCall, q: Node, k: Node, mask: Any, scale: float, functions: Any, captured: Any
+    call: AtenCall, q: Node, k: Node, mask: _BlockMask, scale: float, functions: Any, captured: Any
 ) -> attention.Rules:
     """`functions` are the score's, and for a gradient its joint graph."""
     shape = *q.shape[:3], k.shape[2]
@@ -94,7 +107,7 @@ def _rules(
         views.reshape(maths.iota(call.owner, [n]), [n if i == axis else 1 for i in range(4)])
         for axis, n in enumerate(shape)
     ]
-    is_seen = _applied(call, mask[-1], at, captured[1])
+    is_seen = _applied(call, mask.function, at, captured[1])
 
     def change(scores: Node) -> Node:
         changed = _applied(call, functions[0], [scores, *at], captured[0])
@@ -107,19 +120,18 @@ def _rules(
     return attention.Rules(float(scale), False, change, pull_back, _blocks(mask, shape))
 
 
-def _blocks(mask: Any, shape: Shape) -> attention.Blocks | None:
-    sides = int(mask[-3]), int(mask[-2])
+def _blocks(mask: _BlockMask, shape: Shape) -> attention.Blocks | None:
+    sides = mask.sides
     if all(side >= n for side, n in zip(sides, shape[2:], strict=True)) and min(sides) > 2**20:
         return None  # This is how torch says that there is no mask.
     if any(side % SMALLEST_TILE for side in sides):
         raise Declined(f"with blocks that are not multiples of {SMALLEST_TILE}")
     rows, columns = (cdiv(n, side) for n, side in zip(shape[2:], sides, strict=True))
     seen = []
-    for lengths, listed in (mask[2:4], mask[4:6]):  # Partly hidden blocks, and whole ones.
-        if lengths is not None:
-            _check_table(lengths, listed, (*shape[:2], rows))
-            tables = (views.slice_(x, 2, slice(rows)) for x in (lengths, listed))
-            seen.append(_listed_blocks(*tables, columns=columns))
+    for lengths, listed in mask.tables:
+        _check_table(lengths, listed, (*shape[:2], rows))
+        lengths, listed = (views.slice_(x, 2, slice(rows)) for x in (lengths, listed))
+        seen.append(_listed_blocks(lengths, listed, columns))
     return attention.Blocks(functools.reduce(functools.partial(apply, "or"), seen), sides)
 
 
@@ -144,7 +156,7 @@ def _listed_blocks(lengths: Node, listed: Node, columns: int) -> Node:
     listed = maths.checked(listed, is_legal, "the block mask lists a block outside the keys")
     chosen = views.expand_dims(maths.where(is_used, listed, -1), [4])
     is_named = apply("eq", chosen, maths.iota(listed.owner, [columns]))
-    return views.squeeze(maths.reduce(is_named, "maximum", [3]), [3])
+    return views.squeeze(reductions.reduce(is_named, "maximum", [3]), [3])
 
 
 def _is_below(x: Node, limit: int) -> Node:
@@ -154,7 +166,8 @@ def _is_below(x: Node, limit: int) -> Node:
 @lowers("flex_attention")
 def _flex(call: AtenCall, q: Node, k: Node, v: Node, function: Any, *rest: Any) -> list[Node]:
     mask, scale, _, *captured = rest
-    found = attention.attend(q, k, v, _rules(call, q, k, mask, scale, [function], captured))
+    rules = _rules(call, q, k, _BlockMask.read(mask), scale, [function], captured)
+    found = attention.attend(q, k, v, rules)
     logs = (views.squeeze(mul(x, LOG2_E), [3]) for x in (found.log_sum_exp, found.peak))
     return [found.result, *logs]
 
@@ -164,7 +177,7 @@ def _flex_backward(call: AtenCall, q: Node, k: Node, v: Node, out: Node, *rest: 
     logs, grad, to_logs, function, joint, mask, scale, _, *captured = rest
     if any(x is not None for x in joint.graph.output_node().args[0][5:]):
         raise Declined("with a gradient for a tensor that its function captures")
-    rules = _rules(call, q, k, mask, scale, [function, joint], captured)
+    rules = _rules(call, q, k, _BlockMask.read(mask), scale, [function, joint], captured)
     sums = views.expand_dims(mul(logs, 1 / LOG2_E), [3])
     to_sums = to_logs and views.expand_dims(mul(to_logs, LOG2_E), [3])
     grad = grad or call.owner.full(0, out.shape, out.dtype)

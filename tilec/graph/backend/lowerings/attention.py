@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tilec.graph.backend.calls import AtenCall, Declined, dtype_for, hint, lowers_by_name
-from tilec.graph.model import attention, maths, views
+from tilec.graph.model import attention, maths, reductions, views
 from tilec.graph.model.nodes import Node, Shape
 from tilec.ir import dtypes
 
@@ -79,4 +79,6 @@ def _attention_backward(call: AtenCall, op: Any) -> list[Node | None]:
 
 def _summed_to(x: Node, shape: Shape) -> Node:
     padded = (1,) * (x.ndim - len(shape)) + shape
-    return views.reshape(maths.reduce(x, "add", [a for a, n in enumerate(padded) if n == 1]), shape)
+    return views.reshape(
+        reductions.reduce(x, "add", [a for a, n in enumerate(padded) if n == 1]), shape
+    )

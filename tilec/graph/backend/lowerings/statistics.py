@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from tilec.graph.backend.calls import AtenCall, Declined, dtype_for, lowers, lowers_by_name
-from tilec.graph.model import maths, orders, views
+from tilec.graph.model import indexing, maths, orders, reductions, views
 from tilec.graph.model.maths import add, apply, div, mul, sub, where
 from tilec.graph.model.nodes import Node
 from tilec.ir import dtypes
@@ -39,7 +39,7 @@ def _histc(call: AtenCall, op: Any) -> Node:
         raise Declined("with this range")
     low, high = call.node(op.min, x.dtype), call.node(op.max, x.dtype)
     if op.min == op.max and x.size:
-        low, high = (maths.reduce(x, combine, [0]) for combine in ("minimum", "maximum"))
+        low, high = (reductions.reduce(x, combine, [0]) for combine in ("minimum", "maximum"))
         is_finite = apply("and", *(apply("eq", sub(y, y), 0) for y in (low, high)))
         low = maths.checked(low, is_finite, "histc needs finite elements to find its range")
         is_point = maths.cast(apply("eq", low, high), x.dtype)
@@ -50,7 +50,7 @@ def _histc(call: AtenCall, op: Any) -> Node:
     place = apply("minimum", maths.cast(place, dtypes.int64), op.bins - 1)
     counter = dtypes.int32 if x.size < 2**31 else dtypes.int64
     counts = call.owner.full(0, [op.bins], counter)
-    return maths.scatter(counts, [place], maths.cast(is_inside, counter), accumulate=True)
+    return indexing.scatter(counts, [place], maths.cast(is_inside, counter), accumulate=True)
 
 
 def _exponential(call: AtenCall, shape: Any) -> Node:
@@ -73,9 +73,9 @@ def _multinomial(call: AtenCall, op: Any) -> Node:
     if op.generator is not None:
         raise Declined("with a generator")
     weights = maths.widen(op.self)
-    peak = maths.reduce(weights, "maximum", [-1])
+    peak = reductions.reduce(weights, "maximum", [-1])
     is_legal = apply(
-        "and", apply("le", 0, maths.reduce(weights, "minimum", [-1])), apply("lt", 0, peak)
+        "and", apply("le", 0, reductions.reduce(weights, "minimum", [-1])), apply("lt", 0, peak)
     )
     is_legal = apply("and", is_legal, apply("lt", peak, math.inf))
     message = "multinomial needs finite weights that are not negative, and not all zero"
@@ -84,7 +84,7 @@ def _multinomial(call: AtenCall, op: Any) -> Node:
         speeds = div(weights, maths.cast(_exponential(call, weights.shape), weights.dtype))
         return orders.first(speeds, op.num_samples, True)[1]
     # A parallel sum can differ in its last bit from one place to the next, but integers cannot.
-    sums = maths.scan(maths.cast(mul(weights, 2.0**38), dtypes.int64), "add", -1)
+    sums = reductions.scan(maths.cast(mul(weights, 2.0**38), dtypes.int64), "add", -1)
     total, shape = (
         views.slice_(sums, sums.ndim - 1, slice(-1, None)),
         (*sums.shape[:-1], op.num_samples),

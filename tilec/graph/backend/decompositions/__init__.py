@@ -1,4 +1,4 @@
-"""Lowers one ATen op to nodes, and chooses the decompositions that leave only such ops."""
+"""The rules by which torch rewrites every op that has no lowering into ops that have one."""
 
 import functools
 from typing import Any
@@ -6,17 +6,12 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
-from tilec.graph.backend import attention, flex, layers, pointwise, products, shapes, statistics
-from tilec.graph.backend.calls import LOWERINGS, AtenCall, Declined, cast, dtype_for, name_of
-from tilec.graph.backend.fast_paths import FAST_PATHS
-from tilec.graph.backend.lists import foreach_decompositions
-from tilec.graph.backend.losses import LOSSES
-from tilec.graph.backend.norms import MENDED
-from tilec.graph.model.nodes import Node
-from tilec.ir.errors import TileTypeError
-
-# Importing them fills the table.
-_RULES = attention, flex, layers, pointwise, products, shapes, statistics
+from tilec.graph.backend.calls import LOWERINGS
+from tilec.graph.backend.decompositions.fast_paths import FAST_PATHS
+from tilec.graph.backend.decompositions.lists import foreach_decompositions
+from tilec.graph.backend.decompositions.losses import LOSSES
+from tilec.graph.backend.decompositions.norms import MENDED
+from tilec.graph.backend.traced import name_of
 
 # Core ATen counts these as primitive, but torch can express them by the ops that are lowered.
 _ALSO_DECOMPOSED = """
@@ -47,23 +42,3 @@ def decompositions() -> dict[Any, Any]:
     }
     table |= {op: functools.partial(mend, table[op]) for op, mend in MENDED.items()}
     return {op: rule for op, rule in table.items() if name_of(op) not in LOWERINGS}
-
-
-def lower(call: AtenCall, args: Any, kwargs: Any) -> Any:
-    """The op's result, with nodes for tensors. It raises `Declined` if there is no rule."""
-    if (rule := LOWERINGS.get(name_of(call.fx_node.target))) is None:
-        raise Declined
-    try:
-        return _like(rule(call, *args, **kwargs), call.example)
-    except TileTypeError as error:
-        raise Declined(f"({error.message})") from None
-    except TypeError as error:  # An overload whose arguments the rule does not take.
-        raise Declined(f"({error})") from None
-
-
-def _like(result: Any, example: Any) -> Any:
-    if isinstance(example, tuple | list):
-        return [_like(x, y) for x, y in zip(result, example, strict=True)]
-    if isinstance(result, Node) and example is not None:
-        return cast(result, dtype_for(example.dtype))
-    return result

@@ -1,11 +1,11 @@
-"""Lowerings of element-wise ops and reductions, with torch's rules for dtypes."""
+"""Lowerings of element-wise ops, with torch's rules for dtypes."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilec.graph.backend.calls import AtenCall, Declined, lowers
-from tilec.graph.model import maths, views
+from tilec.graph.model import maths
 from tilec.graph.model.maths import add, apply, div, mul, sub, where
 from tilec.graph.model.nodes import Node
 from tilec.ir import dtypes
@@ -15,11 +15,12 @@ def _arithmetic(names: str, function: Callable[..., Node]) -> None:
     lowers(names)(lambda call, *xs: function(*map(call.wide, xs)))
 
 
-def _comparison(name: str, op: str, step: int = 1) -> None:
+def _comparison(name: str, op: str, is_swapped: bool = False) -> None:
     @lowers(name)
     def compare(call: AtenCall, *xs: Any) -> Node:
         common = call.common_dtype(*xs)
-        return apply(op, *(call.node(x, common) for x in xs[::step]))
+        left, right = (call.node(x, common) for x in xs)
+        return apply(op, right, left) if is_swapped else apply(op, left, right)
 
 
 def _cosine_of(x: Node) -> Node:
@@ -36,8 +37,8 @@ for _name in ("and", "or", "xor"):
 _arithmetic("bitwise_not logical_not", functools.partial(apply, "not"))
 for _name in ("eq", "ne", "lt", "le"):
     _comparison(_name, _name)
-_comparison("gt", "lt", -1)
-_comparison("ge", "le", -1)
+_comparison("gt", "lt", is_swapped=True)
+_comparison("ge", "le", is_swapped=True)
 _arithmetic("bitwise_left_shift __lshift__", functools.partial(maths.shift, "shl"))
 _arithmetic("bitwise_right_shift __rshift__", functools.partial(maths.shift, "shr"))
 _arithmetic("prims.fma", lambda x, y, z: add(mul(x, y), z))
@@ -105,77 +106,3 @@ def _dropout(call: AtenCall, x: Node, rate: float, train: bool | None) -> tuple[
         return x, call.owner.full(True, x.shape, dtypes.bool_)
     kept, wide = apply("le", rate, maths.uniform(call.seed(), x.shape)), call.wide(x)
     return mul(mul(wide, maths.cast(kept, wide.dtype)), 1 / (1 - rate) if rate < 1 else 0), kept
-
-
-def _axes(x: Node, dim: Any) -> Sequence[int]:
-    """No axis means all. A tensor with no axes has an axis 0 all the same."""
-    given = [dim] if isinstance(dim, int) else dim
-    return given if given and x.ndim else range(x.ndim)
-
-
-def _dropped(x: Node, dim: Any, keepdim: bool) -> Node:
-    return x if keepdim else views.squeeze(x, _axes(x, dim))
-
-
-def _reduction(names: str, function: Callable[..., Node]) -> None:
-    @lowers(names)
-    def reduce(
-        call: AtenCall, x: Node, dim: Any = None, keepdim: bool = False, dtype: Any = None
-    ) -> Node:
-        return _dropped(function(call.node(x), axes=_axes(x, dim)), dim, keepdim)
-
-
-_reduction("sum", functools.partial(maths.reduce, combine="add"))
-_reduction("prod", functools.partial(maths.reduce, combine="mul"))
-_reduction("amax", functools.partial(maths.reduce, combine="maximum"))
-_reduction("amin", functools.partial(maths.reduce, combine="minimum"))
-_reduction("mean", maths.mean)
-
-
-@lowers("any")
-def _any(call: AtenCall, x: Node, dim: Any = None, keepdim: bool = False) -> Node:
-    axes = [] if dim == [] else _axes(x, dim)  # Only here does no axis mean none.
-    found = maths.reduce(maths.cast(x, dtypes.bool_), "maximum", axes)
-    return found if keepdim else views.squeeze(found, axes)
-
-
-@lowers("var var_mean std std_mean")
-def _moments(
-    call: AtenCall, x: Node, dim: Any = None, *, correction: Any = None, keepdim: bool = False
-) -> Node | list[Node]:
-    correction = 1 if correction is None else correction
-    found = maths.moments(call.wide(x), _axes(x, dim), correction)
-    deviation, variance, mean = (_dropped(y, dim, keepdim) for y in found)
-    spread = deviation if call.name.startswith("std") else variance
-    return [spread, mean] if call.name.endswith("_mean") else spread
-
-
-def _arg_extreme(
-    combine: str, call: AtenCall, x: Node, dim: int | None = None, keepdim: bool = False
-) -> Node:
-    if dim is not None and x.ndim:
-        return _dropped(maths.arg_extreme(x, combine, dim), dim, keepdim)
-    found = maths.arg_extreme(views.reshape(x, [-1]), combine, 0)
-    return views.reshape(found, [1] * x.ndim if keepdim else [])
-
-
-def _extreme(combine: str, call: AtenCall, x: Node, dim: Any = None, keepdim: bool = False) -> Any:
-    if isinstance(dim, Node):
-        return apply(combine, call.wide(x), call.wide(dim))
-    value = _dropped(maths.reduce(x, combine, _axes(x, dim)), dim, keepdim)
-    return value if dim is None else (value, _arg_extreme(combine, call, x, dim, keepdim))
-
-
-def _along(function: Callable[[Node, int], Node]) -> Callable[..., Node]:
-    def lowering(call: AtenCall, x: Node, dim: int, *_: Any, **options: Any) -> Node:
-        return views.reshape(function(views.reshape(call.node(x), x.shape or [1]), dim), x.shape)
-
-    return lowering
-
-
-for _name in ("max", "min"):
-    lowers(_name)(functools.partial(_extreme, f"{_name}imum"))
-    lowers(f"arg{_name}")(functools.partial(_arg_extreme, f"{_name}imum"))
-lowers("cumsum")(_along(lambda x, axis: maths.scan(x, "add", axis)))
-lowers("cumprod")(_along(lambda x, axis: maths.scan(x, "mul", axis)))
-lowers("_softmax")(_along(maths.softmax))

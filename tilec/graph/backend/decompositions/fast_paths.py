@@ -45,8 +45,10 @@ def _multi_head_attention(
 
 
 def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
-    attention, (use_gelu, norm_first, eps), norms = rest[:4], rest[4:7], (rest[7:9], rest[9:11])
-    up, down, (mask, mask_type) = rest[11:13], rest[13:15], (*rest[15:], None, None)[:2]
+    # Each pair is a weight and a bias.
+    attention, (use_gelu, norm_first, eps) = rest[:4], rest[4:7]
+    first_norm, second_norm, up, down = (rest[i : i + 2] for i in range(7, 15, 2))
+    mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attend(y: Any) -> Any:
         options: dict[str, Any] = {"mask": mask, "need_weights": False, "mask_type": mask_type}
@@ -56,7 +58,7 @@ def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
         activation = functional.gelu if use_gelu else functional.relu
         return functional.linear(activation(functional.linear(y, *up)), *down)
 
-    for block, norm in zip((attend, feed_forward), norms, strict=True):
+    for block, norm in ((attend, first_norm), (feed_forward, second_norm)):
         if norm_first:
             x = x + block(functional.layer_norm(x, [width], *norm, eps))
         else:

@@ -14,7 +14,7 @@ from tilec.graph.backend.calls import (
     lowers_by_name,
     order_in_memory,
 )
-from tilec.graph.model import maths, views, writes
+from tilec.graph.model import indexing, maths, views, writes
 from tilec.graph.model.index import coordinates
 from tilec.graph.model.nodes import Node
 from tilec.graph.model.sizes import Size
@@ -87,7 +87,7 @@ def _pad(call: AtenCall, x: Node, pad: Ints, value: float = 0) -> Node:
 @lowers("cat")
 def _cat(call: AtenCall, xs: Sequence[Node], dim: int = 0) -> Node:
     parts = [x for x in xs if x.shape != (0,)] or xs[:1]  # An empty vector goes with any shape.
-    return maths.concatenate([call.node(x) for x in parts], dim)
+    return indexing.concatenate([call.node(x) for x in parts], dim)
 
 
 @lowers_by_name("slice_scatter select_scatter")
@@ -97,7 +97,7 @@ def _slice_scatter(call: AtenCall, op: Any) -> Node:
         parts[op.dim] = slice(op.index, op.index + 1 or None)
     else:
         parts[op.dim] = slice(op.start, op.end, op.step)
-    overwrite = writes.overwrite if writes.is_in_place(op.self) else maths.overwrite
+    overwrite = writes.overwrite if writes.is_in_place(op.self) else indexing.overwrite
     return overwrite(op.self, parts, call.node(op.src))
 
 
@@ -127,7 +127,7 @@ def _as_strided_scatter(
         along = maths.cast(maths.iota(call.owner, size, axis), dtypes.int64)
         address = maths.add(address, maths.mul(along, step))
     flat = views.reshape(stored, [-1])
-    flat = maths.scatter(flat, [address], call.node(values), accumulate=False)
+    flat = indexing.scatter(flat, [address], call.node(values), accumulate=False)
     return views.move(views.reshape(flat, stored.shape), range(x.ndim), order)
 
 
@@ -154,34 +154,34 @@ def _positions(x: Node, indices: Sequence[Node | None]) -> list[Node]:
     if any(index and index.dtype in (dtypes.bool_, dtypes.uint8) for index in indices):
         raise Declined("with a mask")
     chosen = [
-        index and maths.from_end(index, n) for index, n in zip(indices, x.shape, strict=False)
+        index and indexing.from_end(index, n) for index, n in zip(indices, x.shape, strict=False)
     ]
-    return maths.positions_for(x, "index", chosen)
+    return indexing.positions_for(x, "index", chosen)
 
 
 @lowers("index _unsafe_index")
 def _index(call: AtenCall, x: Node, indices: Sequence[Node | None]) -> Node:
-    return maths.lookup(x, _positions(x, indices))
+    return indexing.lookup(x, _positions(x, indices))
 
 
 @lowers("embedding")
 def _embedding(call: AtenCall, weight: Node, indices: Node, *_: Any) -> Node:
-    return maths.lookup(weight, maths.positions_for(weight, "embedding", [indices]))
+    return indexing.lookup(weight, indexing.positions_for(weight, "embedding", [indices]))
 
 
 @lowers("index_select")
 def _index_select(call: AtenCall, x: Node, dim: int, index: Node) -> Node:
     chosen = [*[None] * _axis(x, dim), views.reshape(index, [index.size])]
-    return maths.lookup(x, maths.positions_for(x, "index_select", chosen))
+    return indexing.lookup(x, indexing.positions_for(x, "index_select", chosen))
 
 
 def _positions_along(x: Node, dim: int, index: Node) -> list[Node]:
-    return maths.positions_for(x, "gather", [*[None] * _axis(x, dim), index], index.shape)
+    return indexing.positions_for(x, "gather", [*[None] * _axis(x, dim), index], index.shape)
 
 
 @lowers("gather")
 def _gather(call: AtenCall, x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Node:
-    return maths.lookup(x, _positions_along(x, dim, index))
+    return indexing.lookup(x, _positions_along(x, dim, index))
 
 
 @lowers("index_put _unsafe_index_put")
@@ -195,7 +195,7 @@ def _index_put(
         return maths.where(mask, maths.add(x, value) if accumulate else value, x)
     positions = _positions(x, indices)
     values = views.squeeze(values, range(max(values.ndim - positions[0].ndim, 0)))
-    return maths.scatter(x, positions, call.node(values), accumulate=accumulate)
+    return indexing.scatter(x, positions, call.node(values), accumulate=accumulate)
 
 
 @lowers("scatter")
@@ -207,7 +207,7 @@ def _scatter(
     values = call.node(source)
     for axis, n in enumerate(index.shape if values.ndim else ()):
         values = views.slice_(values, axis, slice(n))
-    return maths.scatter(x, _positions_along(x, dim, index), values, accumulate=bool(reduce))
+    return indexing.scatter(x, _positions_along(x, dim, index), values, accumulate=bool(reduce))
 
 
 lowers("scatter_add")(functools.partial(_scatter, reduce="add"))
