@@ -8,9 +8,8 @@ with no rule here needs all of its operands.
 import math
 from collections.abc import Callable, Iterator
 
-from tilec.codegen.analysis.values import VIEWS, size_of, through_views, to_operand, viewed
+from tilec.codegen.analysis.values import VIEWS, size_of, through_views, to_operand, to_root
 from tilec.codegen.layout.atoms import Atom, Product
-from tilec.codegen.layout.linear import Layout
 from tilec.ir import ops
 from tilec.ir.analysis.flow import Flow, controls, merges
 from tilec.ir.bits import axis_bits, bits_of
@@ -98,12 +97,12 @@ def _before_view(view: Op, extents: Shape) -> Shape:
 
 def _where_true(condition: Value, extents: Shape) -> Shape:
     """Narrower extents, if the condition is `arange(size) < n` along one axis."""
-    test, views = through_views(condition)
+    test, _ = through_views(condition)
     counter = test.producer["x"] if test.producer and test.producer.kind.base is ops.lt else None
     if not (counter and test.producer and counter.producer and counter.producer.kind is ops.iota):
         return extents
     bits, limit = bits_of(size_of(test) - 1), test.producer["y"].constant
-    position = viewed(Layout(tuple(bits)), views)
+    position = to_root(condition)
     for axis, extent in enumerate(extents if limit and limit > 0 else ()):
         if list(map(position, axis_bits(condition.shape, axis))) == bits:
             return replaced(extents, axis, min(extent, limit))

@@ -40,22 +40,24 @@ class Term:
 
 
 @dataclass(frozen=True)
-class Sum:
+class Linear:
+    """A sum of multiples of terms, and a number."""
+
     terms: tuple[tuple[Term, int], ...] = ()  # With their factors.
     constant: int = 0
 
-    def plus(self, other: Sum, factor: int = 1) -> Sum:
+    def plus(self, other: Linear, factor: int = 1) -> Linear:
         factors = Counter(dict(self.terms))
         factors.update({term: factor * n for term, n in other.terms})
         terms = tuple((term, n) for term, n in factors.items() if n)
-        return Sum(terms, self.constant + factor * other.constant)
+        return Linear(terms, self.constant + factor * other.constant)
 
-    def split(self) -> tuple[Term | None, int, Sum]:
+    def split(self) -> tuple[Term | None, int, Linear]:
         """Its one term that differs within the tile, that term's factor, and all the rest."""
         varying = [pair for pair in self.terms if not pair[0].is_uniform]
         if len(varying) != 1:
             return None, 0, self
-        return *varying[0], Sum(tuple(x for x in self.terms if x[0].is_uniform), self.constant)
+        return *varying[0], Linear(tuple(x for x in self.terms if x[0].is_uniform), self.constant)
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Patches:
     rows: tuple[int, ...]  # The bits of the tile that count the rows, from the lowest.
     # For each axis between the first and the last, as `TensorMapRecipe` has them.
     windows: tuple[tuple[int, int, int], ...]
-    offsets: tuple[Sum, ...]
+    offsets: tuple[Linear, ...]
 
 
 def find_patches(op: Op) -> Patches | None:
@@ -81,7 +83,7 @@ def find_patches(op: Op) -> Patches | None:
         if not (outer and digit and (outer.kind, digit.kind) == ("floordiv", "mod")):
             return None
         number, count = digit.parts
-        assert isinstance(number, Sum) and isinstance(count, Sum)
+        assert isinstance(number, Linear) and isinstance(count, Linear)
         extra, reach = _extra_positions(count, op["array"], axis, stride), _range(added)
         if outer.parts != digit.parts or extra is None or reach is None:
             return None
@@ -90,9 +92,9 @@ def find_patches(op: Op) -> Patches | None:
         if not (fits and reach[1] - lower < limit and 0 < stride <= IM2COL_STRIDE):
             return None
         windows.append((lower, upper, stride))
-        offsets.append(Sum(added.terms, added.constant - lower))
+        offsets.append(Linear(added.terms, added.constant - lower))
         outer, factor, start = number.split()
-        if factor != 1 or (axis < len(positions) and start != Sum()):
+        if factor != 1 or (axis < len(positions) and start != Linear()):
             return None
     if not outer or outer.kind != "iota":
         return None
@@ -104,13 +106,13 @@ def find_patches(op: Op) -> Patches | None:
     return Patches(rows, tuple(windows), tuple(offsets))
 
 
-def _sum(x: Value, bits: Bits, steps: Iterator[int]) -> Sum:
-    op, zero = x.producer, Sum()
+def _sum(x: Value, bits: Bits, steps: Iterator[int]) -> Linear:
+    op, zero = x.producer, Linear()
     term = Term("other", (x, bits), not any(bits), x)
     if op and isinstance(x.type, TileType) and x.dtype is dtypes.int32 and next(steps, 0):
         kind = op.kind.base
         if x.constant is not None:
-            return Sum((), int(x.constant))
+            return Linear((), int(x.constant))
         if kind in REARRANGE:
             sources = source_bits(op)
             return _sum(op["x"], tuple(bit and sources[log2(bit)] for bit in bits), steps)
@@ -129,31 +131,31 @@ def _sum(x: Value, bits: Bits, steps: Iterator[int]) -> Sum:
             term = Term("iota", bits, False, x)
         elif kind is ops.extent:
             term = Term("extent", (op["array"], op.attrs["axis"]), True, x)
-    return Sum(((term, 1),))
+    return Linear(((term, 1),))
 
 
-def _extra_positions(count: Sum, array: Value, axis: int, stride: int) -> int | None:
+def _extra_positions(count: Linear, array: Value, axis: int, stride: int) -> int | None:
     """The e for which `count` is `(extent + e - 1) // stride + 1`."""
     if len(count.terms) != 1:
         return None
     ((term, factor),) = count.terms
     if factor == 1 and stride == 1 and (term.kind, term.parts) == ("extent", (array, axis)):
         return count.constant
-    if factor == 1 and term.kind == "floordiv" and term.parts[1] == Sum((), stride):
-        assert isinstance(term.parts[0], Sum)
+    if factor == 1 and term.kind == "floordiv" and term.parts[1] == Linear((), stride):
+        assert isinstance(term.parts[0], Linear)
         added = _extra_positions(term.parts[0], array, axis, 1)
         return None if added is None else added + (count.constant - 1) * stride + 1
     return None
 
 
-def _range(x: Sum) -> tuple[int, int] | None:
+def _range(x: Linear) -> tuple[int, int] | None:
     """The least and the greatest value, if remainders by constants bound it."""
     low = high = x.constant
     for term, factor in x.terms:
         if term.kind not in ("floordiv", "mod"):
             return None
         number, divisor = term.parts
-        assert isinstance(number, Sum) and isinstance(divisor, Sum)
+        assert isinstance(number, Linear) and isinstance(divisor, Linear)
         if divisor.terms or divisor.constant < 1:
             return None
         if term.kind == "mod":

@@ -7,7 +7,7 @@
 
 from collections.abc import Iterable
 
-from tilec.codegen.layout.linear import Layout
+from tilec.codegen.layout.linear import Layout, dense_layout
 from tilec.ir import ops
 from tilec.ir.analysis.contiguity import source_bits
 from tilec.ir.core import Op, Value
@@ -49,6 +49,12 @@ def viewed(layout: Layout, views: list[Op]) -> Layout:
     for view in views:
         layout = to_operand(view).then(layout)
     return layout
+
+
+def to_root(value: Value) -> Layout:
+    """From the element numbers of `value` to those of the tile behind its views."""
+    root, views = through_views(value)
+    return viewed(dense_layout(size_of(root)), views)
 
 
 def rematerialised_tiles(everything: Iterable[Op]) -> set[Value]:

@@ -20,6 +20,7 @@ from itertools import takewhile
 from tilec.codegen.layout.linear import Layout, thread_layout
 from tilec.codegen.layout.shared import VECTOR_BYTES
 from tilec.codegen.layout.trim import Trim
+from tilec.codegen.target import SECTOR
 from tilec.ir import dtypes, ops
 from tilec.ir.analysis.aliasing import divisor_of
 from tilec.ir.analysis.contiguity import Patterns
@@ -27,7 +28,7 @@ from tilec.ir.bits import axis_bits, bits_of, log2
 from tilec.ir.core import Op, Value
 from tilec.ir.types import ArrayFacts, ArrayType, TileType, Type
 
-SECTOR_BYTES, LINE_BYTES = 32, 128
+LINE_BYTES = 128
 WINDOWS = (ops.load, ops.store)
 ACCESSES = (*WINDOWS, ops.gather, ops.scatter, ops.atomic, ops.atomic_cas)
 
@@ -79,7 +80,7 @@ class Access:
         be narrower than that, and then it must take whole cache lines.
         """
         vector, best = self.vector_bits(layout), self.coalesced(1 << len(layout.columns))
-        unit = SECTOR_BYTES if len(vector) >= len(self.vector_bits(best)) else LINE_BYTES
+        unit = SECTOR if len(vector) >= len(self.vector_bits(best)) else LINE_BYTES
         return {*vector, *layout.lanes}.issuperset(
             self.order[: min(self.run, log2(unit // self.itemsize))]
         )

@@ -93,6 +93,11 @@ def rank(vectors: Iterable[int]) -> int:
     return len(basis)
 
 
+def dense_layout(size: int, unit: int = 1) -> Layout:
+    """For elements that lie `unit` apart, in the order of their numbers."""
+    return Layout(tuple(bit * unit for bit in bits_of(size - 1)))
+
+
 def thread_layout(bits: Sequence[int], threads: int) -> Layout:
     """Give the threads the first of `bits`. Threads that are left over hold copies."""
     count = log2(threads)

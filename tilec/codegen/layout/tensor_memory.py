@@ -34,10 +34,8 @@ def scale_layout(rows: tuple[int, ...], depth: tuple[int, ...]) -> Layout:
     """For scales, given the bits of their rows and along K. Four in a row make a word, and the rows
     go down 32 lanes and then across. The other three quarters of the lanes hold copies.
     """
-    across = [*rows[5:], *depth[2:]]
-    places = {bit: LANE << i for i, bit in enumerate(rows[:5])} | {
-        bit: 1 << i for i, bit in enumerate(across)
-    }
+    places = {bit: LANE << i for i, bit in enumerate(rows[:5])}
+    places |= {bit: 1 << i for i, bit in enumerate([*rows[5:], *depth[2:]])}
     return Layout(tuple(places.get(1 << i, 0) for i in range(len(rows) + len(depth))))
 
 

@@ -12,6 +12,7 @@ from tilec.codegen.lower import (  # noqa: F401
     output,
     protocols,
     reduce,
+    tensor_memory,
     tma,
 )
 from tilec.codegen.lower.entry import lower

@@ -21,12 +21,8 @@ from tilec.ir.core import Op
 def _view(cx: Context, op: Op) -> Fragment | SharedTile:
     if shared := shared_type(op.result):
         return replace(cx.shared(op["x"]), layout=shared.layout)
-    x, layout, size, source = (
-        cx.tile(op["x"]),
-        cx.layout_of(op.result),
-        size_of(op.result),
-        to_operand(op),
-    )
+    x, source = cx.tile(op["x"]), to_operand(op)
+    layout, size = cx.layout_of(op.result), size_of(op.result)
     return Fragment(layout, size, {key: x.regs[source(key)] for key in layout.registers(size)})
 
 

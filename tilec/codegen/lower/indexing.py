@@ -4,7 +4,7 @@ import functools
 
 from tilec.codegen.analysis.values import size_of
 from tilec.codegen.layout.indexing import Lookup, flipped_warp_bits, to_line
-from tilec.codegen.layout.linear import Layout, span
+from tilec.codegen.layout.linear import Layout, dense_layout, span
 from tilec.codegen.layout.shared import VECTOR_BYTES
 from tilec.codegen.lower.arithmetic import native_op
 from tilec.codegen.lower.casts import constant
@@ -37,7 +37,7 @@ def _flip(cx: Context, op: Op) -> Fragment:
 
 
 def _in_row_major(op: Op, x: Value) -> SharedTile:
-    offsets = Layout(tuple(bit * x.dtype.itemsize for bit in bits_of(size_of(x) - 1)))
+    offsets = dense_layout(size_of(x), x.dtype.itemsize)
     return SharedTile(op.attrs["buffers"][0], offsets, register_type(x.dtype))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilec.codegen.analysis.values import size_of
-from tilec.codegen.layout.linear import Layout
+from tilec.codegen.layout.linear import dense_layout
 from tilec.codegen.layout.shared import Buffer
 from tilec.codegen.lower.casts import cast
 from tilec.codegen.lower.context import Context, lowers
@@ -14,7 +14,7 @@ from tilec.codegen.thread import packing
 from tilec.codegen.thread.code import ALL_GLOBAL_MEMORY, Reg
 from tilec.codegen.thread.integers import Emitter
 from tilec.ir import dtypes, ops
-from tilec.ir.bits import axis_bits, bits_of
+from tilec.ir.bits import axis_bits
 from tilec.ir.core import Op, Value
 from tilec.ir.ops.control import as_unsigned
 
@@ -72,8 +72,7 @@ def _print(cx: Context, op: Op) -> None:
 
 def _print_elements(cx: Context, value: Value, conversion: str, buffer: Buffer) -> None:
     f, x, itemsize = cx.f, cx.tile(value), value.dtype.itemsize
-    dense = Layout(tuple(bit * itemsize for bit in bits_of(x.size - 1)))
-    tile = SharedTile(buffer, dense, x.type)
+    tile = SharedTile(buffer, dense_layout(x.size, itemsize), x.type)
     write(cx, tile, x)
     f.touch(tile.buffer, writes=False)
 

@@ -142,7 +142,7 @@ def _scan(cx: Context, op: Op) -> list[Fragment]:
     """Scan each thread's own run, then put before it all that comes earlier, bit by bit."""
     combine, reverse = Combiner(cx, op), op.attrs["reverse"]
     layout, rows = combine.layout, dict(combine.rows)
-    finished = sum(takewhile(lambda bit: not bit & layout.mask, combine.bits))
+    own = finished = sum(takewhile(lambda bit: not bit & layout.mask, combine.bits))
     totals: Rows = {}
     for key in sorted(rows, reverse=reverse):
         run = key & ~finished
@@ -161,7 +161,6 @@ def _scan(cx: Context, op: Op) -> list[Fragment]:
             before[run] = combine.choose(later, longer, known), exists | later
         totals = {key: combine(pair[reverse], pair[not reverse]) for key, pair in halves.items()}
         finished |= bit
-    own = sum(takewhile(lambda bit: not bit & layout.mask, combine.bits))
     for key, row in rows.items():
         known, exists = before[key & ~own]
         rows[key] = combine.choose(exists, combine(known, row), row)

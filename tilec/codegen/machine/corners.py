@@ -6,7 +6,7 @@ sent to `NOWHERE`. If they may cut a box, the map is ragged: see `TensorMapRecip
 
 from collections.abc import Callable, Iterator
 
-from tilec.codegen.analysis.patches import Sum
+from tilec.codegen.analysis.patches import Linear
 from tilec.codegen.layout.access import WINDOWS, Access
 from tilec.codegen.layout.linear import Layout
 from tilec.codegen.machine import ops as machine
@@ -94,7 +94,7 @@ def _element(tile: Value, number: int, new: Rewriter) -> Value:
     return element
 
 
-def _evaluated(x: Sum, new: Rewriter) -> Value:
+def _evaluated(x: Linear, new: Rewriter) -> Value:
     """Its terms are the same throughout the tile."""
     return sum((_element(term.value, 0, new) * n for term, n in x.terms), build.full(x.constant))
 

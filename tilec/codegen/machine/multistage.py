@@ -161,10 +161,8 @@ class _Prefetcher(Rewriter):
         self.ops(block)
 
     def _with_pipeline(self, fetch: _Fetch, operands: list[Value]) -> list[Value]:
-        pipeline, (first, finish) = (
-            fetch.pipeline,
-            self.started.get(fetch.loop) or self._open(fetch),
-        )
+        pipeline = fetch.pipeline
+        first, finish = self.started.get(fetch.loop) or self._open(fetch)
 
         def iteration(args: Values, carried: Values) -> Values:
             states = _regrouped(carried, first)

@@ -110,9 +110,8 @@ class _Neighbour(_Relocator):
         super().__init__(mine)
         self.flow, self.writes, self.other = Flow(kernel.body), writes, _Relocator(other)
         self.varying = _varying(self.flow)
-        self.marked: dict[
-            Op, tuple[int, Value]
-        ] = {}  # For a load, an operand and what replaces it.
+        # For a load, an operand's position and what replaces it.
+        self.marked: dict[Op, tuple[int, Value]] = {}
 
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if is_loop(op) and not self.flow.around(op):

@@ -18,7 +18,7 @@ from tilec.codegen.analysis.values import (
     viewed,
 )
 from tilec.codegen.layout.atoms import SCALE_BLOCK
-from tilec.codegen.layout.linear import Layout
+from tilec.codegen.layout.linear import Layout, dense_layout
 from tilec.codegen.target import Target
 from tilec.ir import build, dtypes, ops
 from tilec.ir.analysis.flow import made_by
@@ -102,9 +102,7 @@ class _Packer(Rewriter):
         counts = _evaluated(shift["y"])
         if source.dtype is not dtypes.uint8 or counts is None or (counts != [0, 4]).any():
             return None
-        return _through_reshapes(source), viewed(
-            Layout(tuple(bits_of(size_of(masked) - 1))), inner + outer
-        )
+        return _through_reshapes(source), viewed(dense_layout(size_of(masked)), inner + outer)
 
 
 def _through_reshapes(x: Value) -> Value:
@@ -129,7 +127,7 @@ def _evaluated(x: Value) -> Array | None:
 def _with_bits(x: Value, bits: list[int]) -> Value:
     """A view whose element numbers have these bits of those of `x`, lowest first."""
     cuts = [0, *(i for i in range(1, len(bits)) if bits[i] != 2 * bits[i - 1]), len(bits)]
-    runs = [(bits[start], 1 << end - start) for start, end in pairwise(cuts)][::-1]
+    runs = [(bits[start], 1 << (end - start)) for start, end in pairwise(cuts)][::-1]
     if len(runs) == 1:
         return x
     stored = sorted(runs, reverse=True)

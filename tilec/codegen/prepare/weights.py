@@ -11,11 +11,9 @@ from collections.abc import Sequence
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.products import atoms_for_dtype
 from tilec.codegen.analysis.sums import Sum, sums_of
-from tilec.codegen.analysis.values import size_of, through_views, viewed
+from tilec.codegen.analysis.values import through_views, to_root
 from tilec.codegen.layout.atoms import WARPGROUP_ROWS, WGMMA, Product
-from tilec.codegen.layout.linear import Layout
 from tilec.ir import build, dtypes, ops
-from tilec.ir.bits import bits_of
 from tilec.ir.core import Block, Builder, Kernel, Op, Value
 from tilec.ir.rewrite import Rewriter
 from tilec.ir.types import TileType
@@ -42,11 +40,10 @@ def _gains(info: KernelInfo, op: Op) -> bool:
 
 
 def _is_loaded_along(info: KernelInfo, op: Op, name: str, axis: str) -> bool:
-    root, views = through_views(op[name])
+    root, _ = through_views(op[name])
     if not root.producer or not (access := info.accesses.get(root.producer)):
         return False
-    numbering = viewed(Layout(tuple(bits_of(size_of(root) - 1))), views)
-    return tuple(map(numbering, Product(op).along(name, axis)[:1])) == access.order[:1]
+    return tuple(map(to_root(op[name]), Product(op).along(name, axis)[:1])) == access.order[:1]
 
 
 def _transposed(x: Value) -> Value:

@@ -17,7 +17,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from tilec.codegen.analysis.info import KernelInfo
-from tilec.codegen.analysis.patches import Patches, Sum, find_patches
+from tilec.codegen.analysis.patches import Linear, Patches, find_patches
 from tilec.codegen.analysis.values import size_of
 from tilec.codegen.layout.access import WINDOWS, Access
 from tilec.codegen.layout.linear import Layout
@@ -46,7 +46,7 @@ class Boxes:
     moves: tuple[Move | None, ...] = field(repr=False)
     # If several blocks or warps share the copy: from the number of one to the corner of its share.
     shares: Layout
-    offsets: tuple[Sum, ...] = ()  # Of im2col, for each of the map's windows.
+    offsets: tuple[Linear, ...] = ()  # Of im2col, for each of the map's windows.
 
     @property
     def bytes(self) -> int:
@@ -140,12 +140,10 @@ def boxes_for(info: KernelInfo, op: Op) -> Boxes | str:
         return obstacle
     param = info.kernel.body.args.index(_argument_behind(whole))
     swizzle = layout.width if layout.width > VECTOR_BYTES else 0
-    recipe = TensorMapRecipe(param, axes, box, swizzle, ragged_axis=min(cut, default=None))
-    if op.attrs.get("rounds"):
-        recipe = replace(recipe, rounds=True)
-    if patches:
-        recipe = replace(recipe, windows=patches.windows)
-    return Boxes(layout, recipe, inside, moves, Layout(()), patches.offsets if patches else ())
+    windows, offsets = (patches.windows, patches.offsets) if patches else ((), ())
+    rounds = bool(op.attrs.get("rounds"))
+    recipe = TensorMapRecipe(param, axes, box, swizzle, min(cut, default=None), windows, rounds)
+    return Boxes(layout, recipe, inside, moves, Layout(()), offsets)
 
 
 def _padding_obstacle(window: Op, layout: SwizzledLayout, inner: int, inside: int) -> str | None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.order import releases
+from tilec.codegen.analysis.streams import padding_of
 from tilec.codegen.analysis.values import bytes_of, size_of, through_views
 from tilec.codegen.layout.access import Access
 from tilec.codegen.layout.linear import LANE_BITS, Layout
@@ -65,8 +66,7 @@ def _joins_operands(info: KernelInfo, load: Op, operands: set[Op]) -> bool:
 
 def stage_tile(info: KernelInfo, op: Op, *, by_tma: bool) -> StageTile | str:
     """How a load is copied straight into shared memory, or why it cannot be."""
-    access, dtype = info.accesses[op], op.result.dtype
-    padding = op.attrs["padding"] if op.kind is ops.load else op["padding"].constant
+    access, dtype, padding = info.accesses[op], op.result.dtype, padding_of(op)
     if not info.reads_fixed_memory(op):
         return "the kernel may write this array, or the load has a memory order"
     if info.is_released_before_use(op):

@@ -34,7 +34,8 @@ def summary(schedule: Schedule) -> str:
     if any(x.multicast for x in schedule.pipelines):
         parts.append("multicast")
     if schedule.tensor:
-        parts.append(f"{schedule.tensor.columns} columns{' in pairs' * schedule.tensor.in_pairs}")
+        pairs = " in pairs" if schedule.tensor.in_pairs else ""
+        parts.append(f"{schedule.tensor.columns} columns{pairs}")
     if schedule.takes_turns:
         parts.append("taking turns")
     if schedule.tma_stores:
@@ -44,8 +45,10 @@ def summary(schedule: Schedule) -> str:
 
 def form(info: KernelInfo) -> str:
     """Words to go before a summary, where forms of a kernel compete."""
-    blocks = "with a neighbour" if info.split.are_neighbours else f"split in {info.split.blocks}"
-    return "persistent, " * info.is_persistent + f"{blocks}, " * (info.split.blocks > 1)
+    words = "persistent, " if info.is_persistent else ""
+    if info.split.are_neighbours:
+        return f"{words}with a neighbour, "
+    return f"{words}split in {info.split.blocks}, " if info.split.blocks > 1 else words
 
 
 def explain(info: KernelInfo, schedule: Schedule) -> Iterator[Remark]:
@@ -123,10 +126,8 @@ def _turned_operands(schedule: Schedule, op: Op) -> Iterator[Remark]:
         lies_either_way = dtype.itemsize == 2 or (dtype.itemsize == 1 and schedule.tensor)
         if not lies_either_way and root.producer in schedule.staged:
             _, tile = schedule.staged[root.producer]
-            if (
-                viewed(tile.swizzled.layout, views)(Product(op).along(name, "k")[0])
-                != dtype.itemsize
-            ):
+            step = viewed(tile.swizzled.layout, views)(Product(op).along(name, "k")[0])
+            if step != dtype.itemsize:
                 text = f"no direct read of {name.upper()}: tensor cores take {dtype} only along K"
                 yield remark(f"{text}; store it with K contiguous", op, declined=True)
 
@@ -151,7 +152,7 @@ def _loads(info: KernelInfo, schedule: Schedule) -> Iterator[Remark]:
 
 def _copied(schedule: Schedule, load: Op) -> Remark:
     pipeline, tile = schedule.staged[load]
-    how = tile.method + ", from a producer," * (pipeline.producer == "load")
+    how = f"{tile.method}, from a producer," if pipeline.producer == "load" else tile.method
     if tile.multicast:
         how += f" and multicast to {1 << tile.multicast.bit_count()} blocks,"
     return remark(f"copied by {how} into a pipeline of {counted(pipeline.stages, 'stage')}", load)

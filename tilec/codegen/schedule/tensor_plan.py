@@ -18,7 +18,7 @@ from typing import Literal
 
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.analysis.sums import RescaledSum, Sum, rescaled_sums, sums_of
-from tilec.codegen.analysis.values import size_of, through_views, viewed
+from tilec.codegen.analysis.values import size_of, through_views, to_root, viewed
 from tilec.codegen.layout.atoms import TCGEN05, WARPGROUP_COLUMNS, Atom, Product
 from tilec.codegen.layout.descriptors import describe_operand
 from tilec.codegen.layout.linear import Layout
@@ -36,7 +36,6 @@ from tilec.codegen.schedule.schedule import (
     Total,
 )
 from tilec.codegen.target import LEAST_COLUMNS, TENSOR_COLUMNS
-from tilec.ir.bits import bits_of
 from tilec.ir.core import Op, Value
 
 ALIGNMENT = 1024  # Enough for any swizzle.
@@ -160,9 +159,8 @@ class _Planner:
                 if key := self._form(op, name, choice):
                     uses.setdefault(key, []).append((op, name))
             for name, scales in zip(("of_a", "of_b"), op.rest, strict=False):
-                uses.setdefault((scales, scale_layout(*scale_bits(Product(op), name))), []).append(
-                    (op, name)
-                )
+                places = scale_layout(*scale_bits(Product(op), name))
+                uses.setdefault((scales, places), []).append((op, name))
         flow = self.info.flow
         owners = {x: block for op in flow.ops for block in op.blocks for x in block.args}
         for (tile, form), users in uses.items():
@@ -250,12 +248,11 @@ def for_a_pair(info: KernelInfo, staged: dict[Op, StageTile]) -> dict[Op, StageT
                 return None
             tile, boxes = staged[load], staged[load].boxes
             if boxes and name == "b":
-                numbering = viewed(Layout(tuple(bits_of(size_of(root) - 1))), views)
-                half = numbering(Product(op).along("b", "n")[-1])
+                half = to_root(op[name])(Product(op).along("b", "n")[-1])
                 boxes = boxes.halved(half) if half and info.alike_ranks(load) else None
-            if not boxes or not _is_read_in_place(
-                op, name, atom, viewed(boxes.swizzled.layout, views), True
-            ):
+            if boxes is None:
+                return None
+            if not _is_read_in_place(op, name, atom, viewed(boxes.swizzled.layout, views), True):
                 return None
             found[load] = replace(tile, swizzled=boxes.swizzled, boxes=boxes, in_pairs=True)
     return staged | found if found else None

@@ -7,7 +7,7 @@ neither the shift nor the mask, and one `prmt` brings two such fields into the h
 from dataclasses import dataclass, replace
 
 from tilec.codegen.thread.code import INTEGER_BITS, Reg
-from tilec.codegen.thread.integers import split_constant
+from tilec.codegen.thread.integers import known_divisor, split_constant
 from tilec.codegen.thread.packing import pack, unpack
 
 
@@ -69,17 +69,6 @@ def _source(field: Field) -> Field | None:
     return inner if mask == ones else None
 
 
-def _is_multiple(x: Reg, factor: int) -> bool:
-    """`factor` is a power of two."""
-    if factor == 1 or x.is_constant:
-        return factor == 1 or x.value % factor == 0
-    if x.op == "mul" and (by := x.args[1]).is_constant:
-        return _is_multiple(x.args[0], max(factor // (by.value & -by.value), 1))
-    if x.op not in ("and", "add", "or", "xor"):
-        return False
-    return (any if x.op == "and" else all)(_is_multiple(y, factor) for y in x.args)
-
-
 def side_by_side(fields: list[Field], room: int, twice: bool = False) -> tuple[Reg, list[int]]:
     """A word with one field in each half, within the lowest `room` bits, and where each starts.
 
@@ -87,7 +76,7 @@ def side_by_side(fields: list[Field], room: int, twice: bool = False) -> tuple[R
     """
     f, placed = fields[0].word.scope.emitter, []
     for field in fields:
-        if field.skipped and not _is_multiple(field.skipped, 8):
+        if field.skipped and known_divisor(field.skipped) % 8:
             field = field.settled()
         fits = field.start % 8 + field.width <= room
         placed.append(field if fits else field.moved_down(field.start % 8))

@@ -18,10 +18,8 @@ FMAS_PER_ITERATION = 256  # Enough to hide the loop, and few enough to compile q
 @lowers(machine.mma_fma)
 def _product(cx: Context, op: Op) -> Fragment:
     f, product, dtype, acc = cx.f, Product(op), op.result.dtype, cx.tile(op["acc"])
-    keys, k = (
-        product.trim(None, "c").kept(acc.layout.register_mask(acc.size)),
-        product.covered(None)["k"],
-    )
+    keys = product.trim(None, "c").kept(acc.layout.register_mask(acc.size))
+    k = product.covered(None)["k"]
     unrolled = log2(min(lowest_bit(k), max(FMAS_PER_ITERATION // len(keys), 1), 16))
     iterations = k >> unrolled
 

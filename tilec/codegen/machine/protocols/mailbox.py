@@ -12,7 +12,7 @@ from functools import partial
 
 from tilec.codegen.analysis.cluster import rank_bit
 from tilec.codegen.analysis.values import size_of
-from tilec.codegen.layout.linear import Layout
+from tilec.codegen.layout.linear import dense_layout
 from tilec.codegen.layout.shared import Buffer
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.machine.protocols.mbarrier import MBARRIER_BYTES
@@ -60,7 +60,7 @@ class Mailbox:
         machine.mbarrier_wait.emit(mbarrier, phase, across_blocks=True)
         found, offset = [], 0
         for result, x in zip(op.results, words * blocks, strict=True):
-            dense = Layout(tuple(bit * x.dtype.itemsize for bit in bits_of(size_of(x) - 1)))
+            dense = dense_layout(size_of(x), x.dtype.itemsize)
             type = SharedType(x.dtype, x.shape, layout=dense)
             where = {"buffer": self.buffer, "offset": offset, "unit": self.slot_bytes}
             shared = machine.stage(slot, owner=self.buffer, type=type, **where)
