@@ -6,7 +6,7 @@ loops are paired in their order, and each runs until it has done its partner's w
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilec.codegen.target import WARP
 from tilec.speed.paths import COPIES, GLOBAL_STORES, TENSOR_MEMORY, TMA_STORES, Loop
@@ -14,6 +14,7 @@ from tilec.speed.problem import Problem, Region
 from tilec.speed.sass import Instruction
 
 MEASURES = ("flops", "loaded", "stored")
+LEAST_SPECIAL = 16  # Instructions in a trip, so that an epilogue's few do not pass for one.
 
 
 def measure(code: Sequence[Instruction], warps: int) -> dict[str, float]:
@@ -93,6 +94,7 @@ def count_trips(
     _count_outer(usual, runs)
     runs[usual] = Run(1, problem.body)
     _balance(usual, problem, runs, does)
+    _discount_peeled_readers(usual, runs)
     return runs
 
 
@@ -179,3 +181,18 @@ def _balance(
         elif other.region:
             owed -= getattr(other.region, name)
     runs[longest] = Run(max(run.trips + owed / whole, 0), run.region, run.is_fused)
+
+
+def _discount_peeled_readers(usual: Loop, runs: dict[Loop, Run]) -> None:
+    """Beside a warp that multiplies, a loop has no flops. Its exponentials show the peeling."""
+
+    def special(loop: Loop) -> int:
+        return sum(x.name == "MUFU" for x in loop.code)
+
+    for outer in usual.nest():
+        readers = [x for x in outer.inner if not x.inner and special(x) >= LEAST_SPECIAL]
+        readers = [x for x in readers if any(y.name == "LDTM" for y in x.code)]
+        if readers and not any(x.product for loop in outer.nest() for x in loop.code):
+            longest = max(readers, key=lambda x: runs[x].trips)
+            peeled = runs[outer].trips * (special(outer) // special(longest))
+            runs[longest] = replace(runs[longest], trips=max(runs[longest].trips - peeled, 0))
