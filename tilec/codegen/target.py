@@ -135,6 +135,7 @@ FEATURES = {
     "memory orders": Feature(70),
     "float16 atomic add": Feature(70, 63),
     "bfloat16 atomic add": Feature(90, 78),
+    "vector atomics": Feature(90, 81, opt_level=1),
     "cluster scope": Feature(90, 78),
     "clusters": Feature(90, 81, opt_level=3),
     "multicast": Feature(90, 80, opt_level=3, only=(90, 100, 103)),
@@ -145,6 +146,7 @@ FEATURES = {
     "tfloat32 conversion": Feature(90),
     "paired conversion": Feature(80),
     "NaN-keeping minimum": Feature(80),
+    "three-way minimum": Feature(100, opt_level=1, last=103),  # `ptxas` makes it of two in a row.
     "eviction policies": Feature(80, 74),
     "float8 conversion": Feature(89, 81),
     # Conversions by bit patterns. Pascal has arithmetic on float16 too, but mostly a slow one.

@@ -1,3 +1,5 @@
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -150,3 +152,20 @@ def test_an_atomic_that_counts_through_a_tile_stops_at_the_edges(row, column):
     first = row * 16 % 2**32
     expected[first : first + 16, column * 32 : column * 32 + 32] = 1
     np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("length", [1024, 1001])
+def test_float_atomics_add_whole_vectors_where_no_bound_cuts_one(dtype, length):
+    def k(x, total, own, before):
+        i, row = ct.arange(1024, dtype=ct.int32), ct.load(x, ct.bid(0), 1024)
+        ct.atomic_add(total, i, row, memory_order=ct.MemoryOrder.RELAXED)
+        ct.store(before, ct.bid(0), ct.atomic_add(own, ct.bid(0) * 1024 + i, row))
+
+    x, total, own, before = (whole_numbers(3072, dtype=dtype, seed=n) for n in range(4))
+    first, sums = own.copy(), total.astype(float)
+    sums[:length] += x.astype(float).reshape(3, 1024).sum(0)[:length]
+    compiled, _ = run(k, x, total[:length], own, before, grid=(3,))
+    assert (total == sums).all() and (own == first + x).all() and (before == first).all()
+    assert re.search(r"atom\S*\.v4\.", compiled.ptx) and compiled.cubin
+    assert bool(re.search(r"red\.relaxed\S*\.v4\.", compiled.ptx)) == (length == 1024)

@@ -166,6 +166,15 @@ def cumsum_case(name, rng):
     )
 
 
+def vector_atomics_case(name, rng):
+    x, first = (rng.integers(-9, 9, (3, 1024)) for _ in range(2))
+    values = [x.astype(F32), np.zeros(1024, F32), first.astype(F16), np.zeros((3, 1024), F16)]
+    kernel, expected = kernels.vector_atomics_kernel, {1: x.sum(0), 2: first + x, 3: first}
+    case = triton_case(name, kernel, 90, (3,), values, {"BLOCK": 1024}, expected, 0)
+    assert re.search(r"add\.v4\.f32", case.ptx) and re.search(r"add\.noftz\.v\d\.f16", case.ptx)
+    return case
+
+
 def atomics_case(name, rng):
     keys, weights = rng.integers(0, 13, 1000).astype(I32), random(rng, 1000, F32)
     values = [keys, weights, np.zeros(13, I32), np.zeros(13, F32), np.zeros(13, I32), 1000]
@@ -400,6 +409,7 @@ CASES = {
     "softmax": softmax_case,
     "cumsum": cumsum_case,
     "atomics": atomics_case,
+    "vector_atomics": vector_atomics_case,
     "scalars": scalars_case,
     "transpose": transpose_case,
     "mma_f16": partial(matmul_case, sm=80, dtype=F16, tile=(64, 64, 32), out=F16),

@@ -38,6 +38,15 @@ def cumsum_kernel(x, out, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def vector_atomics_kernel(x, singles, halves, before, BLOCK: tl.constexpr):
+    i = tl.arange(0, BLOCK)
+    row = tl.load(x + tl.program_id(0) * BLOCK + i)
+    tl.atomic_add(singles + i, row, sem="relaxed")
+    own = tl.program_id(0) * BLOCK + i
+    tl.store(before + own, tl.atomic_add(halves + own, row.to(tl.float16), sem="relaxed"))
+
+
+@triton.jit
 def atomics_kernel(keys, weights, counts, sums, peaks, n, BLOCK: tl.constexpr):
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     key = tl.load(keys + i, i < n, 0)

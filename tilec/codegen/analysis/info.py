@@ -65,7 +65,8 @@ class KernelInfo:
     def accesses(self) -> dict[Op, Access]:
         found = {}
         for op in (op for op in self.flow.ops if op.kind in ACCESSES):
-            access = describe_access(op, self.arrays.facts_of(op["array"]), self.patterns)
+            facts = self.arrays.facts_of(op["array"])
+            access = describe_access(op, facts, self.patterns, self.target)
             needed = self.demand[op.result] if op.results and access.extents else access.extents
             found[op] = replace(access, needed=needed) if needed else access
         return found

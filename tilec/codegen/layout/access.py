@@ -20,7 +20,7 @@ from itertools import takewhile
 from tilec.codegen.layout.linear import Layout, thread_layout
 from tilec.codegen.layout.shared import VECTOR_BYTES
 from tilec.codegen.layout.trim import Trim
-from tilec.codegen.target import SECTOR
+from tilec.codegen.target import SECTOR, Target
 from tilec.ir import dtypes, ops
 from tilec.ir.analysis.aliasing import divisor_of
 from tilec.ir.analysis.contiguity import Patterns
@@ -31,6 +31,7 @@ from tilec.ir.types import ArrayFacts, ArrayType, TileType, Type
 LINE_BYTES = 128
 WINDOWS = (ops.load, ops.store)
 ACCESSES = (*WINDOWS, ops.gather, ops.scatter, ops.atomic, ops.atomic_cas)
+SUMMED_IN_VECTORS = (dtypes.float32, dtypes.float16, dtypes.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ def accessed_tile(op: Op) -> TileType:
     return TileType(tile.dtype, tile.shape)
 
 
-def describe_access(op: Op, facts: ArrayFacts, patterns: Patterns) -> Access:
+def describe_access(op: Op, facts: ArrayFacts, patterns: Patterns, target: Target) -> Access:
     kind, tile = op.kind, accessed_tile(op)
     itemsize = tile.dtype.itemsize
     strides = list(map(divisor_of, facts.strides, facts.stride_divisors))
@@ -151,9 +152,12 @@ def describe_access(op: Op, facts: ArrayFacts, patterns: Patterns) -> Access:
         mask = patterns[op["mask"]]
         same = takewhile(lambda bit: mask.steps[log2(bit)] == 0, order[:run])
         width = min(width, 1 << len(list(same)))
-    found = Access(tile.shape, order, run, 0, itemsize, extents=op.attrs["extents"])
-    if axis is None or op.attrs["order"] != "weak":
-        return replace(found, is_window=kind is ops.atomic and _counts_through_a_tile(op, patterns))
+    is_window = kind is ops.atomic and _counts_through_a_tile(op, patterns)
+    found = Access(
+        tile.shape, order, run, 0, itemsize, is_window=is_window, extents=op.attrs["extents"]
+    )
+    if axis is None or not _has_vector_form(op, target):
+        return found
     width = min(width, 1 << len(list(takewhile(lambda bit: not bit & found.trim.cut, order))))
     others = (stride for i, stride in enumerate(aligned) if i != axis)
     width = math.gcd(width, VECTOR_BYTES // itemsize, facts.alignment // itemsize, *others)
@@ -162,6 +166,13 @@ def describe_access(op: Op, facts: ArrayFacts, patterns: Patterns) -> Access:
     if whole < width and kind in WINDOWS:
         return replace(found, vector=log2(width), ragged_axis=axis, uncut=log2(whole))
     return replace(found, vector=log2(whole))
+
+
+def _has_vector_form(op: Op, target: Target) -> bool:
+    if op.kind is not ops.atomic:
+        return bool(op.attrs["order"] == "weak")
+    is_sum = op.attrs["combine"] == "add" and op.result.dtype in SUMMED_IN_VECTORS
+    return is_sum and target.has("vector atomics")
 
 
 def _counts_through_a_tile(op: Op, patterns: Patterns) -> bool:

@@ -9,6 +9,7 @@ from tilec.codegen.lower.memory import in_order, pieces, scope_name
 from tilec.codegen.lower.values import Fragment
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.target import FEATURES
+from tilec.codegen.thread import packing
 from tilec.codegen.thread.code import Reg
 from tilec.codegen.thread.packing import as_integer, bitcast
 from tilec.ir import dtypes
@@ -22,6 +23,11 @@ FLOAT_ADDS = {
     dtypes.bfloat16: ("add.noftz.bf16", "bfloat16 atomic add"),
     dtypes.float64: ("add.f64", "float64 atomic add"),
 }
+VECTOR_ADDS = {
+    dtypes.float32: ("", "f32"),
+    dtypes.float16: (".noftz", "f16x2"),
+    dtypes.bfloat16: (".noftz", "bf16x2"),
+}
 
 
 @lowers(machine.atomic, machine.atomic_cas)
@@ -31,11 +37,13 @@ def _atomic(cx: Context, op: Op) -> Fragment:
         cx.tile(op[name]) for name in (["expected", "desired"] if combine == "cas" else ["tile"])
     ]
     operation, regs = _operation(cx, op, combine), dict(values[0].regs)
-    watched = cx.flow.users[op.result] or op.attrs["order"] in ACQUIRES
+    watched = bool(cx.flow.users[op.result]) or op.attrs["order"] in ACQUIRES
     with in_order(cx, op, layout):
-        for (key,), place in pieces(cx, op, layout, op.attrs["access"], once=True):
-            xs = [x.regs[key] for x in values]
-            if operation is None:
+        for keys, place in pieces(cx, op, layout, op.attrs["access"], once=True):
+            key, xs = keys[0], [x.regs[key] for x in values for key in keys]
+            if len(keys) > 1:
+                regs.update(zip(keys, _add_vector(cx, op, place, xs, watched), strict=True))
+            elif operation is None:
                 regs[key] = _by_swapping(cx, op, place, xs[0])
             elif watched or combine in ("cas", "xchg"):
                 regs[key] = _update(cx, op, operation, place, *xs)
@@ -100,6 +108,22 @@ def _update(cx: Context, op: Op, operation: str, place: Place, *xs: Reg) -> Reg:
     operands = list(map(_operand, xs))
     (old,) = cx.f.asm(code, place.pointer, *operands, updates=operands[:1], when=place.inside)
     return bitcast(old, xs[0].type)
+
+
+def _add_vector(cx: Context, op: Op, place: Place, xs: list[Reg], watched: bool) -> list[Reg]:
+    """Each element is updated atomically, though not all of them at once."""
+    cx.features.use("vector atomics")
+    words = packing.pack(xs)
+    count, (flag, type) = len(words), VECTOR_ADDS[op.result.dtype]
+    name = f"{_qualifiers(cx, op)}.add{flag}{f'.v{count}' if count > 1 else ''}.{type}"
+    if not watched:
+        code = f"red{name} [$0+{place.offset}], {packing.operand_list(1, count)};"
+        cx.f.asm(code, place.pointer, *words, when=place.inside)
+        return xs
+    old, added = packing.operand_list(0, count), packing.operand_list(count + 1, count)
+    code = f"atom{name} {old}, [${count}+{place.offset}], {added};"
+    found = cx.f.asm(code, place.pointer, *words, updates=words, when=place.inside)
+    return packing.unpack(found, xs[0].type, len(xs))
 
 
 def _by_swapping(cx: Context, op: Op, place: Place, x: Reg) -> Reg:
