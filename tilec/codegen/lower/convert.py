@@ -6,6 +6,7 @@ from tilec.codegen.analysis.values import VIEWS, size_of, to_operand
 from tilec.codegen.layout.exchange import exchange_layout, round_bits
 from tilec.codegen.layout.linear import Layout, span
 from tilec.codegen.layout.shared import Buffer
+from tilec.codegen.lower.abreast import Steps, to_the_end
 from tilec.codegen.lower.context import Context, lowers
 from tilec.codegen.lower.shared import apply, read, write
 from tilec.codegen.lower.values import Fragment, SharedTile
@@ -72,12 +73,13 @@ def shuffle(x: Reg, mode: str, lane: Reg) -> Reg:
 
 @lowers(machine.exchange)
 def _exchange(cx: Context, op: Op) -> Fragment:
-    return through_shared(cx, cx.tile(op["x"]), cx.layout_of(op.result), op.attrs["buffer"])
+    x, target = cx.tile(op["x"]), cx.layout_of(op.result)
+    return to_the_end(through_shared(cx, x, target, op.attrs["buffer"]))
 
 
 def through_shared(
     cx: Context, x: Fragment, target: Layout, buffer: Buffer, flipped: int = 0
-) -> Fragment:
+) -> Steps[Fragment]:
     """In as many rounds as the buffer's size asks for, which fix the highest bits that they can.
 
     Each element comes from the one whose number differs in the warp bits `flipped`.
@@ -92,6 +94,7 @@ def through_shared(
     for start in span(tuple(bits_of(rounds))):
         if x.trim.keeps(start):
             write(cx, tile, x, rounds, start)
+            yield
             bits = bits_of(target.register_mask(x.size) & ~rounds)
             regs |= read(cx, tile, target, bits, start, moved)
     regs |= {key: cx.f.const(x.type, 0) for key in target.registers(x.size) if key not in regs}

@@ -6,6 +6,7 @@ from tilec.codegen.analysis.values import size_of
 from tilec.codegen.layout.indexing import Lookup, flipped_warp_bits, to_line
 from tilec.codegen.layout.linear import Layout, dense_layout, span
 from tilec.codegen.layout.shared import VECTOR_BYTES
+from tilec.codegen.lower.abreast import to_the_end
 from tilec.codegen.lower.arithmetic import native_op
 from tilec.codegen.lower.casts import constant
 from tilec.codegen.lower.context import Context, lowers
@@ -27,7 +28,7 @@ def _flip(cx: Context, op: Op) -> Fragment:
     x, axis = cx.tile(op["x"]), sum(axis_bits(op["x"].shape, op.attrs["axis"]))
     layout, keys = x.layout, x.layout.registers(x.size)
     for buffer in op.attrs["buffers"]:
-        x = through_shared(cx, x, layout, buffer, flipped_warp_bits(op, layout))
+        x = to_the_end(through_shared(cx, x, layout, buffer, flipped_warp_bits(op, layout)))
     regs = [x.regs[key] for key in keys]
     if lanes := sum(1 << i for i, bit in enumerate(layout.lanes) if bit & axis):
         words = (shuffle(word, "bfly", cx.f.i32(lanes)) for word in packing.to_carry(regs))

@@ -5,12 +5,14 @@ converting to a layout in which they are register bits. Threads that hold copies
 combine the same numbers in the same order, so they agree exactly.
 """
 
+import functools
 from collections.abc import Sequence
 from itertools import takewhile
 
 from tilec.codegen.analysis.values import VIEWS, size_of, through_views
 from tilec.codegen.layout.exchange import across_warps
-from tilec.codegen.layout.linear import LANE_BITS, Layout
+from tilec.codegen.layout.linear import LANE_BITS, Layout, span
+from tilec.codegen.lower.abreast import Steps, abreast, to_the_end
 from tilec.codegen.lower.arithmetic import is_native, native_op
 from tilec.codegen.lower.casts import constant
 from tilec.codegen.lower.context import Context, lowers
@@ -43,6 +45,8 @@ class Combiner:
         whole = set(first.operands) == set(self.block.args) and first.results == self.block.results
         self.commutes = not others and first.kind in COMMUTATIVE and whole
         plain_sum = self.commutes and first.kind is ops.add and is_native("add", first.attrs)
+        is_extreme = self.commutes and first.kind in (ops.minimum, ops.maximum)
+        self.takes_three = is_extreme and cx.features.has("three-way minimum")
         identity = identity_of(op) if self.commutes else None
         self.identity = None if identity is None else constant(cx.f, op.rest[0].dtype, identity)
         terms = through_views(op.rest[0])[0]
@@ -80,19 +84,30 @@ class Combiner:
         other, upper = [shuffle(x, "bfly", lane) for x in row], self.is_set(bit)
         return self.choose(upper, other, row), self.choose(upper, row, other)
 
-    def across_warps(self, rows: Rows, bits: int, finished: int) -> Rows:
+    def across_warps(self, rows: Rows, bits: int, finished: int) -> Steps[Rows]:
         """Bring the warp `bits` into registers. The `finished` bits no longer matter."""
         kept, source, target = across_warps(self.layout, self.size, bits, finished)
         dense, size = kept.inverse(self.size), 1 << len(kept.columns)
         parts = self.fragments({dense(key): row for key, row in rows.items()}, source, size)
-        tiles = [through_shared(self.cx, x, target, next(self.buffers)) for x in parts]
+        tiles = []
+        for x in parts:
+            tiles.append((yield from through_shared(self.cx, x, target, next(self.buffers))))
         return {kept(key): [x.regs[key] for x in tiles] for key in target.registers(size)}
 
     def fold(self, rows: Rows, bits: int) -> Rows:
         """Combine in pairs over register bits, which keeps chains and rounding errors short."""
+        if self.takes_three:
+            others = span(tuple(bits_of(bits)))
+            firsts = (key for key in rows if not key & bits)
+            return {key: self._in_threes([rows[key | x] for x in others]) for key in firsts}
         for bit in bits_of(bits):
             rows = {key: self(rows[key], rows[key | bit]) for key in rows if not key & bit}
         return rows
+
+    def _in_threes(self, line: list[Row]) -> Row:
+        while len(line) > 1:
+            line = [functools.reduce(self, line[i : i + 3]) for i in range(0, len(line), 3)]
+        return line[0]
 
     def fragments(self, rows: Rows, layout: Layout, size: int) -> list[Fragment]:
         columns = zip(*rows.values(), strict=True)
@@ -118,6 +133,16 @@ def _sum_of_products(combine: Combiner, axis: int) -> Rows:
 
 @lowers(machine.reduce)
 def _reduce(cx: Context, op: Op) -> list[Fragment]:
+    return to_the_end(_reduction(cx, op))
+
+
+@lowers(machine.abreast)
+def _reduce_abreast(cx: Context, op: Op) -> list[Fragment]:
+    pieces = [_reduction(cx, inner) for inner in op.blocks[0].ops]
+    return [x for results in abreast(pieces) for x in results]
+
+
+def _reduction(cx: Context, op: Op) -> Steps[list[Fragment]]:
     combine = Combiner(cx, op)
     axis, layout = sum(combine.bits), combine.layout
     if combine.sums_products:
@@ -130,8 +155,10 @@ def _reduce(cx: Context, op: Op) -> list[Fragment]:
             rows = {key: combine(row, [shuffle(row[0], "bfly", lane)]) for key, row in rows.items()}
         elif bit & axis:
             rows = {key: combine(*combine.across_lanes(row, bit)) for key, row in rows.items()}
+        yield
     if warps := axis & sum(layout.columns[LANE_BITS:]):
-        rows = combine.fold(combine.across_warps(rows, warps, axis & ~warps), warps)
+        gathered = yield from combine.across_warps(rows, warps, axis & ~warps)
+        rows = combine.fold(gathered, warps)
     to_result = reduced(op)
     rows = {to_result(key): row for key, row in rows.items()}
     return combine.fragments(rows, layout.then(to_result), size_of(op.results[0]))
@@ -171,5 +198,5 @@ def _halves(combine: Combiner, totals: Rows, bit: int, finished: int) -> dict[in
     if bit in combine.layout.lanes:
         return {key: combine.across_lanes(row, bit) for key, row in totals.items()}
     if bit & combine.layout.mask:
-        totals = combine.across_warps(totals, bit, finished)
+        totals = to_the_end(combine.across_warps(totals, bit, finished))
     return {key: (row, totals[key | bit]) for key, row in totals.items() if not key & bit}

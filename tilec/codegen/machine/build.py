@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.layout.atoms import WGMMA
 from tilec.codegen.machine.allocate import allocate
-from tilec.codegen.machine.batches import batch_loads
+from tilec.codegen.machine.batches import start_together
 from tilec.codegen.machine.multistage import fetch_ahead
 from tilec.codegen.machine.placing import place_tiles
 from tilec.codegen.machine.protocols import expand_protocols
@@ -66,6 +66,6 @@ def _passes(info: KernelInfo, schedule: Schedule) -> Iterator[tuple[str, Kernel]
         yield "protocols", (kernel := expand_protocols(kernel, schedule))
     yield "placing", (kernel := place_tiles(kernel, schedule.threads))
     if info.target.has("loads ahead") and not schedule.products:
-        yield "batches", batch_loads(kernel, schedule.threads)
+        yield "batches", start_together(kernel, schedule.threads)
     if schedule.takes_turns:
         yield "turns", take_turns(kernel)

@@ -192,6 +192,8 @@ exchange = OpDef("exchange(x; buffer)", _plain)  # Only the first copy of each e
 # These use each of their `buffers` in turn.
 BUFFERED = {x: x.refined(f"block.{x}", "buffers") for x in (ops.reduce, ops.scan, ops.print_)}
 reduce, scan, print_ = BUFFERED.values()
+# Its block holds reductions that share their waits, so all their `buffers` are in use at once.
+abreast = OpDef("abreast(; buffers)", lambda op: [x.type for x in op.blocks[0].results])
 # These pass their tile through `buffers`, which holds one or none; see `layout.indexing`.
 INDEXING = {x: x.refined(f"block.{x}", "buffers") for x in (ops.flip, ops.take, ops.scatter_add)}
 flip, take, scatter_add = INDEXING.values()

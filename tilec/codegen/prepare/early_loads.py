@@ -5,22 +5,22 @@ gain and the bias would be requested only after the row's mean and variance are 
 """
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from tilec.codegen.analysis.info import KernelInfo
-from tilec.codegen.analysis.order import acquires
+from tilec.codegen.analysis.order import holds_loads_back
 from tilec.codegen.analysis.values import bytes_of, size_of
 from tilec.ir import ops
-from tilec.ir.core import Effect, Kernel, Op
+from tilec.ir.analysis.flow import nested
+from tilec.ir.core import Kernel, Op
 from tilec.ir.rewrite import Rewriter
 
 
 def load_early(info: KernelInfo) -> Kernel | None:
     """The reordered kernel, or None if nothing moves."""
-    everything = info.flow.ops
-    ordered = any(acquires(op) or op.kind.effect is Effect.OTHER for op in everything)
-    if ordered or info.products:  # Products have pipelines, and no registers to spare.
+    if info.products:  # They have pipelines, and no registers to spare.
         return None
-    blocks = (info.kernel.body, *(block for op in everything for block in op.blocks))
+    blocks = (info.kernel.body, *(block for op in info.flow.ops for block in op.blocks))
     early = {op for block in blocks for op in _movable(info, block.ops)}
     return _Reorderer(early).run(info.kernel) if early else None
 
@@ -36,7 +36,7 @@ def _movable(info: KernelInfo, block: Sequence[Op]) -> set[Op]:
     room = 4 * size_of(later[0].rest[0]) if later else 0
     # The ops that need nothing but what is there already, and hold no tile in registers.
     ready, unready = dict[Op, set[Op]](), set(later)
-    for op in later:
+    for op in takewhile(lambda op: not any(map(holds_loads_back, nested(op))), later):
         needs = {x.producer for x in op.operands if x.producer in unready or x.producer in ready}
         if op.blocks or len(op.results) != 1 or not unready.isdisjoint(needs):
             continue
