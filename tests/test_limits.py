@@ -60,6 +60,7 @@ LONG_TUPLE = "ct.static_eval((0,) * 60000)"
 STEPS = "TileValueError: .* 500000 steps"
 INSTRUCTIONS = f"TileValueError: .* {MAX_INSTRUCTIONS:,} instructions"
 KEEP = "\nct.store(out, 0, x.reshape(-1))"
+LONG_TEXT = "ct.inline_ptx(ct.static_eval('neg.f32 %0,%1;' * 100), x.dtype, x)"
 QUICK_REFUSALS = [
     ("ct.zeros((2**13, 2**12), ct.int8)", "TileTypeError: .* 16777216 elements"),
     ("x = ct.arange(2**13, dtype=ct.int32)\nx[None] + x[:, None]", "TileTypeError: .* elements"),
@@ -101,6 +102,7 @@ SLOW_REFUSALS = [
     (unrolled("ct.load(out, 0, 2**15)", "x = x + x * ct.cumsum(x)") + KEEP, INSTRUCTIONS),
     (unrolled("ct.load(out, 0, 2**14).reshape((128, 128))", "x = x @ x") + KEEP, INSTRUCTIONS),
     (unrolled("ct.load(out, 0, 2**24)", "x = x / ct.sum(x)") + KEEP, INSTRUCTIONS),
+    (unrolled("ct.load(out, 0, 2**15)", f"x = {LONG_TEXT}") + KEEP, INSTRUCTIONS),
 ]
 
 CAPPED = """

@@ -14,9 +14,8 @@ from dataclasses import dataclass, field
 from tilec.ir.errors import TileSyntaxError
 
 MAX_LENGTH, MAX_DEPTH, MAX_REGISTERS = 65536, 64, 4096
-MAX_OPERANDS = (
-    256  # Each result is an op that takes every input, so the work grows with the square.
-)
+# Each result is an op that takes every input, so the work grows with the square.
+MAX_OPERANDS = 256
 OPERAND = "%tilec_operand"  # With its number, the register that stands for each operand.
 
 _ARITHMETIC = """abs add addc and bfe bfi bfind bmsk brev clz cnot copysign cos cvt div dp2a dp4a

@@ -20,8 +20,9 @@ def from_a_producer(info: KernelInfo, tiles: Tiles) -> list[Pipeline]:
     A producer's pipelines last the whole kernel, so fills that never overlap take turns in one.
     """
     groups: dict[tuple[Op, bool], Tiles] = {}
+    dequantised = _dequantised_loads(info)
     for load, tile in tiles.items():
-        reader = _dequantised_for(info, load) or _readers(info, [load])[0]
+        reader = dequantised.get(load) or _readers(info, [load])[0]
         groups.setdefault((_started_with(info, reader), tile.in_pairs), {})[load] = tile
     found: list[Pipeline] = []
     for group in groups.values():
@@ -83,12 +84,14 @@ def _readers(info: KernelInfo, loads: list[Op]) -> list[Op]:
     return sorted(found, key=info.position.__getitem__)
 
 
-def _dequantised_for(info: KernelInfo, load: Op) -> Op | None:
-    """Packed weights and their scales are small, so they share a stage with the other operand."""
-    beside = (op for op in info.products if info.flow.block_of[op] is info.flow.block_of[load])
-    operands = ((op, op[name]) for op in beside for name in "ab")
-    fed = (op for op, x in operands if load.result in info.feeding(x) and info.is_dequantised(x))
-    return next(fed, None)
+def _dequantised_loads(info: KernelInfo) -> dict[Op, Op]:
+    """With the first product of each. They are small, so they share its other operand's stage."""
+    found, block_of = dict[Op, Op](), info.flow.block_of
+    for op, operand in ((op, op[name]) for op in info.products for name in "ab"):
+        for x in info.feeding(operand) if info.is_dequantised(operand) else ():
+            if x.producer in info.accesses and block_of[x.producer] is block_of[op]:
+                found.setdefault(x.producer, op)
+    return found
 
 
 def _started_with(info: KernelInfo, reader: Op) -> Op:

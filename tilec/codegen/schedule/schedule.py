@@ -85,7 +85,7 @@ class Fill:
     last: Op
     streams: bool  # Whether more stages let its loads run ahead.
 
-    @property
+    @cached_property
     def loads(self) -> list[Op]:
         return list(self.tiles)
 
@@ -111,16 +111,16 @@ class Pipeline:
         """Of shared memory."""
         return self.stages * self.stage_bytes if self.column is None else 0
 
-    @property
+    @cached_property
     def multicast(self) -> int:
         """The bits of the rank in which the blocks that fill each other's stages differ."""
         return reduce(or_, (x.multicast for fill in self.fills for x in fill.tiles.values()), 0)
 
-    @property
+    @cached_property
     def in_pairs(self) -> bool:
         return any(tile.in_pairs for fill in self.fills for tile in fill.tiles.values())
 
-    @property
+    @cached_property
     def loads(self) -> list[Op]:
         return [op for fill in self.fills for op in fill.tiles]
 

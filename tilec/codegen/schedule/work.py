@@ -14,7 +14,7 @@ from tilec.codegen.analysis.streams import trip_count
 from tilec.codegen.analysis.values import size_of
 from tilec.codegen.layout.atoms import FMA
 from tilec.codegen.schedule.resources import least_shared_bytes
-from tilec.codegen.schedule.schedule import Schedule
+from tilec.codegen.schedule.schedule import Pipeline, Schedule
 from tilec.codegen.schedule.steps import Pass
 from tilec.codegen.target import SCHEDULERS, SHARED_RATE, STORE_RATE, WARP
 from tilec.codegen.timing import Stretch, Work
@@ -179,11 +179,14 @@ class Sketch:
         """With its bytes, and its waits for them."""
         feeds: Counter[tuple[float, float, bool]] = Counter()  # Bytes, by how they are awaited.
         stored, behind = 0, True
+        fills = {
+            x: sum(fill.loads[0] in piece.accesses for fill in x.fills) for x in schedule.pipelines
+        }
         for op, size in piece.accesses.items():
             if Effect.WRITE in op.kind.effect:
                 stored, behind = stored + size, behind and op in schedule.tma_stores
             else:
-                feeds[*self._waits(piece, op, schedule), op in schedule.staged] += size
+                feeds[*self._waits(piece, op, schedule, fills), op in schedule.staged] += size
         waits, apart, copies = slowest = max(feeds, default=(0, 1, False))
         if piece.loop is None and not waits and self._starts_a_pipeline(piece, schedule):
             waits, apart, copies = 1, 1, True
@@ -209,17 +212,18 @@ class Sketch:
         loads = (op for x in following for op in x.accesses if op in schedule.staged)
         return any(schedule.staged[op][0].protocol == "groups" for op in loads)
 
-    def _waits(self, piece: _Piece, load: Op, schedule: Schedule) -> tuple[float, float]:
-        """A `Stretch`'s `waits` and `apart`, for one load."""
+    def _waits(
+        self, piece: _Piece, load: Op, schedule: Schedule, fills: dict[Pipeline, int]
+    ) -> tuple[float, float]:
+        """A `Stretch`'s `waits` and `apart` for one load, given each pipeline's fills in a trip."""
         if load not in schedule.staged:
             is_carried = self.info.real_users(load.result) == [piece.loop]
             return (1, 0.3) if is_carried else (1, 1)
         pipeline = schedule.staged[load][0]
         if pipeline.producer == "load" and not piece.loop:
             return 0, 0
-        fills = sum(fill.loads[0] in piece.accesses for fill in pipeline.fills)
         held = HELD_BESIDE_A_SOFTMAX if schedule.rescales and pipeline.stages > 1 else 1
-        ahead = (pipeline.stages - held) / max(fills, 1)
+        ahead = (pipeline.stages - held) / max(fills[pipeline], 1)
         if ahead:  # The same warps start their copies some way into a trip.
             return 1 / ahead, 0 if pipeline.producer == "load" else 0.4 / max(ahead, 2)
         rings = sum(

@@ -86,7 +86,7 @@ class Function:
         return self._append(reg)
 
     def _append(self, reg: Reg) -> Reg:
-        self._instructions += 1
+        self._instructions += max(reg.text.count(";"), 1)  # Inline PTX may hold many.
         if self._instructions > MAX_INSTRUCTIONS:
             raise TileValueError(
                 f"the kernel needs more than {MAX_INSTRUCTIONS:,} instructions in each thread",
