@@ -92,7 +92,7 @@ def move_a_buffer(kernel):
         (change_a_layout, "differ in layout"),
         (forget_a_layout, "no layout"),
         (skip_a_conversion, "would have to move data|differ in layout"),
-        (add_an_attribute, r"attributes should be \(choice\)"),
+        (add_an_attribute, r"attributes should be \(choice, extents\)"),
         (drop_an_operand, "operand is missing"),
         (wait_for_a_tile, "cannot read shared memory"),
         (move_a_buffer, "misplaced"),
