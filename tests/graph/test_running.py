@@ -90,6 +90,29 @@ def test_reduce_overhead_replays_a_graph_for_addresses_that_it_has_seen(gpu):
 
 
 @long
+def test_a_replay_keeps_no_stale_size_position_or_seed(gpu):
+    def draw(x, position):
+        x.copy_(torch.rand(x.shape) + position)
+
+    memory, seed = torch.zeros(64), torch.zeros((), dtype=torch.int64)
+    first = torch.zeros(21)
+    run, values = segment_of(draw, first, 5, mode="reduce-overhead", dynamic=True)
+    drawn = set()
+    for length, position in [(21, 5)] * 3 + [(30, 5)] * 3 + [(30, 7)] * 3 + [(21, 5)]:
+        x = memory.zero_()[:length]
+        given = [x if value is first else {21: length, 5: position}[value] for value in values]
+        # A GPU's allocator would give the seed the same address again.
+        with (
+            posing(gpu, lambda _: 0),
+            mock.patch.object(torch, "randint", lambda *_, **__: seed.random_()),
+        ):
+            run(*given)
+        assert memory.floor().tolist() == [position] * length + [0] * (64 - length)
+        drawn.add(x[0].item())
+    assert len(drawn) == 10 and len(gpu.seen("replay")) == 7
+
+
+@long
 def test_max_autotune_keeps_the_fastest_tile(compile_strictly, monkeypatch, tmp_path):
     monkeypatch.setenv("TILEC_CACHE_DIR", str(tmp_path))
     timed = []

@@ -1,7 +1,6 @@
 """Makes a segment's tensors fit for its kernels to read and write. Nearly all are so already."""
 
-import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,25 +35,18 @@ class Tensors:
         """Written tensors that may meet another. torch does not guard that a call has none."""
         if not self.written:
             return []
-        # Storages may overlap too, as those of two slices of one NumPy array do.
+        # A storage that can be resized owns its memory. Others, such as NumPy's, may overlap.
         storages = [x.untyped_storage() for x in tensors]
-        suspects = _meeting({i: (x.data_ptr(), x.nbytes()) for i, x in enumerate(storages)})
-        if suspects.isdisjoint(self.written):
+        if len({x.data_ptr() for x in storages if x.resizable()}) == len(storages):
             return []
-        found = _meeting({i: (tensors[i].data_ptr(), _bytes_spanned(tensors[i])) for i in suspects})
+        found, reach, furthest = set(), 0, 0
+        for start, end, i in sorted((*_extent(x), i) for i, x in enumerate(tensors) if x.numel()):
+            if start < reach:
+                found |= {i, furthest}
+            if end > reach:
+                reach, furthest = end, i
         return [i for i in self.written if i in found]
 
 
-def _meeting(ranges: Mapping[int, tuple[int, int]]) -> set[int]:
-    """The keys of the ranges that meet another. Each is a start and a length."""
-    found, reach, furthest = set[int](), 0, 0
-    for i, (start, length) in sorted(ranges.items(), key=operator.itemgetter(1)):
-        if length and start < reach:
-            found |= {i, furthest}
-        if start + length > reach:
-            reach, furthest = start + length, i
-    return found
-
-
-def _bytes_spanned(x: Any) -> int:
-    return span(x.shape, x.stride()) * x.itemsize if x.numel() else 0
+def _extent(x: Any) -> tuple[int, int]:
+    return x.data_ptr(), x.data_ptr() + span(x.shape, x.stride()) * x.itemsize
