@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import tilec as ct
-from tests.stand_in.libraries import LIBRARIES, as_cuda_tensor
+from tests.stand_in.libraries import LIBRARIES, as_cuda_tensor, torch_allocating
 from tilec import compilation as aot
 from tilec.runtime import launching
 
@@ -129,7 +129,7 @@ def test_each_launch_raises_the_version_of_what_it_writes(gpu, start, in_lists, 
     wrap = as_cuda_tensor if on_gpu else torch.from_numpy
     x, out = (wrap(gpu.array(np.ones((4, 4), np.float32)).host) for _ in range(2))
     kernel, args = (copy_first, ([x], [out])) if in_lists else (copy, (x, out))
-    with ct.device(device):
+    with ct.device(device), torch_allocating(gpu):
         for count in (1, 2, 3):
             start(None, (1,), kernel, args)
             start(None, (0,), kernel, args)

@@ -84,6 +84,16 @@ def as_cuda_tensor(host):
         return torch.from_dlpack(capsule)
 
 
+def torch_allocating(gpu):
+    """Within this context `torch.empty` gives bytes of the stand-in, which a CPU build cannot."""
+
+    def empty(size, *, dtype, device):
+        assert (dtype, device.type) == (torch.uint8, "cuda")
+        return as_cuda_tensor(gpu.array(np.zeros(size, np.uint8)).host)
+
+    return mock.patch.object(torch, "empty", empty)
+
+
 @contextlib.contextmanager
 def posing(gpu, current_stream):
     """Every tensor passes as one on GPU 0, since a CPU build of torch can allocate no other.
