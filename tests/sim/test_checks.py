@@ -143,6 +143,42 @@ HAZARDS = {
         f"@%thread0 {ARRIVE} ret; READ: {WAIT} ld.shared.u32 %r0, [smem+4];",
         "race in shared",
     ),
+    "one lane arrives after other work": (
+        INIT_ONE + BARRIER + "@!%warp0 bra READ;" + STORE + "ld.global.u32 %r0, [%at0];",
+        "bar.warp.sync -1;",
+        f"@%thread0 {ARRIVE} ret; READ: {WAIT} ld.shared.u32 %r0, [smem+4];",
+        "race in shared",
+    ),
+    "one lane arrives for itself": (
+        INIT_ONE + BARRIER + "@!%warp0 bra READ;" + STORE + f"@%thread0 {ARRIVE} ret; READ:",
+        WAIT,
+        "ld.shared.u32 %r0, [smem];",
+        "race in shared|nothing has written",
+    ),
+    "ldmatrix orders no memory": (
+        READY + "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%r4, %r5, %r6, %r7}, [%r0];",
+        "bar.warp.sync -1;",
+        "xor.b32 %r0, %r0, 16; st.shared.u32 [%r0], 1;",
+        "bar.warp.sync",
+    ),
+    "TMA store of other lanes' writes": (
+        FILL + PROXY,
+        "bar.warp.sync -1;",
+        TMA_STORE + TMA_READ,
+        "bar.warp.sync",
+    ),
+    "one lane awaits a TMA store": (
+        READY + TMA_STORE + f"@%thread0 {TMA_READ}",
+        "bar.warp.sync -1;",
+        f"@%warp0 {STORE}",
+        "race in shared",
+    ),
+    "TMA load over what was read": (
+        INIT + READY + LOAD_OTHER_WARP,
+        PROXY,
+        BARRIER + TMA_LOAD + WAIT,
+        "read by `ld.shared.*needs fence.proxy.async",
+    ),
     "TMA load's exit": (INIT + BARRIER + TMA_LOAD, WAIT, "", "ends while"),
     "accumulator": (READY + PRODUCT, DRAIN, "st.global.u32 [%at0], %r9;", "uses an accumulator"),
     "copied accumulator": (

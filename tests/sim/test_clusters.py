@@ -43,7 +43,7 @@ MULTICAST = """{ .reg .b16 all; .reg .b32 bits; .reg .pred issuer;
     and.pred issuer, %first, %thread0;
     @issuer cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster
         [smem], [%arg1, {0}], [smem+8192], all; }"""  # noqa: E501
-FIRST_LAP = READY + EXPECT + MULTICAST + wait() + LOAD
+FIRST_LAP = READY + EXPECT + MULTICAST + wait() + LOAD + "fence.proxy.async;"
 
 # What comes before, the synchronisation that is needed, a weaker one, what follows, and the error.
 HAZARDS = {
@@ -73,6 +73,13 @@ HAZARDS = {
     "exit after a write": (SYNC + PUT, SYNC, "", "", "exits while `st.shared"),
     "exit after an arrival": (READY + arrive(), SYNC, "", "", "exits while `mbarrier.arrive"),
     "exit after an awaited arrival": (READY + arrive(), wait(), "", "", "exits while"),
+    "exit after a later arrival": (
+        INIT.replace("8192", "8200") + READY + arrive() + "add.u32 %far, %far, 8;",
+        RELEASE,
+        arrive(),
+        wait(at=8200),
+        "exits while `mbarrier.arrive",
+    ),
     "exit with idle warps": (READY + "@%warp0 ret;" + arrive(), SYNC, "", "", "exits while"),
     "exit of the arriving warps": (READY + arrive() + "@%warp0 ret;", SYNC, "", "", "exits while"),
     "release's scope": (READY + PUT, RELEASE, arrive(), ACQUIRE + LOAD, "at cluster scope"),

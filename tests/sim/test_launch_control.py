@@ -13,7 +13,7 @@ WORKER = f""".reg .b128 %answer; mov.u32 %r1, %b; mov.u32 %r2, 0;
     mbarrier.arrive.expect_tx.shared.b64 _, [smem+16], 16;
     clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.b128
         [smem], [smem+16];
-    {WAIT} xor.b32 %r2, %r2, 1; ld.shared.b128 %answer, [smem];
+    {WAIT} xor.b32 %r2, %r2, 1; ld.shared.b128 %answer, [smem]; fence.proxy.async;
     clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 %p1, %answer; {LEAVE}
     clusterlaunchcontrol.query_cancel.get_first_ctaid.v4.b32.b128 {{%r1, _, _, _}}, %answer;
     bra NEXT;"""
@@ -31,6 +31,7 @@ def test_every_block_s_work_is_done_once(resident, started):
     [
         (LEAVE, "@!%p1 bra NEXT;", "after it has seen a refusal"),
         (WAIT, "", "race in shared memory.*mbarrier"),
+        ("fence.proxy.async;", "", "needs fence.proxy.async"),
         ("ld.shared.b128 %answer, [smem]", "mov.b128 %answer, {%arg0, %arg0}", "no answer"),
     ],
 )

@@ -30,7 +30,8 @@ class Blocks(NamedTuple):
 
     def of(self, warp: Array, shift: int | Array = 0) -> Array:
         """Each warp's own block, or the one at a shift from it."""
-        return _tables(self)[0].take(warp + shift * self.total * self.warps)
+        table = _tables(self)[0]
+        return table[shift].take(warp) if isinstance(shift, int) else table[shift, warp]
 
     def rank(self, warp: Array, shift: int = 0) -> Array:
         """The rank of that block."""

@@ -17,6 +17,7 @@ from tilec.sim.instructions.control import RETURN_LABEL, exit_threads
 from tilec.sim.instructions.decoding import Instruction, Together, find_rule
 from tilec.sim.instructions.names import UNDEFINED, RegisterFile, Scope, Symbol, Target
 from tilec.sim.instructions.printing import call_parts
+from tilec.sim.instructions.wgmma_hazards import hazard_check, watched_registers
 from tilec.sim.lanes import WARP, Array
 from tilec.sim.machine.batch import Batch, Step
 from tilec.sim.ptx.syntax import (
@@ -102,7 +103,7 @@ def _decode(module: Module, entry: str | None) -> Program:
     decoder.function(kernel, scope, [])
 
     runs = [run for run in decoder.runs if run]
-    watched = _watch_wgmma_registers([ins for run in runs for ins, _ in run])
+    watched = watched_registers([ins for run in runs for ins, _ in run])
     blocks = _make_blocks(runs, watched)
     last = runs[-1][-1][0].site if runs else Site(0, "exit")
     blocks.append(BasicBlock(transfer=(last, exit_threads, None)))
@@ -284,7 +285,7 @@ def _complete(ins: Instruction, step: Step, watched: dict[int, int]) -> Step:
     """Surround a step with its operand conversions, its hazard check and its guard."""
     if ins.before or ins.after:
         step = _in_order([*ins.before, step, *ins.after])
-    if watched and (check := _wgmma_check(ins, watched)):
+    if watched and (check := hazard_check(ins, watched)):
         step = _in_order([check, step])
     if ins.guard is None:
         return step
@@ -325,45 +326,3 @@ def restore_inactive(batch: Batch, slots: list[int], old: list[Array]) -> None:
     for slot, value in zip(slots, old, strict=True):
         if value is not registers[slot] and value is not UNDEFINED.get(8 * value.itemsize):
             registers[slot] = np.where(mask, registers[slot], value)
-
-
-def _is_copy(ins: Instruction) -> bool:
-    return ins.name == "mov" and len(ins.writes) == 1 and "{" not in ins.texts[1]
-
-
-def _watch_wgmma_registers(instructions: list[Instruction]) -> dict[int, int]:
-    """Number the registers of every wgmma, and those that are copied from or to them."""
-    watched = {slot for ins in instructions for slots in ins.product or () for slot in slots}
-    if not watched:
-        return {}
-    copied: dict[int, list[int]] = {}
-    for ins in filter(_is_copy, instructions):
-        for source in ins.reads[-1:]:
-            copied.setdefault(source, []).append(ins.writes[0])
-            copied.setdefault(ins.writes[0], []).append(source)
-    pending = list(watched)
-    while pending:
-        linked = set(copied.get(pending.pop(), ())) - watched
-        watched |= linked
-        pending += linked
-    return {slot: number for number, slot in enumerate(watched)}
-
-
-def _wgmma_check(ins: Instruction, watched: dict[int, int]) -> Step | None:
-    reads, writes = (
-        [watched[s] for s in slots if s in watched] for slots in (ins.reads, ins.writes)
-    )
-    if not writes and not reads:
-        return None
-    product = [[watched[slot] for slot in slots] for slots in ins.product or ()]
-    is_copy = _is_copy(ins)
-
-    def check(batch: Batch) -> None:
-        if batch.wgmma and product:
-            batch.wgmma.issue(batch.site, batch.lanes.warps, *product)
-        elif batch.wgmma and not is_copy:
-            batch.wgmma.use(batch.site, batch.lanes.warps, reads, writes)
-        elif batch.wgmma and reads and writes:
-            batch.wgmma.copy(batch.lanes.warps, writes[0], reads[-1])
-
-    return check

@@ -22,6 +22,7 @@ extern "C" __global__ void __cluster_dims__(2) halves(const __grid_constant__ CU
     }
     while (!mbarrier_try_wait_parity(&full, step % 2)) {}
     for (int row = 0; row < 16; ++row) sum += tile[row][t] * (1 + rank * row);
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncthreads();
     if (t < 2) mbarrier_arrive(sem_release, scope_cluster, space_cluster, in_block(&empty, t));
   }

@@ -8,12 +8,16 @@ It is ordered before a warp if its stamp is at most that warp's clock for its ag
 for itself is the last time that its lanes synchronised.
 
 Every clock has two planes. `ORDERED` is as above. `FENCED` counts only what has also passed a
-`fence.proxy.async` on its way, which TMA and wgmma need before they see an ordinary write.
+`fence.proxy.async` on its way, which TMA and wgmma need after an ordinary access.
+
+A lane that signals alone speaks for its warp only up to the time when the lanes last met. What it
+has done since then travels in the columns `ALONE`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -25,10 +29,13 @@ from tilec.sim.lanes import WARP, Array, Lanes
 ORDERED, FENCED = 0, 1
 THREADS, CP_ASYNC, WGMMA = "threads", "cp.async", "wgmma"
 TCGEN05 = "tcgen05"  # its products and copies
+ALLOCATOR = "tcgen05.alloc"  # it writes an address, which needs no proxy fence
 BULK_READ, BULK_WRITE = "TMA store's read", "TMA store's write"
 MAX_GROUPS = 64  # the most that a `wait_group` may leave pending
 USES = "uses of mbarriers"  # columns that even a relaxed arrival passes on; see `phases`
+ALONE = "alone"  # columns that hold only for the lanes in `Clocks.signallers`
 AT_FENCE = "at fence"  # the table of what each warp had to release at its last fence
+AWAITED = "awaited"  # the table of what a lane has waited for, and its warp learns when they meet
 _FLAG_BUCKETS = 17
 
 
@@ -43,27 +50,34 @@ class Signal(NamedTuple):
 RELEASE = Signal()
 
 
+@dataclass(frozen=True)
+class Arrivals:
+    """The kind of agent that stands for other blocks' arrivals at one mbarrier."""
+
+    mbarrier: Hashable
+
+
 class Clocks:
     def __init__(self, blocks: Blocks):
         self.blocks, self.team = blocks, blocks.cluster_warps
         self.warp_count = blocks.total * blocks.warps
         self.sites = [Site(0, "launch")]  # the instruction behind each time
         self.now = WARP - 1  # the last stamp handed out
-        self._latest = 0  # the stamp of lane 0 in the last access
         self.width = self.team
         self.owners = np.arange(self.team)  # each agent's warp in its cluster; -1 if it has none
         self.columns: dict[Hashable, int] = {THREADS: 0}
         self._tables: dict[Hashable, Array] = {}
         self.known = self.table(THREADS, self.warp_count)
+        self.awaited = self.table(AWAITED, self.warp_count)
+        self.signallers = np.zeros(self.warp_count, np.uint32)  # the lanes that signalled alone
+        self.of_lanes = [THREADS]  # the kinds of work that each lane passes on for itself
         self._queues: dict[str, _Queue] = {}
         self._snapshot: Array | None = None
-        self._last_sync: tuple[Lanes, int] | None = None
 
     def tick(self, site: Site) -> int:
         """Start an access, and return the stamp of its lane 0."""
         self.mark(site)
-        self._latest = self.now - (WARP - 1)
-        return self._latest
+        return self.now - (WARP - 1)
 
     def mark(self, site: Site) -> None:
         """Give a time of its own to something that is no access."""
@@ -90,7 +104,8 @@ class Clocks:
             for name, old in self._tables.items():
                 self._tables[name] = np.zeros((len(old), 2, self.width), np.int64)
                 self._tables[name][:, :, : old.shape[2]] = old
-            self.known, self._snapshot = self._tables[THREADS], None
+            self.known, self.awaited = self._tables[THREADS], self._tables[AWAITED]
+            self._snapshot = None
         return self.columns[kind]
 
     def agents(self, kind: Hashable, warps: Array, shift: int = 0) -> Array:
@@ -118,52 +133,52 @@ class Clocks:
     def snapshot(self) -> Array:
         """The warps' `ORDERED` clocks as they are now, for a check that is made later."""
         if self._snapshot is None:
-            self._snapshot = self.known[:, ORDERED].copy()
-            if CP_ASYNC in self.columns:
-                warps = np.arange(self.warp_count)
-                agents = self.agents(CP_ASYNC, warps)
-                self._snapshot[warps, agents] = self.completed(CP_ASYNC, warps)
+            self._snapshot = np.maximum(self.known[:, ORDERED], self.awaited[:, ORDERED])
+            if ALONE in self.columns:  # in global memory, any lane speaks for its warp
+                threads = self._snapshot[:, : self.team]
+                np.maximum(threads, self.part(self.known, ALONE), out=threads)
         return self._snapshot
 
-    def sync_lanes(self, lanes: Lanes) -> None:
+    def sync_lanes(self, warps: Array) -> None:
         """The lanes of each warp meet, as at `bar.warp.sync`."""
-        if self._last_sync != (lanes, self.now):
-            self._last_sync, self._snapshot = (lanes, self.now), None
-            self.known[lanes.warps, ORDERED, lanes.warps % self.team] = self.now
-            if CP_ASYNC in self.columns:
-                agents = self.agents(CP_ASYNC, lanes.warps)
-                self.known[lanes.warps, ORDERED, agents] = self.completed(CP_ASYNC, lanes.warps)
+        self.known[warps], self._snapshot = self.release(warps), None
 
     def release(self, warps: Array, also: str | None = None) -> Array:
         """What each warp passes on when it signals: all it knows, and all it has done."""
         rows, queue = np.arange(len(warps)), self.agents(also, warps) if also else None
-        clocks = self.known[warps]
+        clocks = np.maximum(self.known[warps], self.awaited[warps])
         clocks[rows, ORDERED, warps % self.team] = self.now
-        if CP_ASYNC in self.columns:
-            clocks[rows, ORDERED, self.agents(CP_ASYNC, warps)] = self.completed(CP_ASYNC, warps)
         if queue is not None:
             clocks[rows, ORDERED, queue] = self.now
         return clocks
 
-    def signal(
-        self, warps: Array, how: Signal, also: str | None = None, by: Lanes | None = None
-    ) -> Array:
-        """What each warp's arrival carries.
+    def signal(self, warps: Array, how: Signal, also: str | None = None) -> Array:
+        """What each warp's arrival carries."""
+        if how.release:
+            return self.release(warps, also)
+        clocks = self.table(AT_FENCE, self.warp_count)[warps]
+        if USES in self.columns:
+            self.part(clocks, USES)[:] = self.part(self.known, USES)[warps]
+        return clocks
 
-        If only the lanes `by` signal, the latest access of those above them is left out.
-        """
-        if not how.release:
-            clocks = self.table(AT_FENCE, self.warp_count)[warps]
-            if USES in self.columns:
-                self.part(clocks, USES)[:] = self.part(self.known, USES)[warps]
-            return clocks
-        released = self.release(warps, also)
-        if by and not by.whole_warps:
-            own = warps % self.team
-            top_lane = np.frexp(by.ballots[warps])[1] - 1
-            reached = np.maximum(self._latest + top_lane, self.known[warps, ORDERED, own])
-            released[np.arange(len(warps)), ORDERED, own] = reached
-        return released
+    def _without_other_lanes(self, released: Array, by: Lanes) -> None:
+        """Take out of a signal what the rest of each warp has done since its lanes met."""
+        rows, warps = np.arange(len(by.warps)), by.warps
+        self.signallers |= by.ballots
+        released[rows, :, self.agents(ALONE, warps)] = released[rows, :, warps % self.team]
+        met = self.known[warps, ORDERED, warps % self.team]
+        for kind in self.of_lanes:
+            own = rows, slice(None), self.agents(kind, warps)
+            released[own] = np.minimum(released[own], met[:, None])
+
+    def heard_alone(self, warp: Array, agent: Array, stamp: Array, plane: int) -> Array:
+        """Which accesses were by a lane that has signalled alone since, and the warp has heard."""
+        if ALONE not in self.columns:
+            return np.zeros(len(warp), bool)
+        other = agent % self.team
+        has_signalled = (self.signallers[warp - warp % self.team + other] >> (stamp % WARP)) & 1
+        heard = self.known[warp, plane, self.columns[ALONE] + other]
+        return (agent < self.team) & (has_signalled == 1) & (stamp <= heard)
 
     def release_to(
         self,
@@ -173,8 +188,13 @@ class Clocks:
         also: str | None = None,
         by: Lanes | None = None,
     ) -> None:
-        """Merge the warps' signals into a table with one row per block."""
-        blocks, released = self.blocks, self.signal(warps, how, also, by)
+        """Merge the signals of warps, or `by` some of their lanes, into a row for each block."""
+        alone = by if by and how.release and not by.whole_warps else None
+        if alone:
+            self.column(ALONE)
+        blocks, released = self.blocks, self.signal(warps, how, also)
+        if alone:
+            self._without_other_lanes(released, alone)
         clocks = np.zeros_like(self.known)
         clocks[warps] = released
         table = self.table(name, blocks.total).reshape(blocks.clusters, -1, 2, self.width)
@@ -198,7 +218,10 @@ class Clocks:
     def knows_of_init(self, warps: Array, initialiser: Array, stamp: Array) -> Array:
         """Whether each warp is ordered after the `mbarrier.init` by a warp of its cluster."""
         ordered = stamp <= self.known[warps, ORDERED, initialiser]
-        return ordered | (warps % self.team == initialiser)
+        ordered |= warps % self.team == initialiser
+        if ordered.all():
+            return ordered
+        return ordered | self.heard_alone(warps, initialiser, stamp, ORDERED)
 
     def fence_proxy(self, warps: Array) -> None:
         self.known[warps, FENCED] = self.release(warps)[:, ORDERED]
@@ -220,16 +243,14 @@ class Clocks:
         queue, agents = self.queue(kind), self.agents(kind, warps)
         time = queue.commit_times[warps, (queue.commits[warps] - 1 - pending) % (MAX_GROUPS + 1)]
         time = np.maximum(time, self.completed(kind, warps))
-        if kind == CP_ASYNC:
-            queue.awaited[warps] = time
-        else:
-            self.known[warps, ORDERED, agents] = time
-        self._snapshot = self._last_sync = None
+        # A warp waits for `wgmma` as one. Any other wait covers only the thread's own work.
+        (self.known if kind == WGMMA else self.awaited)[warps, ORDERED, agents] = time
+        self._snapshot = None
 
     def completed(self, kind: str, warps: Array) -> Array:
         """The time up to which each warp has awaited its own queue."""
-        agents = self.agents(kind, warps)
-        return np.maximum(self.known[warps, ORDERED, agents], self.queue(kind).awaited[warps])
+        own = warps, ORDERED, self.agents(kind, warps)
+        return np.maximum(self.known[own], self.awaited[own])
 
     def finish(self, kind: str, warps: Array) -> None:
         """What the warps' agents of this kind have done is over, as every proxy sees it."""
@@ -261,12 +282,13 @@ class Clocks:
             agent = late.any(0).nonzero()[0][-1]
             block = late[:, agent].argmax()
             site, (kind, who) = self.site_of(owed[block, agent]), self.describe(agent)
-            message = f"the block ends while {site} may still write shared memory"
-            if isinstance(kind, str) and kind != TCGEN05:
+            if isinstance(kind, Arrivals) or (isinstance(kind, str) and kind != TCGEN05):
+                source = f" in {who}" if isinstance(kind, str) else ""
                 raise SimError(
-                    f"the block of rank {block % self.blocks.per_cluster} exits while {site} in "
-                    f"{who} may still reach it; it needs a cluster barrier before its end"
+                    f"the block of rank {block % self.blocks.per_cluster} exits while {site}"
+                    f"{source} may still reach it; it needs a cluster barrier before its end"
                 ).at(site)
+            message = f"the block ends while {site} may still write shared memory"
             raise SimError(f"{message}; it needs {remedy(kind)}").at(site)
 
     # Flags in memory. A strong write publishes what its warp knew at its last fence, and a strong
@@ -303,8 +325,6 @@ class _Queue:
     def __init__(self, warps: int):
         self.commits = np.zeros(warps, np.int64)
         self.commit_times = np.zeros((warps, MAX_GROUPS + 1), np.int64)  # a ring
-        # A `cp.async` wait covers the thread's own copies, and the warp's only once its lanes meet.
-        self.awaited = np.zeros(warps, np.int64)
         self.last_issue = np.zeros(warps, np.int64)
 
 

@@ -8,16 +8,21 @@ columns of its own, one per warp, which travel with the rest of a clock:
 - A block is known to have started, and its mbarriers to be ready, through `INITIALISED`. It is 1
   from the start, `fence.mbarrier_init` advances it, and even a relaxed arrival passes it on.
 - A block must outlive what others do to it. `TOUCHED` holds the last such deed of each warp.
+  Arrivals of a narrower scope may overtake each other, so a wait for one says nothing of those at
+  another mbarrier. The table `SENT` keeps them for the warp's next release at cluster scope.
 """
+
+from collections.abc import Hashable
 
 import numpy as np
 
 from tilec.sim.blocks import Blocks
-from tilec.sim.checks.clocks import AT_FENCE, ORDERED, THREADS, Clocks, Signal
+from tilec.sim.checks.clocks import AT_FENCE, ORDERED, THREADS, Arrivals, Clocks, Signal
 from tilec.sim.errors import SimError, Site
-from tilec.sim.lanes import Array, Lanes
+from tilec.sim.lanes import Array
 
 OFFERED, VISIBLE, INITIALISED, TOUCHED = "offered", "visible", "initialised", "touched"
+SENT = "sent"
 
 
 class ClusterClocks(Clocks):
@@ -29,15 +34,14 @@ class ClusterClocks(Clocks):
         self.known[warps, ORDERED, self.agents(INITIALISED, warps)] = 1
         self._neighbours = blocks.rank(warps)[:, None] == blocks.rank(warps[: self.team])
 
-    def signal(
-        self, warps: Array, how: Signal, also: str | None = None, by: Lanes | None = None
-    ) -> Array:
-        clocks = super().signal(warps, how, also, by)
+    def signal(self, warps: Array, how: Signal, also: str | None = None) -> Array:
+        clocks = super().signal(warps, how, also)
         offered, visible = self.part(clocks, OFFERED), self.part(clocks, VISIBLE)
         if not how.release:
             self.part(clocks, INITIALISED)[:] = self.part(self.known, INITIALISED)[warps]
         elif how.wide:
             offered[:] = np.where(self._neighbours[warps], self.part(clocks, THREADS), visible)
+            np.maximum(clocks, self.table(SENT, self.warp_count)[warps], out=clocks)
         else:
             offered[:] = self.part(self.table(AT_FENCE, self.warp_count), OFFERED)[warps]
         if how.shift != 0:
@@ -86,3 +90,13 @@ class ClusterClocks(Clocks):
         targets = self.blocks.of(warps, shift)
         self.check_started(site, warps, targets % self.blocks.per_cluster)
         self.owe(targets, self.advance(TOUCHED, site, warps))
+
+    def send_arrival(self, mbarrier: Hashable, warps: Array, shift: int) -> None:
+        """The warps arrive at an mbarrier of the block at a shift from theirs."""
+        targets, agents = (
+            self.blocks.of(warps, shift),
+            self.agents(Arrivals(mbarrier), warps, shift),
+        )
+        self.owe(targets, agents)
+        self.table(mbarrier, self.blocks.total)[targets, ORDERED, agents] = self.now
+        self.table(SENT, self.warp_count)[warps, ORDERED, agents] = self.now

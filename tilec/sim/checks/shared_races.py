@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilec.sim.checks.clocks import CP_ASYNC, FENCED, ORDERED, THREADS, Clocks, remedy
+from tilec.sim.checks.clocks import ALLOCATOR, FENCED, ORDERED, THREADS, Clocks, remedy
 from tilec.sim.checks.cluster_clocks import ClusterClocks
 from tilec.sim.errors import SimError, Site
 from tilec.sim.lanes import WARP, Array
@@ -26,6 +26,16 @@ class Access(NamedTuple):
     kind: Hashable = THREADS
     async_proxy: bool = False
     signals: int = 0  # the shift of the block whose mbarrier `kind` is
+
+
+class _Earlier(NamedTuple):
+    """Accesses that the clocks do not put before some pieces of a new one."""
+
+    noun: str
+    row: Array  # the piece
+    stamp: Array
+    agent: Array
+    needs_fence: Array | bool
 
 
 class SharedRaces:
@@ -55,26 +65,47 @@ class SharedRaces:
 
     def write(self, access: Access, unchanged: Callable[[], Array] | None = None) -> None:
         """`unchanged` says which pieces get the value that they hold already."""
-        clocks, blocks = self.clocks, self.clocks.blocks
-        agents = clocks.agents(access.kind, access.warp, access.signals)
+        agents = self.clocks.agents(access.kind, access.warp, access.signals)
         piece, cells = self._locate(access)
         self._by_shift(access)
         self._check_last_write(access, piece, cells, "writes", unchanged)
-        for (kind, shift), stamps in self.reads.items():
-            read = stamps.reshape(blocks.warps, -1, cells).take(piece, axis=1)
-            # A row for each warp of the cluster, and each block that the readers may be in.
-            known = clocks.part(clocks.known, kind)
-            rank, rows = np.broadcast_to(0, piece.shape), access.warp
-            if blocks.per_cluster > 1:
-                rank = (access.offset // self.block_bytes - shift) % blocks.per_cluster
-                rows = rows * blocks.per_cluster + rank
-            unordered = read > known.reshape(-1, blocks.warps).T.take(rows, axis=1)[:, :, None]
-            if unordered.any():
-                reader, row, _ = unordered.nonzero()
-                readers = clocks.columns[kind] + rank[row] * blocks.warps + reader
-                self._judge(access, "writes", row, read[unordered], readers, "read")
-        _fill(self.written, piece, cells, clocks.tick(access.site) + access.lane)
+        for kind, shift in self.reads:
+            self._check_reads(access, piece, cells, kind, shift)
+        _fill(self.written, piece, cells, self.clocks.tick(access.site) + access.lane)
         _fill(self.writer, piece, cells, agents.astype(np.int16))
+
+    def _check_reads(
+        self, access: Access, piece: Array, cells: int, kind: Hashable, shift: int
+    ) -> None:
+        clocks, blocks, first = self.clocks, self.clocks.blocks, self.clocks.columns[kind]
+        stamps = self.reads[kind, shift].reshape(blocks.warps, -1, cells)
+        read = stamps.take(piece, axis=1)
+        across_proxies = access.async_proxy and kind == THREADS
+        # A row for each warp of the cluster, and each block that the readers may be in.
+        known = self._known(across_proxies)[:, first : first + clocks.team]
+        rank, rows = np.zeros_like(piece), access.warp
+        if blocks.per_cluster > 1:
+            rank = (access.offset // self.block_bytes - shift) % blocks.per_cluster
+            rows = rows * blocks.per_cluster + rank
+        unordered = read > known.reshape(-1, blocks.warps).T.take(rows, axis=1)[:, :, None]
+        if not unordered.any():
+            return
+        reader, row, cell = unordered.nonzero()
+        needs_fence = np.full(len(row), across_proxies)
+        if ALLOCATOR in clocks.columns:  # Triton lets TMA overwrite that address, once it is read
+            writer = self.writer[piece[row] * cells + cell] - clocks.columns[ALLOCATOR]
+            needs_fence &= (writer < 0) | (writer >= clocks.team)
+        readers = first + rank[row] * blocks.warps + reader
+        self._judge(access, "writes", _Earlier("read", row, read[unordered], readers, needs_fence))
+        if across_proxies:  # the next copy could not tell that these were excused
+            stamps[reader, piece[row], cell] = 0
+
+    def _known(self, across_proxies: bool) -> Array:
+        """By warp and agent. A warp's own fence does not make its lanes meet, so both count."""
+        known = self.clocks.known
+        return (
+            np.minimum(known[:, ORDERED], known[:, FENCED]) if across_proxies else known[:, ORDERED]
+        )
 
     def _by_shift(self, access: Access) -> list[tuple[int, Array | slice]]:
         """Group the pieces by the block that they are in, and note those in other blocks."""
@@ -106,39 +137,39 @@ class SharedRaces:
     ) -> Array:
         written = self.written.reshape(-1, cells).take(piece, axis=0)
         writer = self.writer.reshape(-1, cells).take(piece, axis=0)
-        plane = FENCED if access.async_proxy else ORDERED
-        clock = (access.warp * 2 + plane) * self.clocks.width
-        unordered = written > self.clocks.known.take(clock[:, None] + writer)
+        clock = access.warp * self.clocks.width
+        unordered = written > self._known(access.async_proxy).take(clock[:, None] + writer)
         if isinstance(self.clocks, ClusterClocks) and not access.async_proxy:
             unordered |= written > self.clocks.seen(access.warp[:, None], writer)
         if unordered.any():
             row, stamp = unordered.nonzero()[0], written[unordered]
-            self._judge(access, verb, row, stamp, writer[unordered], "write", unchanged)
+            earlier = _Earlier("write", row, stamp, writer[unordered], access.async_proxy)
+            self._judge(access, verb, earlier, unchanged)
         return written
 
     def _judge(
         self,
         access: Access,
         verb: str,
-        row: Array,
-        stamp: Array,
-        agent: Array,
-        earlier: str,
+        earlier: _Earlier,
         unchanged: Callable[[], Array] | None = None,
     ) -> None:
         """Raise for the first unordered pair of accesses that has no excuse."""
+        noun, row, stamp, agent, needs_fence = earlier
         clocks, warp = self.clocks, access.warp[row]
-        own_warp = agent == warp % clocks.team
-        if CP_ASYNC in clocks.columns:
-            awaited = stamp <= clocks.completed(CP_ASYNC, warp)
-            own_warp |= awaited & (agent == clocks.agents(CP_ASYNC, warp))
+        own_warp = (agent == warp % clocks.team) | (stamp <= clocks.awaited[warp, ORDERED, agent])
         own_thread = own_warp & (stamp % WARP == access.lane[row])
-        needs_fence = access.async_proxy and earlier == "write"
-        guilty = ~own_thread | needs_fence
-        if not guilty.any():
-            return
+        ordered = own_thread | (stamp <= clocks.known[warp, ORDERED, agent])
+        ordered |= clocks.heard_alone(warp, agent, stamp, ORDERED)
         owner = clocks.owners[agent]
         foreign = (owner >= 0) & (clocks.blocks.rank(owner) != clocks.blocks.rank(warp))
+        fenced = stamp <= clocks.known[warp, FENCED, agent]
+        fenced |= clocks.heard_alone(warp, agent, stamp, FENCED)
+        guilty = ~ordered | (needs_fence & ~fenced)
+        if isinstance(clocks, ClusterClocks) and noun == "write" and not access.async_proxy:
+            guilty |= stamp > clocks.seen(warp, agent)
+        if not guilty.any():
+            return
         for time in np.unique(stamp[guilty] // WARP):
             site = clocks.sites[time]
             pairs = guilty & (stamp // WARP == time)
@@ -151,18 +182,17 @@ class SharedRaces:
             i = int(pairs.argmax())
             kind, who = clocks.describe(int(agent[i]))
             missing = remedy(kind)
-            ordered = stamp[i] <= clocks.known[warp[i], ORDERED, agent[i]]
-            if foreign[i] and ordered and not access.async_proxy:
-                missing = "a release and an acquire at cluster scope"
-            elif own_thread[i] or ordered:
+            if ordered[i] and access.async_proxy:
                 missing = "fence.proxy.async"
+            elif ordered[i]:
+                missing = "a release and an acquire at cluster scope"
             elif foreign[i]:
                 missing = missing.replace("a barrier", "a cluster barrier or a remote arrival")
             elif own_warp[i]:
                 who, missing = f"lane {stamp[i] % WARP} of the same warp", "bar.warp.sync"
             raise SimError(
                 f"race in shared memory: {self._subject(access, row[i], verb)}, unordered with "
-                f"the {earlier} by {site} in {who}; it needs {missing} between them"
+                f"the {noun} by {site} in {who}; it needs {missing} between them"
             )
 
     def _subject(self, access: Access, row: int, verb: str) -> str:

@@ -38,6 +38,7 @@ class TensorRaces:
     def __init__(self, clocks: Clocks, fenced: bool):
         self.clocks, self.fenced = clocks, fenced
         self._first = min(clocks.column(kind) for kind in _KINDS)
+        clocks.of_lanes += [LOADS, STORES]
         self._columns = slice(self._first, self._first + len(_KINDS) * clocks.team)
         self._cells = clocks.blocks.total * LANES // CELL_LANES * COLUMNS
         # By cell: the stamp, the agent and the chain.

@@ -89,7 +89,7 @@ def first_thread(batch: Batch) -> str:
 def signal_profiler(ins: Instruction) -> Step:
     ins.take("mask")
     ins.source(ins.operands(1)[0], "u32")
-    return lambda batch: None
+    return nothing
 
 
 @rule("nanosleep")

@@ -169,6 +169,5 @@ def move_matrices(ins: Instruction) -> Step:
         else:
             rows = flip(batch.pick_all(slots).view(np.uint16).reshape(count, warps, 8, 8))
             space.store(batch.site, lanes, address, rows.reshape(-1, 8).view(np.uint8))
-        batch.sync_lanes()  # the rows belong to all the lanes, whichever gave their addresses
 
     return step

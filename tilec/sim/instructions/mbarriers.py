@@ -126,9 +126,10 @@ def _arrive(ins: Instruction, wide: bool) -> Step:
             counts = lanes.pick(batch.registers[amount[0]]) if amount else None
             if expects and counts is not None:
                 state.expect(lanes, counts, shift)
-            state.arrive(
-                batch.site, lanes, None if expects else counts, Signal(release, wide, shift)
-            )
+            if shift and isinstance(batch.clocks, ClusterClocks):
+                batch.clocks.send_arrival(state, lanes.warps, shift)
+            how = Signal(release, wide, shift)
+            state.arrive(batch.site, lanes, None if expects else counts, how)
 
     if name != "_":
         ins.reads.append(token)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilec.sim.checks.clocks import TCGEN05, Signal
+from tilec.sim.checks.clocks import ALLOCATOR, TCGEN05, Signal
 from tilec.sim.checks.cluster_clocks import ClusterClocks
 from tilec.sim.checks.shared_races import Access
 from tilec.sim.checks.tensor_races import CELL_LANES, COPY, LOADS, STORES, TensorRaces
@@ -22,8 +22,6 @@ from tilec.sim.lanes import WARP, Array, Lanes
 from tilec.sim.machine.batch import Batch, Step
 from tilec.sim.machine.tensor_memory import ALL_LANES, Area
 from tilec.sim.ptx.types import integer
-
-_ALLOCATOR = "tcgen05.alloc"  # the agent that writes the address, which needs no proxy fence
 
 
 class _Shape(NamedTuple):
@@ -102,10 +100,10 @@ def allocate(ins: Instruction) -> Step:
         starts = [batch.tensor.allocate(site, *each) for each in zip(blocks, sizes, strict=True)]
         address = _per_warp(shared_address(batch, where), "addresses")
         offset = batch.shared.offsets(warps, batch.shared.resolve(warps, address, False)[1], 4)
-        access = Access(site, warps, np.zeros_like(warps), offset, 4, _ALLOCATOR)
+        access = Access(site, warps, np.zeros_like(warps), offset, 4, ALLOCATOR)
         batch.shared.write(access, np.array(starts, np.uint32)[:, None].view(np.uint8))
         if clocks:
-            clocks.finish(_ALLOCATOR, warps)
+            clocks.finish(ALLOCATOR, warps)
 
     return step
 

@@ -159,7 +159,7 @@ class Batch:
 
     def sync_lanes(self) -> None:
         if self.clocks:
-            self.clocks.sync_lanes(self.lanes)
+            self.clocks.sync_lanes(self.lanes.warps)
 
     def fence(self, scope: str | None, *, acquire: bool, release: bool) -> None:
         if self.clocks:

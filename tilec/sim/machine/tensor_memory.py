@@ -103,10 +103,10 @@ class TensorMemory:
 
     def read(self, site: Site, kind: str, area: Area, chain: int = 0) -> Array:
         """The words, by warp, lane and column."""
-        places = self._places(area)
+        words = self._words(area)
         if self.races:
             self.races.read(self._touch(site, kind, area, chain))
-        return np.stack([self.words[place].reshape(-1, area.width) for place in places])
+        return words
 
     def write(
         self, site: Site, kind: str, area: Area, words: Array, chain: Array | int = 0
@@ -119,14 +119,15 @@ class TensorMemory:
 
     def accumulator(self, site: Site, area: Area, kept: Array) -> Array:
         """What a product adds to: zero unless `kept`. Its `write` finds the races."""
-        words = np.stack(
-            [self.words[place].reshape(-1, area.width) for place in self._places(area)]
-        )
+        words = self._words(area)
         words[~kept] = 0
         if self.races and kept.any():
             used = area._replace(warps=area.warps[kept], address=area.address[kept])
             self.races.check_written(self._touch(site, TCGEN05, used, 0))
         return words
+
+    def _words(self, area: Area) -> Array:
+        return np.stack([self.words[place].reshape(-1, area.width) for place in self._places(area)])
 
     def _places(self, area: Area) -> list[tuple[int, Array, slice, slice]]:
         places, blocks = [], self.blocks.of(area.warps, area.shift)
