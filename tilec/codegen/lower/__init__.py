@@ -6,6 +6,7 @@ from tilec.codegen.lower import (  # noqa: F401
     cluster,
     control,
     convert,
+    cp_async,
     elementwise,
     indexing,
     memory,

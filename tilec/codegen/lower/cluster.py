@@ -39,9 +39,10 @@ def _alike_if(cx: Context, op: Op) -> Reg:
 @lowers(machine.cluster_arrive, machine.cluster_wait)
 def _barrier(cx: Context, op: Op) -> None:
     cx.features.use("clusters")
-    step = (
-        "wait" if op.kind is machine.cluster_wait else "arrive" + ".relaxed" * op.attrs["relaxed"]
-    )
+    if op.kind is machine.cluster_wait:
+        step = "wait"
+    else:
+        step = "arrive.relaxed" if op.attrs["relaxed"] else "arrive"
     cx.f.asm(f"barrier.cluster.{step}.aligned;")
 
 

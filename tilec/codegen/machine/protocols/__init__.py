@@ -4,10 +4,11 @@ A pipeline's *cursors*, such as its stage and its phase, become ordinary values 
 loops carry them as they do the kernel's variables.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from tilec.codegen.analysis.cluster import all_gather
+from tilec.codegen.analysis.values import through_views
 from tilec.codegen.layout.shared import Buffer
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.machine.protocols import mbarrier, tma
@@ -16,7 +17,7 @@ from tilec.codegen.machine.protocols.mailbox import Mailbox
 from tilec.codegen.machine.protocols.stages import Stages, in_first_block, in_one_thread
 from tilec.codegen.machine.protocols.tensor_memory import Allocation, Transfers
 from tilec.codegen.machine.types import is_unplaced, pipeline_of
-from tilec.codegen.schedule.schedule import Partition, Pipeline, Schedule
+from tilec.codegen.schedule.schedule import CopyMethod, Job, Partition, Pipeline, Schedule
 from tilec.ir import ops
 from tilec.ir.analysis.flow import Flow, controls, nested
 from tilec.ir.core import Block, Builder, Kernel, Op, Value, build_block
@@ -32,12 +33,25 @@ def expand_protocols(kernel: Kernel, schedule: Schedule) -> Kernel:
     return Kernel(kernel.name, kernel.params, body)
 
 
+def _staged_operands(op: Op) -> Iterator[tuple[Pipeline, CopyMethod]]:
+    """For each that a load has put in a stage: its pipeline, and what copied it."""
+    for x in op.operands:
+        if (pipeline := pipeline_of(x)) and pipeline.fills:
+            maker = through_views(x)[0].producer
+            assert maker is not None
+            yield pipeline, maker.attrs["tile"].method
+
+
 class _Expander(Rewriter):
     def __init__(self, kernel: Kernel, schedule: Schedule) -> None:
         super().__init__()
         self.flow, self.background = Flow(kernel.body), Background()
         self.allocation = Allocation(schedule.tensor) if schedule.tensor else None
         self.stages = {x: self._protocol(x, schedule) for x in schedule.all_pipelines}
+        for op in self.flow.ops:
+            if op.kind in (machine.wgmma, machine.tcgen05_mma):
+                for pipeline, method in _staged_operands(op):
+                    self.stages[pipeline].read_by_products.add(method)
         self.stores_in_loops: list[Op] = []
         self.by_mbarriers = [x for x in self.stages.values() if isinstance(x, mbarrier.Mbarriers)]
         gathers = [op for op in self.flow.ops if op.kind is all_gather]
@@ -75,19 +89,18 @@ class _Expander(Rewriter):
         if self.allocation and not pipeline.fills:
             return Transfers(pipeline, schedule, self.allocation)
         if pipeline.protocol == "mbarrier":
-            divided = next(op for op in self.flow.ops if op.kind is machine.specialise)
-            pairs = zip(schedule.partitions, divided.blocks, strict=True)
-            consumers = {
-                partition.job
-                for partition, block in pairs
-                if any(
-                    op.kind is machine.wait and op.attrs["pipeline"] is pipeline
-                    for op in block.walk()
-                )
-            }
-            return mbarrier.Mbarriers(pipeline, schedule, consumers or {"compute"})
+            return mbarrier.Mbarriers(pipeline, schedule, self._consumers(pipeline))
         kind = Groups if pipeline.protocol == "groups" else OneStage
         return kind(pipeline, schedule, self.background)
+
+    def _consumers(self, pipeline: Pipeline) -> set[Job]:
+        def waits(block: Block) -> bool:
+            found = (op for op in block.walk() if op.kind is machine.wait)
+            return any(op.attrs["pipeline"] is pipeline for op in found)
+
+        divided = next(op for op in self.flow.ops if op.kind is machine.specialise)
+        pairs = zip(divided.attrs["partitions"], divided.blocks, strict=True)
+        return {partition.job for partition, block in pairs if waits(block)} or {"compute"}
 
     def partition(self, old: Block, args: Sequence[Value] = ()) -> list[Value]:
         self.inline(old, args)
@@ -112,15 +125,16 @@ class _Expander(Rewriter):
             return self.stages[op.attrs["pipeline"]].expand(op, operands)
         if op.kind is machine.store_later:
             repeats = bool(self.flow.loops_around(op))
-            self.stores_in_loops += [op] * repeats
+            if repeats:
+                self.stores_in_loops.append(op)
             tma.store(op, operands[0], lambda x: self.inline(op.blocks[0], [x]), repeats=repeats)
             return []
         if controls(op):
             self.background.issue()
             return self._with_cursors(op, operands)
-        if op.kind is machine.from_shared or op.kind in (machine.mma_sync, machine.mma_fma):
-            for pipeline in filter(None, map(pipeline_of, operands)):
-                self.stages[pipeline].is_read_by_lanes = True
+        if op.kind in (machine.from_shared, machine.mma_sync, machine.mma_fma):
+            for pipeline, method in _staged_operands(op):
+                self.stages[pipeline].read_by_lanes.add(method)
         if op.kind is machine.tcgen05_mma:
             in_one_thread(partial(self.clone, op, operands))
             return []
@@ -134,7 +148,7 @@ class _Expander(Rewriter):
         return new.results
 
     def _specialised(self, op: Op) -> list[Value]:
-        gathers = any("cp.async" in pipeline.methods for pipeline in self.stages)
+        copies_by_threads = any("cp.async" in pipeline.methods for pipeline in self.stages)
 
         def produce(old: Block) -> None:
             self.partition(old)
@@ -155,7 +169,7 @@ class _Expander(Rewriter):
                 if self.allocation:
                     self.allocation.free()
                 return []
-            copies = partition.job == "load" and gathers
+            copies = partition.job == "load" and copies_by_threads
             code = partial(produce if partition.job == "load" else multiply, old)
             if partition.job == "mma" and self.allocation and self.allocation.in_pairs:
                 code = partial(in_first_block, code)
@@ -163,7 +177,7 @@ class _Expander(Rewriter):
                 code()
             else:
                 in_one_thread(code)  # Then it needs no predicates.
-            if copies:
+            if copies:  # A thread must not exit while its copies have yet to arrive.
                 machine.cp_async_wait_all.emit()
             return []
 

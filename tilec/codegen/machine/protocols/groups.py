@@ -37,10 +37,8 @@ class Background:
         if product.kind is machine.mma_fma:  # It is a loop.
             self.issue()
         elif product.kind is machine.mma_sync and self.block.ops and attrs["stop"] > 1:
-            acc, attrs = (
-                product.kind(a, b, acc, *scales, **attrs | {"stop": 1}),
-                attrs | {"start": 1},
-            )
+            acc = product.kind(a, b, acc, *scales, **attrs | {"stop": 1})
+            attrs = attrs | {"start": 1}
             self.issue()
         result = product.kind(a, b, acc, *scales, **attrs)
         self.issue()
@@ -56,11 +54,6 @@ class OneStage(Stages):
 
     def acquire(self, op: Op) -> None:
         self.touch((self.pipeline, "filling"), writes=True)
-
-    def copy_window(self, op: Op, *operands: Value) -> None:
-        machine.cp_async.emit(self.locate(op, *operands))
-
-    copy_gather = copy_window
 
     def commit(self, op: Op) -> None:
         pass
@@ -90,12 +83,9 @@ class Groups(Stages):
         # Only the stage behind this one may still be being read, and a prologue stops short of it.
         self.cursors["fill"] = self.cursors["read"]
 
-    def copy_window(self, op: Op, *operands: Value) -> None:
-        addresses = self.locate(op, *operands)
+    def copy(self, addresses: Value) -> None:
         with Builder(self.background.block):
-            machine.cp_async.emit(addresses)
-
-    copy_gather = copy_window
+            super().copy(addresses)
 
     def commit(self, op: Op) -> None:
         with Builder(self.background.block):

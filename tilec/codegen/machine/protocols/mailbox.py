@@ -15,7 +15,7 @@ from tilec.codegen.analysis.values import size_of
 from tilec.codegen.layout.linear import dense_layout
 from tilec.codegen.layout.shared import Buffer
 from tilec.codegen.machine import ops as machine
-from tilec.codegen.machine.protocols.mbarrier import MBARRIER_BYTES
+from tilec.codegen.machine.protocols.mbarrier import MBARRIER_BYTES, mbarrier_buffer
 from tilec.codegen.machine.protocols.stages import in_one_thread
 from tilec.codegen.machine.types import SharedType
 from tilec.ir import build, dtypes, ops
@@ -33,7 +33,7 @@ class Mailbox:
         self.ranks: int = gathers[0].attrs["ranks"]
         self.slot_bytes = max(sum(map(_room, op.results)) for op in gathers)
         self.buffer = Buffer(2 * self.slot_bytes, from_start=True, to_end=True)
-        self.mbarriers = Buffer(2 * MBARRIER_BYTES, MBARRIER_BYTES, from_start=True, to_end=True)
+        self.mbarriers = mbarrier_buffer(2)
         self.cursors: dict[str, Value] = {}
 
     def arrivals(self) -> tuple[int, ...]:
@@ -44,7 +44,8 @@ class Mailbox:
 
     def gather(self, op: Op, tiles: list[Value]) -> list[Value]:
         count, words = self.cursors["round"], list(map(_as_words, tiles))
-        slot, phase, self.cursors["round"] = count & 1, (count >> 1) & 1, count + 1
+        slot, phase = count & 1, (count >> 1) & 1
+        self.cursors["round"] = count + 1
         if count.constant != 0:
             machine.barrier.emit()
         mbarrier = machine.address(buffer=self.mbarriers) + slot * MBARRIER_BYTES

@@ -20,11 +20,20 @@ from tilec.codegen.analysis.cluster import likeness
 from tilec.codegen.layout.shared import Buffer
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.machine.protocols.stages import Stages, in_first_block, in_one_thread
-from tilec.codegen.schedule.schedule import Job, Pipeline, Schedule
+from tilec.codegen.schedule.schedule import Fill, Job, Pipeline, Schedule
 from tilec.ir import build, dtypes, ops
 from tilec.ir.core import Block, Builder, Op, Value
 
 MBARRIER_BYTES = 8
+
+
+def mbarrier_buffer(count: int) -> Buffer:
+    return Buffer(count * MBARRIER_BYTES, MBARRIER_BYTES, from_start=True, to_end=True)
+
+
+def _always_sends_a_share(pipeline: Pipeline, fill: Fill) -> bool:
+    tiles = fill.tiles.items()
+    return any(x.multicast == pipeline.multicast and not likeness(load) for load, x in tiles)
 
 
 class Mbarriers(Stages):
@@ -32,28 +41,26 @@ class Mbarriers(Stages):
         super().__init__(pipeline, schedule, unit=pipeline.stage_bytes)
         self.consumers, self.in_pairs = consumers, pipeline.in_pairs
         self.buffer.from_start = True
-        size = 2 * pipeline.stages * MBARRIER_BYTES  # The `full` ones, then the `empty` ones.
-        self.mbarriers = Buffer(size, MBARRIER_BYTES, from_start=True, to_end=True)
-        self.by_threads, self.by_tma = (x in pipeline.methods for x in ("cp.async", "TMA"))
-        self.greets = pipeline.is_refilled and not all(
-            any(
-                x.multicast == pipeline.multicast and not likeness(op)
-                for op, x in fill.tiles.items()
-            )
-            for fill in pipeline.fills
-            if pipeline.multicast
-        )
+        self.mbarriers = mbarrier_buffer(2 * pipeline.stages)  # The `full` ones come first.
+        self.by_threads, self.by_tma = "cp.async" in pipeline.methods, "TMA" in pipeline.methods
+        sends = all(_always_sends_a_share(pipeline, fill) for fill in pipeline.fills)
+        # Whether the producer arrives at the other blocks' `full`.
+        self.greets = bool(pipeline.multicast) and pipeline.is_refilled and not sends
         self.tma_loads = Block()  # Those of the stage being filled.
 
     def arrivals(self) -> tuple[int, ...]:
         """What completes each mbarrier."""
-        pipeline, partition = self.pipeline, self.schedule.partition
-        threads = partition(pipeline.producer).threads if self.by_threads else 0
-        blocks = 1 << pipeline.multicast.bit_count()
-        full = [threads + self.by_tma + self.greets * (blocks - 1)] * pipeline.stages
+        (full, empty), stages = self._counts(), self.pipeline.stages
+        return (full,) * stages + ((empty,) * stages if self.pipeline.is_refilled else ())
+
+    def _counts(self) -> tuple[int, int]:
+        """Of `full` and of `empty`."""
+        partition, blocks = self.schedule.partition, 1 << self.pipeline.multicast.bit_count()
+        full = partition(self.pipeline.producer).threads if self.by_threads else 0
+        if self.by_tma:
+            full += blocks if self.greets else 1
         releases = sum(1 if job == "mma" else partition(job).warps for job in self.consumers)
-        empty = [releases * blocks] * pipeline.stages
-        return (*full, *empty) if pipeline.is_refilled else tuple(full)
+        return full, releases * blocks
 
     def start(self, job: Job) -> None:
         self.job = job
@@ -85,11 +92,6 @@ class Mbarriers(Stages):
     def acquire(self, op: Op) -> None:
         if self.pipeline.is_refilled and self.by_threads:  # Otherwise the one thread of TMA waits.
             self._await_empty()
-
-    def copy_window(self, op: Op, *operands: Value) -> None:
-        machine.cp_async.emit(self.locate(op, *operands))
-
-    copy_gather = copy_window
 
     def copy_box(self, op: Op, array: Value, enabled: Value, offset: Value, *corner: Value) -> None:
         target = machine.address(buffer=self.buffer) + self.index("fill") * self.unit + offset
@@ -124,33 +126,38 @@ class Mbarriers(Stages):
         self.wait_again(op)
         if self.job == "compute":
             self.idle(op)
-        self.fence_copies()
+        if self.job == ("mma" if self.schedule.tensor else "compute"):  # It issues the products.
+            self.fence_copies()
 
     def idle(self, op: Op) -> None:
         self.touch(self.owner, writes=False, finishes=True)
 
-    def after_products(self, mbarrier: Value) -> None:
-        to_both = self.in_pairs or bool(self.pipeline.multicast)
-        attrs: dict[str, Any] = {"in_pairs": self.in_pairs, "to_both": to_both}
-        in_one_thread(partial(machine.tcgen05_commit.emit, mbarrier, **attrs))
-
     def wait_again(self, op: Op) -> None:
         machine.mbarrier_wait.emit(self._full("read"), self.cursors["phase"])
 
-    def _arrive(self, empty: Value, enabled: Value | None = None) -> None:
-        """One lane arrives for its warp, once all the lanes have finished reading."""
+    def _arrive(self, mbarrier: Value, enabled: Value | None = None) -> None:
+        """One lane arrives for its warp, or `tcgen05.commit` does when the products have ended."""
         if self.job == "mma":
-            self.after_products(empty)
+            to_both = self.in_pairs or bool(self.pipeline.multicast)
+            attrs: dict[str, Any] = {"in_pairs": self.in_pairs, "to_both": to_both}
+            in_one_thread(partial(machine.tcgen05_commit.emit, mbarrier, **attrs))
             return
-        if self.is_read_by_lanes:
-            machine.warp_sync.emit()
-            if self.by_tma:
-                machine.proxy_fence.emit()
-        enabled = enabled or build.full(True, dtypes.bool_)
+        self._finish_accesses()
+        self._arrive_in_one_lane(mbarrier, enabled or build.full(True, dtypes.bool_))
+
+    def _finish_accesses(self) -> None:
+        if not self.read_by_lanes:
+            return
+        machine.warp_sync.emit()
+        # TMA may overwrite what they read. Another fill may have its tiles in other places.
+        if "TMA" in self.read_by_lanes or (self.by_tma and len(self.pipeline.fills) > 1):
+            machine.proxy_fence.emit()
+
+    def _arrive_in_one_lane(self, mbarrier: Value, enabled: Value) -> None:
         if ranks := self.pipeline.multicast:
-            machine.arrive_at_peers.emit(empty, enabled, ranks=ranks)
+            machine.arrive_at_peers.emit(mbarrier, enabled, ranks=ranks)
         else:
-            machine.mbarrier_arrive.emit(empty, enabled)
+            machine.mbarrier_arrive.emit(mbarrier, enabled)
 
     def drain(self) -> None:
         if (self.pipeline.multicast or self.in_pairs) and self.pipeline.is_refilled:

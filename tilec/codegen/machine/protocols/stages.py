@@ -1,14 +1,14 @@
 """What all the protocols have in common: a pipeline's buffer, its cursors, and `cp.async`."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 from tilec.codegen.layout.shared import Buffer
 from tilec.codegen.machine import ops as machine
 from tilec.codegen.machine.types import SharedType
 from tilec.codegen.schedule.copies import copy_bits
-from tilec.codegen.schedule.schedule import Pipeline, Schedule
+from tilec.codegen.schedule.schedule import CopyMethod, Pipeline, Schedule
 from tilec.ir import build, ops
-from tilec.ir.core import Block, Builder, Op, Value
+from tilec.ir.core import Block, Builder, Op, OpDef, Value
 
 
 def in_one_thread(code: Callable[[], object], *, of_each_warp: bool = False) -> None:
@@ -34,7 +34,10 @@ class Stages:
         self.buffer = Buffer(pipeline.bytes, pipeline.alignment)
         self.owner: Hashable = pipeline  # The protocol orders its own accesses.
         self.cursors: dict[str, Value] = {}
-        self.is_read_by_lanes = False  # So far. `wgmma` reads through the async proxy instead.
+        # What copied the tiles that lanes have read so far, and those that any asynchronous
+        # product reads. A proxy fence is needed only where the copy and the read differ in proxy.
+        self.read_by_lanes: set[CopyMethod] = set()
+        self.read_by_products: set[CopyMethod] = set()
 
     def expand(self, op: Op, operands: list[Value]) -> list[Value]:
         result = getattr(self, op.kind.name.removeprefix("pipeline."))(op, *operands)
@@ -56,26 +59,26 @@ class Stages:
         machine.touch.emit(buffer=self.buffer, writes=writes, owner=owner, finishes=finishes)
 
     def tile(self, op: Op, cursor: str = "read") -> Value:
-        tile = op.attrs.get("tile")
-        return machine.stage(
-            self.index(cursor),
-            buffer=self.buffer,
-            offset=tile.offset if tile else 0,
-            unit=self.unit,
-            owner=self.owner,
-            type=SharedType.of(tile.dtype, tile.swizzled, self.pipeline)
-            if tile
-            else op.attrs["type"],
-        )
+        if tile := op.attrs.get("tile"):
+            offset, type = tile.offset, SharedType.of(tile.dtype, tile.swizzled, self.pipeline)
+        else:
+            offset, type = 0, op.attrs["type"]
+        where = {"buffer": self.buffer, "offset": offset, "unit": self.unit, "owner": self.owner}
+        return machine.stage(self.index(cursor), type=type, **where)
 
-    def locate(self, op: Op, *operands: Value) -> Value:
-        """The addresses for a copy by `cp.async`."""
-        access, threads = (
-            op.attrs["access"],
-            self.schedule.partition(self.pipeline.producer).threads,
-        )
-        vector = copy_bits(access)
-        return (machine.locate_window if op.kind is machine.copy_window else machine.locate_gather)(
+    def copy_window(self, op: Op, *operands: Value) -> None:
+        self.copy(self._locate(machine.locate_window, op, operands))
+
+    def copy_gather(self, op: Op, *operands: Value) -> None:
+        self.copy(self._locate(machine.locate_gather, op, operands))
+
+    def copy(self, addresses: Value) -> None:
+        machine.cp_async.emit(addresses)
+
+    def _locate(self, kind: OpDef, op: Op, operands: Sequence[Value]) -> Value:
+        access, vector = op.attrs["access"], copy_bits(op.attrs["access"])
+        threads = self.schedule.partition(self.pipeline.producer).threads
+        return kind(
             self.tile(op, "fill"),
             *operands,
             access=access,
@@ -86,6 +89,6 @@ class Stages:
         )
 
     def fence_copies(self) -> None:
-        """After a wait: let `wgmma` see what `cp.async` wrote."""
-        if "cp.async" in self.pipeline.methods and self.schedule.reads_by_async_proxy:
+        """After a wait: let asynchronous products see what `cp.async` wrote."""
+        if "cp.async" in self.read_by_products:
             machine.proxy_fence.emit()

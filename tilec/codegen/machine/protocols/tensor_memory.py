@@ -13,10 +13,10 @@ from typing import Any
 
 from tilec.codegen.layout.shared import Buffer
 from tilec.codegen.machine import ops as machine
-from tilec.codegen.machine.protocols.mbarrier import MBARRIER_BYTES, Mbarriers
+from tilec.codegen.machine.protocols.mbarrier import Mbarriers, mbarrier_buffer
 from tilec.codegen.machine.protocols.stages import in_one_thread
 from tilec.codegen.schedule.schedule import Pipeline, Schedule, TensorPlan
-from tilec.ir import build, dtypes
+from tilec.ir import build
 from tilec.ir.core import Op, Value
 
 
@@ -25,7 +25,7 @@ class Allocation:
         self.attrs: dict[str, Any] = {"columns": plan.columns, "in_pairs": plan.in_pairs}
         self.in_pairs = plan.in_pairs
         self.slot = Buffer(4, from_start=True, to_end=True)  # The address is written there.
-        self.mbarriers = Buffer(MBARRIER_BYTES, MBARRIER_BYTES, from_start=True, to_end=True)
+        self.mbarriers = mbarrier_buffer(1)
 
     def arrivals(self) -> tuple[int, ...]:
         return (1,)
@@ -71,11 +71,9 @@ class Transfers(Mbarriers):
         self.allocation, self.in_shared = allocation, pipeline.column is None
         self.in_pairs = allocation.in_pairs
 
-    def arrivals(self) -> tuple[int, ...]:
+    def _counts(self) -> tuple[int, int]:
         warps = self.schedule.partition("compute").warps * (2 if self.in_pairs else 1)
-        full, empty = (1, warps) if self.pipeline.producer == "mma" else (warps, 1)
-        stages = self.pipeline.stages
-        return (full,) * stages + (empty,) * stages * self.pipeline.is_refilled
+        return (1, warps) if self.pipeline.producer == "mma" else (warps, 1)
 
     def acquire(self, op: Op) -> None:
         if self.pipeline.is_refilled:
@@ -100,25 +98,18 @@ class Transfers(Mbarriers):
         return self.tile(op, "fill")
 
     def commit(self, op: Op) -> None:
-        self._signal(self._full("fill"))
+        self._arrive(self._full("fill"))
         self._step("fill")
 
-    def release(self, op: Op) -> None:
-        if self.pipeline.is_refilled:
-            self._signal(self._empty("read"))
-        self._step("read")
-
-    def _signal(self, mbarrier: Value) -> None:
-        if self.job == "mma":
-            self.after_products(mbarrier)
-            return
+    def _finish_accesses(self) -> None:
         (machine.proxy_fence if self.in_shared else machine.tensor_fence_before).emit()
         machine.warp_sync.emit()
-        always = build.full(True, dtypes.bool_)
+
+    def _arrive_in_one_lane(self, mbarrier: Value, enabled: Value) -> None:
         if self.in_pairs:
-            machine.arrive_at_peers.emit(mbarrier, always, ranks=1, only_first=True)
+            machine.arrive_at_peers.emit(mbarrier, enabled, ranks=1, only_first=True)
         else:
-            machine.mbarrier_arrive.emit(mbarrier, always)
+            machine.mbarrier_arrive.emit(mbarrier, enabled)
 
     def drain(self) -> None:
-        pass
+        """The warps that load have no part in these pipelines."""

@@ -46,15 +46,18 @@ def _meets_other_warps(op: Op) -> bool:
     return op.kind in (machine.to_shared, machine.exchange) or bool(op.attrs.get("buffers"))
 
 
+def _ends_a_run(op: Op) -> bool:
+    reads_a_stage = op.kind in (machine.from_shared, machine.mma_sync)
+    return op.kind is not machine.wgmma and bool(op.kind.effect or controls(op) or reads_a_stage)
+
+
 def _turns(body: Block) -> list[list[Op]]:
     """None unless a loop waits for its results, and no barrier keeps its warpgroups in step."""
     if any(map(_meets_other_warps, body.walk())):
         return []
     runs: list[list[Op]] = [[]]
     for op in body.ops:
-        if op.kind is machine.wgmma:
-            runs[-1].append(op)
-        elif op.kind.effect or controls(op) or op.kind in (machine.from_shared, machine.mma_sync):
+        if _ends_a_run(op):
             runs.append([])
         else:
             runs[-1].append(op)
