@@ -1,146 +1,247 @@
-"""Drops each barrier, wait and fence of the samples' PTX in turn, and expects the run to fail.
+"""The barriers, waits and fences that the compiler emits are needed, and the simulator knows it.
 
-That shows that the simulator's checks fire, and it lists what the compiler need not emit. The PTX
-is that of a sample's own problem. It also runs on other sizes, so that every loop goes round and
-every stage of a pipeline is filled again.
+Each kind of schedule gets a small kernel whose trip count is an argument. With any one instruction
+dropped from its PTX, some run must fail, unless the kind's row says why none can. Most kernels go
+through several tiles, so that a first acquire and a last release matter too.
 """
 
-import itertools
 import re
 from collections import Counter
+from dataclasses import dataclass, field
 from unittest import mock
 
+import ml_dtypes
+import numpy as np
 import pytest
 
 import tilec as ct
-from tests.codegen.helpers import grids_as
+from tests.codegen.helpers import Int, grids_as, machine_kernel, whole_numbers
+from tests.sim.drops import try_drops
 from tilec import sim
-from tilec.cli.sample import samples
-from tilec.cli.scripts import executed
 from tilec.codegen.program import GridSize
-from tilec.sim import run_ptx
+from tilec.codegen.schedule import candidates
+from tilec.codegen.schedule.explain import form, summary
 
-SYNCHRONISATION = re.compile(
-    r"\b(bar\.(?:warp\.)?sync|membar|fence\.\w+|wgmma\.(?:fence|commit_group|wait_group)"
-    r"|mbarrier\.(?:arrive(?:\.expect_tx)?|try_wait)"
-    r"|cp\.async(?:\.bulk)?\.(?:commit_group|wait_group|wait_all|mbarrier))\b[^;]*;"
-)
-CAUGHT = "race|deadlock|between them|wgmma.fence|exits while|nothing has written|mbarrier"
+F32 = ct.float32
+TRIPS = (7, 0, 1, 2, 3)  # The first goes twice round three stages, and notices most drops.
 
-# The sizes that stand in for a sample's own.
-OTHER_SIZES = {
-    "matmul": [(72, 48, 832)],
-    "batched_matmul": [(2, 72, 96, 832)],
-    "persistent_matmul": [(1096, 48, 464)],
-    "int4_matmul": [(10, 144, 1664)],
-    "scaled_matmul": [(72, 48, 1280)],
-    "fmha": [(1, 64, 64), (1, 1160, 64)],
-    "autotuned_fmha": [(1, 712, 64)],
-    "paged_decoding": [(2, 13, 2, 64)],
-}
 
-# The samples, the target, an opcode, the most drops of it that one kernel may survive, and why they
-# cannot matter. The counts are bounds, so the compiler is free to move these or leave them out.
-NEEDLESS = [
-    (".*", 90, "fence.mbarrier_init", 1, "within one block, the barrier after it orders as much"),
-    (".*", 90, "bar.warp.sync", 2, "the simulator's lanes run in step, though a GPU's need not"),
-    ("(batched_)?matmul|conv.*", 90, "mbarrier.arrive", 1, "no tile follows to refill the stage"),
-    ("conv.*|paged.*|short.*", 90, "cp.async.wait_all", 1, "a precaution before a thread exits"),
-    ("persistent_matmul", 80, "bar.sync", 1, "only a loop with no trips would need it"),
-    (
-        "convolution",
-        80,
-        "bar.sync",
-        1,
-        "at this depth, the last stage lies past the result's bytes",
+def product(a, b, i, j, trips, m, n):
+    acc = ct.zeros((m, n), F32)
+    for k in range(trips):
+        acc = ct.mma(ct.load(a, (i, k), (m, 32)), ct.load(b, (k, j), (32, n)), acc)
+    return acc
+
+
+def one_tile(a, b, out, trips, M: Int, N: Int):
+    i, j = ct.bid(0), ct.bid(1)
+    ct.store(out, (i, j), product(a, b, i, j, trips, M, N))
+
+
+def many_tiles(a, b, out, trips, M: Int, N: Int):
+    for i in range(ct.cdiv(trips, 2)):
+        ct.store(out, (i, 0), product(a, b, i, 0, (trips + i) % 4, M, N))
+
+
+def greatest_tile(a, b, out, trips, M: Int, N: Int):
+    top = ct.zeros((M, N), F32)
+    for i in range(ct.cdiv(trips, 2)):
+        top = ct.maximum(top, product(a, b, i, 0, (trips + i) % 4, M, N))
+    ct.store(out, (0, 0), top)
+
+
+def fixed_operand(a, b, out, trips, M: Int, N: Int):
+    fixed, acc = ct.load(a, (0, 0), (M, 32)), ct.zeros((M, N), F32)
+    for j in range(trips):
+        acc = ct.mma(fixed, ct.load(b, (j, 0), (32, N)), acc)
+    ct.store(out, (0, 0), ct.mma(fixed, ct.ones((32, N), a.dtype), acc))
+
+
+def row_sums(a, b, out, trips, M: Int, N: Int):
+    for i in range(trips):
+        ct.store(out, (i, 0), ct.sum(ct.load(a, (i, 0), (M, N)).astype(F32), 1, keepdims=True))
+
+
+def attention(a, b, out, trips, M: Int, N: Int):
+    for i in range(3 if trips < 2 else 1):
+        query, acc = ct.load(a, (i, 0), (M, 32)), ct.zeros((M, N), F32)
+        for j in range(trips):
+            scores = ct.mma(query, ct.load(b, (0, j), (32, N)), ct.zeros((M, N), F32))
+            top = ct.max(scores, 1, keepdims=True)
+            acc = ct.mma((scores - top).astype(a.dtype), ct.load(a, (j, 0), (N, N)), acc * top)
+        ct.store(out, (i, 0), acc)
+
+
+def chained(a, b, out, trips, M: Int, N: Int):
+    """Either product can run without the other, whose pipelines would imply its own."""
+    for i in range(3):
+        weights, acc = product(a, b, i, 0, trips % 2, M, N), ct.zeros((M, N), F32)
+        for j in range(trips // 2):
+            acc = ct.mma((weights + j).astype(a.dtype), ct.load(b, (j, 0), (N, N)), acc)
+        ct.store(out, (i, 0), acc)
+
+
+def computed_b(a, b, out, trips, M: Int, N: Int):
+    for i in range(3):
+        acc = ct.zeros((M, N), F32)
+        for j in range(trips):
+            steps = ct.arange(N, dtype=ct.int32) + j
+            ramp = ct.broadcast_to(steps.astype(a.dtype), (32, N))
+            acc = ct.mma(ct.load(a, (i, j), (M, 32)), ramp, acc)
+        ct.store(out, (i, 0), acc)
+
+
+def rescaled(a, b, out, trips, M: Int, N: Int):
+    for i in range(2):
+        acc = ct.zeros((M, N), F32)
+        for k in range(trips):
+            acc *= ct.load(b, (0, k), (M, 1)).astype(F32)
+            acc = ct.mma(ct.load(a, (i, k), (M, 16)), ct.load(b, (k, 0), (16, N)), acc)
+        ct.store(out, (i, 0), acc)
+
+
+def scaled(a, b, out, trips, M: Int, N: Int):
+    acc = ct.zeros((M, N), F32)
+    for k in range(trips):
+        x, y = ct.load(a, (0, k), (M, 128)), ct.load(a, (1, k), (N, 128))
+        of_x, of_y = ct.load(b, (0, k), (M, 4)), ct.load(b, (1, k), (N, 4))
+        acc = ct.mma_scaled(x, of_x, y.transpose(), of_y.transpose(), acc)
+    ct.store(out, (0, 0), acc)
+
+
+BEFORE, AFTER = "tcgen05.fence::before_thread_sync", "tcgen05.fence::after_thread_sync"
+WAIT = "mbarrier.try_wait"
+
+# These order no access. One keeps ptxas from lifting the next wait, and one takes up the last turn.
+TURNS = [WAIT, "bar.sync"]
+# A GPU may need these, but no access shows it.
+INIT = ["fence.mbarrier_init"]  # For TMA and `tcgen05.commit`; a full barrier follows it.
+EXIT = ["cp.async.wait_all"]  # Before a thread exits whose copies have yet to arrive.
+ALLOCATION = [*INIT, BEFORE, AFTER]  # The manual's fences round the barrier after `tcgen05.alloc`.
+MANY_SUMS = [*ALLOCATION, BEFORE]  # And before `tcgen05.dealloc`, though each release had one.
+DRAIN = [WAIT] * 2  # For each stage's commit. The simulator lets a later commit vouch for it.
+# These are needless, as other instructions of the kernel imply them.
+IDLE_STAGES = ["bar.sync"]  # Before the result takes their bytes. Each warp has waited for the sum.
+# A product waits for an operand that the warps hand over, with fences, after releasing its sum.
+HANDED_A, HANDED_B = [BEFORE, "bar.warp.sync", AFTER], ["bar.warp.sync", AFTER, AFTER]
+# At its start and its end, a rescaled sum comes back to the same warps with no product between.
+ROUND_TRIPS = [*[BEFORE, "bar.warp.sync"] * 2, *[AFTER] * 3]
+# The scales of A and of B have a pipeline each, and both keep step with that of the loads.
+SCALES = [*["tcgen05.wait::st", BEFORE], *[AFTER, "bar.warp.sync"] * 2, *[WAIT] * 3]
+
+
+@dataclass
+class Kind:
+    kernel: object
+    tile: tuple[int, int]
+    sm: int
+    schedule: str  # A pattern for its line among the candidates.
+    excused: list[str] = field(default_factory=list)  # At most these drops go unnoticed.
+    hints: dict = field(default_factory=dict)
+    shows: str = ""  # In the PTX or a remark, for what that line does not say.
+    grid: tuple[int, ...] = (1,)
+    width: int = 256  # Of A. TMA cannot copy rows that are no multiple of 16 bytes.
+    dtypes: tuple = (np.float16, np.float16)
+
+
+PRODUCER = "4 warps to compute, 4 warps to load, 3 stages by"
+TCGEN05 = "tcgen05, 4 warps to compute.* 2 stages by TMA.*"
+STORE, NO_STORE = "1 TMA store", r"\d blocks? per SM"
+SMALL, IN_TWO = (64, 64), {"num_ctas": 2}
+KINDS = {
+    "no pipeline": Kind(one_tile, SMALL, 75, r"mma.sync, 4 warps to compute, \d block"),
+    "single stage": Kind(one_tile, SMALL, 80, "4 warps to compute, 1 stage by cp.async"),
+    "multistage": Kind(one_tile, SMALL, 80, "4 warps to compute, 3 stages by cp.async"),
+    "multistage in one warp": Kind(
+        fixed_operand, (16, 32), 80, "1 warp to compute.* 3 stages", hints={"num_worker_warps": 1}
     ),
-    (".*fmha", 75, "bar.sync", 1, "only a loop with no trips would need it"),
-    (".*fmha", 80, "cp.async.wait_group", 1, "the first trip waits for the query's group too"),
-    (".*fmha", 80, "cp.async.commit_group", 1, "the masked loop has one trip, so it is empty"),
-    (".*fmha", 90, "mbarrier.arrive", 3, "fewer trips follow than the pipeline has stages"),
-    (".*fmha", 90, "mbarrier.try_wait", 1, "it only keeps ptxas from lifting the next wait"),
-    (".*fmha", 90, "mbarrier.try_wait", 1, "the pipeline's first stage is empty from the start"),
-    ("fmha", 90, "bar.sync", 2, "it gives a warpgroup its turn, which orders no access"),
-    ("fmha", 90, "wgmma.fence", 1, "the masked loop has one trip, so its scores are fresh"),
-    (".*fmha", 90, "wgmma.commit_group", 1, "the masked loop's first group covers this product"),
-    (".*fmha", 90, "wgmma.wait_group", 1, "the masked loop's first wait covers this product"),
-    ("int4.*|scaled.*", 80, "bar.sync", 1, "the last stages lie past the result's bytes"),
-    ("int4.*|scaled.*|paged.*", 90, "fence.proxy", 1, "a precaution: TMA overwrites what was read"),
-    ("scaled_matmul", 80, "bar.sync", 2, "each thread reads only the bytes that it copied"),
-    ("scaled_matmul", 80, "bar.sync", 1, "another barrier comes before this copy is read"),
-    ("short_attention", 75, "bar.sync", 1, "no other warp read the bytes that the values take"),
-    ("short_attention", 80, "bar.sync", 1, "no other warp read the bytes that the values take"),
-    ("short_attention", 90, "fence.proxy", 1, "the next operand's fence covers this one too"),
-    ("paged_decoding", 75, "bar.sync", 3, "the block is one warp, whose lanes read in step"),
-    ("paged_decoding", 80, "bar.sync", 2, "the block is one warp, whose lanes wait in step"),
-    ("paged_decoding", 80, "cp.async.wait_group", 1, "the first trip waits for the query too"),
-    ("paged_decoding", 80, "cp.async.commit_group", 1, "the masked loop has one trip"),
-    ("paged_decoding", 90, "bar.warp.sync", 2, "the masked loop repeats the two of any sample"),
-    ("paged_decoding", 90, "fence.proxy", 1, "the masked loop repeats the precaution"),
-    ("paged_decoding", 90, "mbarrier.arrive", 2, "no page follows the last to refill its stages"),
-    ("paged_decoding", 90, "mbarrier.try_wait", 2, "the wait for the values' stage implies it"),
-]
+    "multistage over tiles": Kind(many_tiles, SMALL, 80, "4 warps to compute, 3 stages"),
+    "multistage wgmma": Kind(one_tile, SMALL, 90, f"wgmma.* 3 stages by cp.async, {NO_STORE}"),
+    "stream": Kind(row_sums, (4, 256), 80, r"^4 warps to compute, \d stages by cp.async"),
+    "producer with TMA": Kind(many_tiles, SMALL, 90, f"wgmma, {PRODUCER} TMA, {NO_STORE}", INIT),
+    "producer with cp.async": Kind(
+        many_tiles, SMALL, 90, f"wgmma, {PRODUCER} TMA and cp.async", INIT + EXIT, width=252
+    ),
+    "TMA store": Kind(greatest_tile, SMALL, 90, f"wgmma, {PRODUCER} TMA, {STORE}", INIT),
+    "TMA store in a loop": Kind(many_tiles, SMALL, 90, f"wgmma, {PRODUCER} TMA, {STORE}", INIT),
+    "turns": Kind(attention, (128, 64), 90, "wgmma.* 2 stages by TMA, taking turns", INIT + TURNS),
+    "persistent": Kind(
+        one_tile, SMALL, 90, f"persistent, wgmma, {PRODUCER} TMA", INIT, {"num_ctas": 1}, grid=(5,)
+    ),
+    "neighbours": Kind(
+        one_tile, SMALL, 90, f"a neighbour, wgmma, {PRODUCER} TMA, multicast", grid=(3, 3)
+    ),
+    "multicast": Kind(
+        many_tiles, (128, 64), 90, f"split in 2, wgmma, {PRODUCER} TMA, multicast", hints=IN_TWO
+    ),
+    "reduction in a cluster": Kind(
+        row_sums, (1, 256), 90, f"2 warps to compute, {NO_STORE}", hints=IN_TWO, shows="st.async"
+    ),
+    "tcgen05": Kind(many_tiles, (128, 32), 100, TCGEN05 + STORE, MANY_SUMS),
+    "tcgen05 with one tile": Kind(
+        one_tile, (128, 32), 100, TCGEN05 + STORE, ALLOCATION + IDLE_STAGES
+    ),
+    "tcgen05 with multicast": Kind(
+        many_tiles, (256, 32), 100, f"{TCGEN05}multicast.*{STORE}", MANY_SUMS + DRAIN, IN_TWO
+    ),
+    "tcgen05 in a pair": Kind(
+        many_tiles, (256, 32), 100, f"{TCGEN05}pairs, {STORE}", MANY_SUMS + DRAIN, IN_TWO
+    ),
+    "tcgen05 with scales": Kind(
+        scaled,
+        (128, 128),
+        100,
+        "tcgen05, 4 warps to compute.* 3 stages",
+        ALLOCATION + EXIT + IDLE_STAGES + SCALES,
+        shows="block_scale",
+        dtypes=(ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu),
+    ),
+    "tcgen05 chained": Kind(
+        chained, (128, 32), 100, TCGEN05 + STORE, MANY_SUMS + HANDED_A, shows="tcgen05.st"
+    ),
+    "tcgen05 with a computed B": Kind(
+        computed_b, (128, 32), 100, TCGEN05 + STORE, MANY_SUMS + HANDED_B
+    ),
+    "tcgen05 rescaled": Kind(
+        rescaled, (128, 64), 100, TCGEN05 + STORE, MANY_SUMS + ROUND_TRIPS, shows="rescaled in"
+    ),
+    "sm_120": Kind(many_tiles, SMALL, 120, f"mma.sync, {PRODUCER} TMA", INIT),
+}
+QUICK = {"multistage in one warp", "TMA store in a loop", "reduction in a cluster", "sm_120"}
 
 
-def without(ptx, found):
-    """A dropped `try_wait` reports success at once."""
-    waits = found[1] == "mbarrier.try_wait"
-    filler = f"mov.pred {found[0].split()[1]} 1;" if waits else "nanosleep.u32 0;"
-    return ptx[: found.start()] + filler + ptx[found.end() :]
-
-
-def passes(ptx, launch):
-    try:
-        run_ptx(ptx, **launch)
-    except sim.SimError as error:
-        assert re.search(CAUGHT, error.message), "the drop itself is bad PTX"
-        return False
-    return True
-
-
-def survivors(name, sm):
-    """For the PTX of each kernel that a sample launches, the drops that no run noticed."""
-    launched, left = [], {}
-
-    def own_ptx(ptx, **launch):
-        launched.append(ptx)
-        return with_drops(ptx, launch)
-
-    def with_drops(ptx, launch):
-        drops = left.get(ptx, SYNCHRONISATION.finditer(ptx))
-        left[ptx] = [found for found in drops if passes(without(ptx, found), launch)]
-        return run_ptx(ptx, **launch)  # The sample checks this result.
-
+def launches_of(kind):
+    """The PTX, and a launch for each trip count, each with its own order of the warps."""
+    a = whole_numbers(256, kind.width, dtype=kind.dtypes[0])
+    b, out = whole_numbers(256, 256, dtype=kind.dtypes[1]), whole_numbers(1024, 256, dtype="f4")
+    kernel, arguments = (
+        ct.kernel(kind.kernel, **kind.hints),
+        [(a, b, out, n, *kind.tile) for n in TRIPS],
+    )
+    size = GridSize.WHOLE if kind.grid == (1,) else GridSize.LARGE
     with (
-        executed(samples()[name], name) as sample,
-        ct.device(f"sim:sm_{sm}"),
-        grids_as(GridSize.WHOLE if sm == 90 else GridSize.LARGE),  # Neither is persistent.
+        ct.device(f"sim:sm_{kind.sm}"),
+        grids_as(size),
+        mock.patch.object(candidates, "has_registers", return_value=False),  # Sums are rescaled.
+        mock.patch.object(sim, "run_ptx") as run,
     ):
-        if name == "autotuned_fmha":  # Its short tile, as the `fmha` sample has the tall one.
-            sample.attention = ct.autotune(sample.attention.configs[:1])(sample.attention.kernel)
-        with mock.patch.object(sim, "run_ptx", own_ptx):
-            sample.main(*sample.ON_CPU)
-        again = itertools.cycle(launched)
-        with mock.patch.object(sim, "run_ptx", lambda _, **launch: with_drops(next(again), launch)):
-            for sizes in OTHER_SIZES.get(name, ()):
-                sample.main(*sizes)
-    return left
+        lines = ct.compile(kernel, arguments[0], grid=kind.grid).schedules
+        number = [bool(re.search(kind.schedule, line)) for line in lines].index(True)
+        kernel = kernel.replace_hints(schedule=number)
+        for args in arguments:
+            ct.launch(None, kind.grid, kernel, args)
+        compiled = ct.compile(kernel, arguments[0], grid=kind.grid)
+        chosen = machine_kernel(compiled)
+    assert form(chosen.info) + summary(chosen.schedule) == lines[number]
+    assert kind.shows in compiled.ptx + "".join(x.text for x in compiled.program.remarks)
+    assert {call.args for call in run.call_args_list} == {(compiled.ptx,)}
+    return compiled.ptx, [x.kwargs | {"seed": seed} for seed, x in enumerate(run.call_args_list)]
 
 
-def cases():
-    quick = {("matmul", 80), ("matmul", 90), ("convolution", 90), ("transpose", 75)}
-    for case in itertools.product(samples(), (75, 80, 90)):
-        yield pytest.param(*case, marks=() if case in quick else pytest.mark.long)
-
-
-@pytest.mark.parametrize(("name", "sm"), list(cases()))
-def test_every_drop_is_caught_or_explained(name, sm):
-    allowed = Counter()
-    for names, target, opcode, most, _ in NEEDLESS:
-        allowed[opcode] += most * bool(target == sm and re.fullmatch(names, name))
-    kernels = survivors(name, sm)
-    assert kernels
-    for ptx, drops in kernels.items():
-        unexplained = Counter(found[1] for found in drops) - allowed
-        lines = [(ptx.count("\n", 0, found.start()) + 1, found[0]) for found in drops]
-        assert not unexplained, f"dropping any of these PTX lines goes unnoticed: {lines}"
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.long) for x in KINDS]
+)
+def test_every_drop_is_caught_or_excused(name):
+    caught, missed = try_drops(*launches_of(KINDS[name]))
+    unexcused = Counter(drop.name for drop in missed) - Counter(KINDS[name].excused)
+    assert caught and not unexcused, f"dropping any of these goes unnoticed: {missed}"

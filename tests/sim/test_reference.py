@@ -6,6 +6,7 @@ import pytest
 
 from tests.peers import NO_TRITON, has_triton
 from tests.sim import kernels
+from tests.sim.drops import try_drops
 from tests.sim.reference import stored_cases
 from tilec.runtime import ptxas
 from tilec.sim import SimError
@@ -102,43 +103,26 @@ def test_ptxas_and_the_simulator_read_ignore_src_alike():
     assert copied("%p1") == copied(0) == {0} and copied("%p0") == copied(4) == {7}
 
 
-SYNCHRONISATION = re.compile(
-    r"\b(bar\.sync|barrier\.sync|fence\.proxy|wgmma\.(fence|commit|wait)|mbarrier\.arrive"
-    r"|cp\.async(\.bulk)?\.(commit|wait)|cp\.async\.mbarrier|mbarrier\.try_wait"
-    r"|fence\.mbarrier_init|barrier\.cluster|tcgen05\.(fence|wait|commit|dealloc))[^;]*;"
-)
-
-
-def without(ptx, match):
-    """Delete one instruction. A deleted `try_wait` reports success at once."""
-    filler = f"mov.pred {match[0].split()[1]} 1;" if "try_wait" in match[0] else "nanosleep.u32 0;"
-    return ptx[: match.start()] + filler + ptx[match.end() :]
-
-
-def survivors(name):
-    ptx, missed = build(name).ptx, []
-    for match in SYNCHRONISATION.finditer(ptx):
-        case = build(name)
-        case.ptx = without(ptx, match)
-        try:
-            case.run()
-        except SimError:
-            continue
-        missed.append(" ".join(match[0].split()))
-    return missed
-
-
 @pytest.mark.parametrize(
     ("name", "redundant"),
     [
         ("nvcc_gathered_ring", []),
         ("softmax", []),
         ("cluster_nvcc", []),
-        # The first two come before any access to tensor memory.
-        ("tc_fenced", ["tcgen05.fence::before_thread_sync;", "tcgen05.fence::after_thread_sync;"]),
+        # The fences come before any access to tensor memory, and the warp only reconverges.
+        (
+            "tc_fenced",
+            [
+                "tcgen05.fence::before_thread_sync",
+                "tcgen05.fence::after_thread_sync",
+                "bar.warp.sync",
+            ],
+        ),
         # The first group then merges with the second, and one wait covers both.
-        ("wgmma_kmajor_64", ["cp.async.commit_group;"]),
+        ("wgmma_kmajor_64", ["cp.async.commit_group"]),
     ],
 )
 def test_deleting_a_synchronisation_fails_the_run(name, redundant):
-    assert survivors(name) == redundant
+    case = build(name)
+    caught, missed = try_drops(case.ptx, [case.launch])
+    assert caught and [drop.name for drop in missed] == redundant

@@ -23,15 +23,14 @@ class Case:
     tolerance: float  # bound on max |got - want| / max |want|
     options: dict = field(default_factory=dict)  # for run_ptx
 
+    @property
+    def launch(self):
+        """The keywords of `run_ptx`."""
+        shape = {"grid": self.grid, "block": self.block, "shared_bytes": self.shared_bytes}
+        return shape | {"args": self.args} | self.options
+
     def run(self, **options):
-        return run_ptx(
-            self.ptx,
-            grid=self.grid,
-            block=self.block,
-            args=self.args,
-            shared_bytes=self.shared_bytes,
-            **self.options | options,
-        )
+        return run_ptx(self.ptx, **self.launch | options)
 
     def error(self) -> float:
         errors = []
