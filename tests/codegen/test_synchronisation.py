@@ -119,7 +119,7 @@ INIT = ["fence.mbarrier_init"]  # For TMA and `tcgen05.commit`; a full barrier f
 EXIT = ["cp.async.wait_all"]  # Before a thread exits whose copies have yet to arrive.
 ALLOCATION = [*INIT, BEFORE, AFTER]  # The manual's fences round the barrier after `tcgen05.alloc`.
 MANY_SUMS = [*ALLOCATION, BEFORE]  # And before `tcgen05.dealloc`, though each release had one.
-DRAIN = [WAIT] * 2  # For each stage's commit. The simulator lets a later commit vouch for it.
+DRAIN = [WAIT]  # For a stage's last commit. The simulator lets a later commit vouch for it.
 # These are needless, as other instructions of the kernel imply them.
 IDLE_STAGES = ["bar.sync"]  # Before the result takes their bytes. Each warp has waited for the sum.
 # A product waits for an operand that the warps hand over, with fences, after releasing its sum.
@@ -185,7 +185,7 @@ KINDS = {
         many_tiles, (256, 32), 100, f"{TCGEN05}multicast.*{STORE}", MANY_SUMS + DRAIN, IN_TWO
     ),
     "tcgen05 in a pair": Kind(
-        many_tiles, (256, 32), 100, f"{TCGEN05}pairs, {STORE}", MANY_SUMS + DRAIN, IN_TWO
+        many_tiles, (256, 32), 100, f"{TCGEN05}pairs, {STORE}", MANY_SUMS + DRAIN * 2, IN_TWO
     ),
     "tcgen05 with scales": Kind(
         scaled,
