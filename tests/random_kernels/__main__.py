@@ -24,7 +24,11 @@ def main():
     parser.add_argument("--family", choices=FAMILIES, help="by default each in turn")
     parser.add_argument("--spread", action="store_true", help="each seed's case of the campaign")
     parser.add_argument("--uneven", action="store_true", help="extents that are no powers of two")
-    parser.add_argument("--assemble", action="store_true", help="also fail on a note from ptxas")
+    parser.add_argument(
+        "--assemble",
+        action="store_true",
+        help="fail on a note from ptxas, and try a second schedule",
+    )
     parser.add_argument("--show", action="store_true", help="print kernels and tracebacks")
     parser.add_argument("--shrink", action="store_true", help="cut down and print what fails")
     options = parser.parse_args()
@@ -39,7 +43,7 @@ def main():
         found = failures(program, targets, options.assemble)
         failed += bool(found)
         if found and options.shrink:
-            program = shrink(program, found[0])
+            program = shrink(program, found[0], options.assemble)
             found = failures(program, targets, options.assemble) or found
         if options.show or (found and options.shrink):
             print(program)

@@ -3,13 +3,15 @@
 import random
 
 from tests.random_kernels.generate import family_of
+from tilec.codegen.target import SUPPORTED
 
-# sm_90 and sm_100 have the most ways to compile a kernel. The six at the end differ from their
-# neighbours in a few instruction forms, and in the size of shared memory.
-TARGETS = [50, 75, 80, 80, 80, 90, 90, 90, 90, 100, 100, 120] * 3 + [50, 60, 70, 86, 89, 103]
+# Each run of so many seeds takes each of these once. Most go where there are the most schedules.
+TARGETS = [*SUPPORTED, *[90, 100, 120] * 9, *[80] * 4, 50]
+UNEVEN_TARGETS = [50, 80, 90, 100, 120]
 LEVELS = [0, 1, 2, 3, 3, 3]
 LARGE_EVERY = 61
-UNEVEN_SEEDS = range(20_000, 22_000)
+UNEVEN_SEEDS = range(20_000, 22_500)
+SEEDS = [*range(10_000, 15_000), *UNEVEN_SEEDS, *range(40_000, 42_500)]
 
 
 def is_uneven(seed):
@@ -19,6 +21,8 @@ def is_uneven(seed):
 
 def case(seed):
     """A family, and a (device, opt level). The order of warps follows from those and the seed."""
-    rng = random.Random(seed)
+    targets = UNEVEN_TARGETS if is_uneven(seed) else TARGETS
+    run, place = divmod(seed, len(targets))
+    sm = random.Random(f"run {run}").sample(targets, len(targets))[place]
     family = "large" if seed % LARGE_EVERY == 0 else family_of(seed)
-    return family, (f"sim:sm_{rng.choice(TARGETS)}", rng.choice(LEVELS))
+    return family, (f"sim:sm_{sm}", random.Random(seed).choice(LEVELS))

@@ -66,26 +66,40 @@ def _is_the_programs_doing(note, program, assembly):
     return "insufficient register resources" in note and assembly.spill_bytes > 0
 
 
-def launch(program, device, opt_level, assemble):
+def versions(program, device, opt_level, assemble):
+    """The kernel with the cheapest schedule and, if it is assembled, with one more at random.
+
+    Each comes with the seed that orders its warps and blocks, where 0 keeps them in step. Two in
+    five ask for a cluster.
+    """
     kernel = define(program, ct=tilec)
     if opt_level is not None:
         kernel = kernel.replace_hints(opt_level=opt_level)
-    args, memory = materialise(program)
-    # A quarter of the launches run their warps in step. A third take any candidate schedule.
     seed = zlib.crc32(repr((program.seed, device, opt_level)).encode())
-    if seed % 3 == 0:
-        kernel = kernel.replace_hints(schedule=seed // 12)
-    if seed % 5 < 2:  # And two in five ask for a cluster.
+    if seed % 5 < 2:
         kernel = kernel.replace_hints(num_ctas=2 << seed // 5 % 3)
-    with tilec.device(device, seed=seed if seed % 4 else 0):
+    if not assemble or not device.startswith("sim:"):  # A third then take any schedule.
+        kernel = kernel.replace_hints(schedule=seed // 12) if seed % 3 == 0 else kernel
+        yield kernel, seed if seed % 4 else 0
+        return
+    with tilec.device(device):
+        others = (
+            len(tilec.compile(kernel, materialise(program)[0], grid=program.grid).schedules) - 1
+        )
+    yield kernel, 0 if others and seed % 2 else seed
+    if others:
+        yield kernel.replace_hints(schedule=1 + seed // 30 % others), seed
+
+
+def launch(program, kernel, device, seed, assemble):
+    args, memory = materialise(program)
+    with tilec.device(device, seed=seed):
         tilec.launch(None, program.grid, kernel, args)
-    arch = device.partition(":")[2]
-    if assemble and arch:
-        with tilec.device(device):
+        if assemble and device.startswith("sim:"):
             assembly = tilec.compile(kernel, args, grid=program.grid).assembly
-        for note in assembly.notes:
-            if not _is_the_programs_doing(note, program, assembly):
-                raise PtxasNote(note)
+            for note in assembly.notes:
+                if not _is_the_programs_doing(note, program, assembly):
+                    raise PtxasNote(note)
     return memory
 
 
@@ -128,10 +142,12 @@ def failures(program, targets, assemble=False):
     (expected, lines), found = _with_output(expected_memory, program), []
     for device, opt_level in targets:
         try:
-            memory, printed = _with_output(launch, program, device, opt_level, assemble)
-            misprinted = printed != lines and f"printed {printed}, not {lines}"
-            if message := difference(memory, expected) or misprinted:
-                found.append(Failure(device, opt_level, None, message))
+            for kernel, seed in versions(program, device, opt_level, assemble):
+                memory, printed = _with_output(launch, program, kernel, device, seed, assemble)
+                misprinted = printed != lines and f"printed {printed}, not {lines}"
+                if message := difference(memory, expected) or misprinted:
+                    found.append(Failure(device, opt_level, None, message))
+                    break
         except Exception as error:
             first_line = str(error).partition("\n")[0]
             if _is_before_sm_70(device) and RIGHTLY_REFUSED.search(first_line):
@@ -146,9 +162,8 @@ def check(program, targets):
         raise AssertionError(f"{failure}\n{program}") from failure.error
 
 
-def shrink(program, failure):
+def shrink(program, failure, assemble=False):
     """Delete statements, last first, for as long as the program fails in the same way."""
-    assemble = isinstance(failure.error, PtxasNote | tilec.TileCompilerExecutionError)
 
     def still_fails(candidate):
         try:

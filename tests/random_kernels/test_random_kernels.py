@@ -5,7 +5,7 @@ from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
 
 from tests.random_kernels import check
-from tests.random_kernels.campaign import UNEVEN_SEEDS, case, is_uneven
+from tests.random_kernels.campaign import SEEDS, UNEVEN_SEEDS, case, is_uneven
 from tests.random_kernels.generate import FAMILIES, generate
 
 # Each target and each opt_level once.
@@ -47,10 +47,9 @@ def test_more_products_on_the_simulator(target):
     check_family("mma", [target], 12)
 
 
-QUICK = [range(first, first + 5) for first in range(1, 31, 5)]
+QUICK = [range(first, first + 5) for first in range(1, 21, 5)]
 QUICK += [UNEVEN_SEEDS[:4], UNEVEN_SEEDS[4:8]]
-FIRSTS = *range(10_000, 15_000, 25), *UNEVEN_SEEDS[::25]
-LONG = [pytest.param(range(n, n + 25), marks=pytest.mark.long) for n in FIRSTS]
+LONG = [pytest.param(range(n, n + 25), marks=pytest.mark.long) for n in SEEDS[::25]]
 
 
 @pytest.mark.parametrize("seeds", QUICK + LONG, ids=str)
@@ -61,7 +60,7 @@ def test_campaign(seeds):
         f"seed {seed}, {failure}"
         for seed, (family, target) in cases.items()
         for failure in check.failures(
-            generate(family, seed, is_uneven(seed)), [target], assemble=True
+            generate(family, seed, is_uneven(seed)), [("interpreter", None), target], assemble=True
         )
     ]
     assert not found, "\n".join(found)
