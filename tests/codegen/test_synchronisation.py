@@ -121,13 +121,12 @@ ALLOCATION = [*INIT, BEFORE, AFTER]  # The manual's fences round the barrier aft
 MANY_SUMS = [*ALLOCATION, BEFORE]  # And before `tcgen05.dealloc`, though each release had one.
 DRAIN = [WAIT]  # For a stage's last commit. The simulator lets a later commit vouch for it.
 # These are needless, as other instructions of the kernel imply them.
-IDLE_STAGES = ["bar.sync"]  # Before the result takes their bytes. Each warp has waited for the sum.
 # A product waits for an operand that the warps hand over, with fences, after releasing its sum.
 HANDED_A, HANDED_B = [BEFORE, "bar.warp.sync", AFTER], ["bar.warp.sync", AFTER, AFTER]
 # At its start and its end, a rescaled sum comes back to the same warps with no product between.
 ROUND_TRIPS = [*[BEFORE, "bar.warp.sync"] * 2, *[AFTER] * 3]
-# The scales of A and of B have a pipeline each, and both keep step with that of the loads.
-SCALES = [*["tcgen05.wait::st", BEFORE], *[AFTER, "bar.warp.sync"] * 2, *[WAIT] * 3]
+# The warps read the scales from a stage of the loads, and their own pipeline keeps step with it.
+SCALES = ["bar.sync", "bar.warp.sync", WAIT]
 
 
 @dataclass
@@ -178,9 +177,7 @@ KINDS = {
         row_sums, (1, 256), 90, f"2 warps to compute, {NO_STORE}", hints=IN_TWO, shows="st.async"
     ),
     "tcgen05": Kind(many_tiles, (128, 32), 100, TCGEN05 + STORE, MANY_SUMS),
-    "tcgen05 with one tile": Kind(
-        one_tile, (128, 32), 100, TCGEN05 + STORE, ALLOCATION + IDLE_STAGES
-    ),
+    "tcgen05 with one tile": Kind(one_tile, (128, 32), 100, TCGEN05 + STORE, ALLOCATION),
     "tcgen05 with multicast": Kind(
         many_tiles, (256, 32), 100, f"{TCGEN05}multicast.*{STORE}", MANY_SUMS + DRAIN, IN_TWO
     ),
@@ -192,7 +189,7 @@ KINDS = {
         (128, 128),
         100,
         "tcgen05, 4 warps to compute.* 3 stages",
-        ALLOCATION + EXIT + IDLE_STAGES + SCALES,
+        ALLOCATION + EXIT + SCALES,
         shows="block_scale",
         dtypes=(ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu),
     ),

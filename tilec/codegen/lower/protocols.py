@@ -22,6 +22,7 @@ INSTRUCTIONS = {
     machine.mbarrier_expect: "mbarrier.arrive.expect_tx.shared.b64 _, [$0], {bytes};",
     machine.tensor_fence_before: "tcgen05.fence::before_thread_sync;",
     machine.tensor_fence_after: "tcgen05.fence::after_thread_sync;",
+    machine.tensor_wait_stores: "tcgen05.wait::st.sync.aligned;",
     machine.tma_commit: "cp.async.bulk.commit_group;",
     machine.tma_wait_read: "cp.async.bulk.wait_group.read 0;",
     machine.tma_wait_written: "cp.async.bulk.wait_group 0;",
@@ -51,6 +52,11 @@ def _elect(cx: Context, op: Op) -> None:
 def _touch(cx: Context, op: Op) -> None:
     fields = (op.attrs[name] for name in ("buffer", "writes", "owner", "finishes"))
     cx.f.scope.items.append(Touch(*fields))
+
+
+@lowers(machine.reserve)
+def _reserve(cx: Context, op: Op) -> None:
+    """It is only for the allocator."""
 
 
 @lowers(machine.address)

@@ -132,7 +132,6 @@ def _store(cx: Context, op: Op) -> None:
     strips = _strips(cx, op["target"], x.layout, x.size, UNTRIMMED)
     for first in strips.addresses:
         _start_store(cx, strips, first, x.regs)
-    cx.f.asm("tcgen05.wait::st.sync.aligned;")
 
 
 @lowers(machine.update_sum)
@@ -147,7 +146,6 @@ def _update(cx: Context, op: Op) -> None:
             code = "mul.rn.f32 $0, $1, $2;"
             regs = {key: cx.f.compute("float", code, old[key], x.regs[key]) for key in old}
         _start_store(cx, strips, first, regs)
-    cx.f.asm("tcgen05.wait::st.sync.aligned;")
 
 
 @lowers(machine.scales_to_tensor)
@@ -163,6 +161,5 @@ def _store_scales(cx: Context, op: Op) -> None:
 
     def write() -> None:
         cx.f.asm(code, cx.scalar(op["target"]) + cx.warp * (WARP * LANE), *words)
-        cx.f.asm("tcgen05.wait::st.sync.aligned;")
 
     cx.f.branch(cx.f.compare("ult", cx.warp, WARPGROUP // WARP), write)

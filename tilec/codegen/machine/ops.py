@@ -82,10 +82,15 @@ commit = _statement("pipeline.commit(; pipeline)", in_prologue=False, tma_bytes=
 # With a single stage, `pending` later groups of copies may stay in flight, or with None, none.
 wait = _statement("pipeline.wait(; pipeline, pending)")
 stage_tile = OpDef(
-    "pipeline.tile(; pipeline, type)", _given, effect=Effect.OTHER, defaults={"tile": None}
+    "pipeline.tile(; pipeline, type)",
+    _given,
+    effect=Effect.OTHER,
+    defaults={"tile": None, "column": 0},  # Where in the stage: in shared, or in tensor memory.
 )
 # Where warps write a stage themselves, or a product does.
-stage_to_fill = OpDef("pipeline.tile_to_fill(; pipeline, type)", _given, effect=Effect.OTHER)
+stage_to_fill = OpDef(
+    "pipeline.tile_to_fill(; pipeline, type)", _given, effect=Effect.OTHER, defaults={"column": 0}
+)
 write_stage = _statement("write_stage(target, x; swizzled)")
 idle = _statement("pipeline.idle(; pipeline)")  # The products so far have finished with its stages.
 release = _statement("pipeline.release(; pipeline)")
@@ -115,6 +120,7 @@ window_start = OpDef("window_start(extent, index; size)", _int32)
 # The tile at `offset + index * unit` in a buffer. For `owner` and `touch`, see `thread.code`.
 stage = OpDef("stage(index; buffer, offset, unit, owner, type)", _given, pinned=True)
 touch = _statement("touch(; buffer, writes, owner, finishes)")
+reserve = _statement("reserve(; buffer)")  # No other buffer may have its bytes until here.
 barrier = _statement("barrier()")
 schedule_fence = _statement("schedule_fence()")  # It does nothing, but ptxas keeps the order.
 warp_sync = _statement("warp_sync()")
@@ -178,6 +184,7 @@ update_sum = _statement("update_sum(target, x; layout, extents, scales)")
 TENSOR_MOVES = (from_tensor, to_tensor, update_sum)
 # Every warp writes all the scales, as each quarter of the lanes needs them.
 scales_to_tensor = _statement("scales_to_tensor(target, x; layout)")
+tensor_wait_stores = _statement("tensor_wait_stores()")  # Those of the three ops that write.
 tensor_tile = OpDef("tensor_tile(address; type)", _given)
 tensor_allocate = _statement("tensor_allocate(; buffer, columns, in_pairs)")
 tensor_address = OpDef("tensor_address(; buffer)", _int32, effect=Effect.OTHER)

@@ -9,7 +9,7 @@ its stage passes to the warps that compute and back.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from tilec.codegen.analysis.info import KernelInfo
@@ -40,15 +40,16 @@ class TensorStager(Stager):
         self.starts = defaultdict[Op, list[tuple[Total, Pipeline]]](list)
         self.ends = defaultdict[Op, list[Pipeline]](list)
         self.reads = defaultdict[Op | Block, list[tuple[Total, Pipeline]]](list)
-        self.writes = defaultdict[Op, list[tuple[Handoff, Pipeline]]](list)
+        self.writes = defaultdict[Op, dict[Pipeline, list[Handoff]]](dict)
         for total, pipeline in self.plan.totals:
             one = total.sum
             self.starts[one.first].append((total, pipeline))
             self.ends[one.steps[-1]].append(pipeline)
             self.reads[total.reader or info.flow.block_of[one.first]].append((total, pipeline))
         for handoff, pipeline in self.plan.handoffs:
-            self.writes[handoff.first].append((handoff, pipeline))
-            self.releases[handoff.last].append(pipeline)
+            self.writes[handoff.first].setdefault(pipeline, []).append(handoff)
+            if pipeline not in self.releases[handoff.last]:
+                self.releases[handoff.last].append(pipeline)
         kept = [(x.sum, (x, y)) for x, y in self.plan.totals if isinstance(x.sum, RescaledSum)]
         self.always_begun = {x for one, _ in kept for x in one.values}
         self.factors = {op: (*pair, x) for one, pair in kept for op, x in one.factors.items()}
@@ -86,8 +87,8 @@ class TensorStager(Stager):
         return results
 
     def translate(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        for handoff, pipeline in self.writes.get(op, ()):
-            self._hand_over(handoff, pipeline)
+        for pipeline, handoffs in self.writes.get(op, {}).items():
+            self._hand_over(handoffs, pipeline)
         for total, pipeline in self.starts.get(op, ()):
             machine.acquire.emit(pipeline=pipeline)
             if isinstance(total.sum, RescaledSum):
@@ -111,37 +112,40 @@ class TensorStager(Stager):
                 results[i] = loop.rest[i] | (loop["start"] < loop["stop"])
         return results
 
-    def _hand_over(self, handoff: Handoff, pipeline: Pipeline) -> None:
-        tile, swizzled = in_registers(self[handoff.tile]), handoff.swizzled
+    def _hand_over(self, handoffs: list[Handoff], pipeline: Pipeline) -> None:
+        tiles = [in_registers(self[x.tile]) for x in handoffs]
         machine.acquire.emit(pipeline=pipeline)
+        types = [self._write(*pair, pipeline) for pair in zip(handoffs, tiles, strict=True)]
+        if pipeline.column is not None:
+            machine.tensor_wait_stores.emit()
+        machine.commit.emit(pipeline=pipeline)
+        machine.wait.emit(pipeline=pipeline, pending=None)
+        for handoff, type in zip(handoffs, types, strict=True):
+            handed = machine.stage_tile(pipeline=pipeline, type=type, column=handoff.column)
+            for op, name in handoff.users:
+                is_viewed = handoff.swizzled and op[name] is not handoff.tile
+                views = through_views(op[name])[1] if is_viewed else []
+                self.handed[op, name] = reduce(shared_view, views, handed)
+
+    def _write(self, handoff: Handoff, tile: Value, pipeline: Pipeline) -> TileType:
+        """Put an operand in the stage that is being filled. Returns its type there."""
+        stage = partial(machine.stage_to_fill, pipeline=pipeline, column=handoff.column)
+        product, name = handoff.users[0]
         type: TileType
-        if swizzled:
+        if swizzled := handoff.swizzled:
             type = SharedType.of(tile.dtype, swizzled, pipeline)
-            target = machine.stage_to_fill(pipeline=pipeline, type=type)
-            machine.write_stage.emit(target, tile, swizzled=swizzled)
-        elif (name := handoff.users[0][1]) != "a":
-            rows, depth = scale_bits(Product(handoff.users[0][0]), name)
+            machine.write_stage.emit(stage(type=type), tile, swizzled=swizzled)
+        elif name != "a":
+            rows, depth = scale_bits(Product(product), name)
             type = TensorType(tile.dtype, tile.shape, layout=scale_layout(rows, depth))
             layout = thread_layout(rows[:LANE_BITS], self.schedule.partition("compute").threads)
-            machine.scales_to_tensor.emit(
-                machine.stage_to_fill(pipeline=pipeline, type=type), tile, layout=layout
-            )
+            machine.scales_to_tensor.emit(stage(type=type), tile, layout=layout)
         else:
-            product = handoff.users[0][0]
             choice = self.schedule.products[product]
             layout = Product(product).operand_layout(choice.atom, "a", choice.accumulator)
             type = _in_tensor_memory(tile, 128)
-            machine.to_tensor.emit(
-                machine.stage_to_fill(pipeline=pipeline, type=type), tile, layout=layout
-            )
-        machine.commit.emit(pipeline=pipeline)
-        machine.wait.emit(pipeline=pipeline, pending=None)
-        handed = machine.stage_tile(pipeline=pipeline, type=type)
-        for op, name in handoff.users:
-            views = through_views(op[name])[1] if swizzled and op[name] is not handoff.tile else []
-            self.handed[op, name] = handed
-            for view in views:
-                self.handed[op, name] = shared_view(self.handed[op, name], view)
+            machine.to_tensor.emit(stage(type=type), tile, layout=layout)
+        return type
 
     def _multiply(self, op: Op, begun: Value) -> Value:
         (total, pipeline), choice = self.totals[op], self.schedule.products[op]
@@ -180,6 +184,7 @@ class TensorStager(Stager):
         machine.commit.emit(pipeline=pipeline)
         stage, attrs = self._await_sum(total, pipeline)
         machine.update_sum.emit(stage, in_registers(self[x]), scales=scales, **attrs)
+        machine.tensor_wait_stores.emit()
         machine.release.emit(pipeline=pipeline)
         machine.acquire.emit(pipeline=pipeline)
 

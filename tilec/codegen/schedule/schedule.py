@@ -143,6 +143,7 @@ class Handoff:
     first: Op
     last: Op
     swizzled: SwizzledLayout | None  # None in tensor memory.
+    column: int = 0  # There, within a stage that it shares with others that live just as long.
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,8 +12,10 @@ there. Two blocks then fit on an SM, and the softmax of each runs beside the oth
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Literal
 
 from tilec.codegen.analysis.info import KernelInfo
@@ -96,11 +98,7 @@ class _Planner:
 
     def plan(self, sums: list[Sum], room: int) -> TensorPlan | None:
         totals = [self._total(one) for one in sums]
-        handoffs = sorted(self._handoffs(), key=lambda pair: self.info.position[pair[0].first])
-        handed = [
-            (x, self._ring("compute", x.swizzled is None, n, x.first, self.info.end_of(x.last)))
-            for x, n in handoffs
-        ]
+        handed = [pair for group in self._travelling_together() for pair in self._hand_over(group)]
         in_tensor_memory = [ring for ring in self.rings if ring.in_tensor_memory]
         free = room - sum(ring.size for ring in in_tensor_memory)
         if free < 0:
@@ -150,6 +148,21 @@ class _Planner:
             self.rings.append(_Ring("mma", True, columns, math.inf, True, keeps_its_sum=True))
             return Total(one, reader, choice), self.rings[-1]
         return Total(one, reader, choice), self._ring("mma", True, columns, one.first, end)
+
+    def _travelling_together(self) -> list[list[tuple[Handoff, int]]]:
+        """Operands in tensor memory that live equally long need only one signal each way."""
+        groups = defaultdict[object, list[tuple[Handoff, int]]](list)
+        for x, size in sorted(self._handoffs(), key=lambda pair: self.info.position[pair[0].first]):
+            groups[x if x.swizzled else (x.first, x.last)].append((x, size))
+        return list(groups.values())
+
+    def _hand_over(self, group: list[tuple[Handoff, int]]) -> list[tuple[Handoff, _Ring]]:
+        handoffs, sizes = zip(*group, strict=True)
+        *columns, size = accumulate(sizes, initial=0)
+        one = handoffs[0]
+        end = self.info.end_of(one.last)
+        ring = self._ring("compute", one.swizzled is None, size, one.first, end)
+        return [(replace(x, column=n), ring) for x, n in zip(handoffs, columns, strict=True)]
 
     def _handoffs(self) -> Iterator[tuple[Handoff, int]]:
         """With the size of each. Products that need a tile in the same form share it."""

@@ -130,7 +130,10 @@ class Mbarriers(Stages):
             self.fence_copies()
 
     def idle(self, op: Op) -> None:
-        self.touch(self.owner, writes=False, finishes=True)
+        if "compute" in self.consumers:
+            self.touch(self.owner, writes=False, finishes=True)
+        else:  # Only products have read the stages, and each warp has seen them end.
+            machine.reserve.emit(buffer=self.buffer)
 
     def wait_again(self, op: Op) -> None:
         machine.mbarrier_wait.emit(self._full("read"), self.cursors["phase"])

@@ -91,7 +91,8 @@ class Transfers(Mbarriers):
     def tile(self, op: Op, cursor: str = "read") -> Value:
         if self.pipeline.column is None:
             return super().tile(op, cursor)
-        column = self.index(cursor) * self.pipeline.stage_bytes + self.pipeline.column
+        first = self.pipeline.column + op.attrs["column"]
+        column = self.index(cursor) * self.pipeline.stage_bytes + first
         return machine.tensor_tile(self.allocation.address + column, type=op.attrs["type"])
 
     def tile_to_fill(self, op: Op) -> Value:
