@@ -91,12 +91,16 @@ class Problem:
     def check(self, device="interpreter", **options):
         """Along a random direction, where no wrong gradient can hide, to fourth order."""
         gradients, direction = flat(self.gradients(device, **options)), self._random(self.wrt)
-        near, far = (
-            self._after(direction, h) - self._after(direction, -h) for h in (STEP, 2 * STEP)
-        )
-        terms = (8 * near - far) / (12 * STEP) * flat(self.weights.values())
-        error = abs(gradients @ flat(direction.values()) - terms.sum())
-        assert error <= 1e-7 * np.abs(terms).sum() + 1e-8, (error, terms.sum())
+        found = gradients @ flat(direction.values())
+        # Where a loop is nearly chaotic, the differences need a shorter step to converge.
+        for step in (STEP, STEP / 4):
+            near, far = (
+                self._after(direction, h) - self._after(direction, -h) for h in (step, 2 * step)
+            )
+            terms = (8 * near - far) / (12 * step) * flat(self.weights.values())
+            if abs(found - terms.sum()) <= 1e-7 * np.abs(terms).sum() + 1e-8:
+                return
+        raise AssertionError(f"the adjoint gives {found}, and the differences {terms.sum()}")
 
 
 def check(kernel, grid, *args, device="interpreter", **options):

@@ -74,14 +74,15 @@ class Access:
     def vector_bits(self, layout: Layout) -> tuple[int, ...]:
         return tuple(takewhile(lambda bit: not bit & layout.mask, self.order[: self.vector]))
 
-    def suits(self, layout: Layout) -> bool:
+    def suits(self, layout: Layout, *, is_atomic: bool = False) -> bool:
         """Whether `layout` does better than a change to the best one.
 
         It does if an instruction takes whole sectors at full width. Beside a wider dtype it may
-        be narrower than that, and then it must take whole cache lines.
+        be narrower than that, and then it must take whole cache lines, unless it is an
+        atomic: L2 does those sector by sector in any case.
         """
         vector, best = self.vector_bits(layout), self.coalesced(1 << len(layout.columns))
-        unit = SECTOR if len(vector) >= len(self.vector_bits(best)) else LINE_BYTES
+        unit = SECTOR if is_atomic or len(vector) >= len(self.vector_bits(best)) else LINE_BYTES
         return {*vector, *layout.lanes}.issuperset(
             self.order[: min(self.run, log2(unit // self.itemsize))]
         )

@@ -162,7 +162,9 @@ class _Placer:
         access: Access = op.attrs["access"]
         tiles = {machine.load: [], machine.store: op.operands[1:2]}.get(op.kind, op.operands[1:])
         own = self._own_layout(op.results + tiles)
-        if own is not None and (own.copies or access.suits(own)):
+        if own is not None and (
+            own.copies or access.suits(own, is_atomic=op.kind is machine.atomic)
+        ):
             layout = own
         else:
             layout = access.coalesced(self.threads, own and own.register_mask(access.size))
