@@ -226,8 +226,9 @@ def test_the_temporaries_of_a_training_step_grow_linearly(compile_strictly):
         tokens, plans = torch.randint(96, (1, length)), compile_strictly.plans
         with mock.patch("tilec.runtime.launching.launch"):
             compile_strictly(model, dynamic=False)(tokens, labels=tokens).loss.backward()
-        needs.append(sum(x.nbytes for plan in plans[-2:] for x in plan._sequence.allocations))
-    print("bytes:", needs)
-    # One byte for each score would put the slopes a quarter apart.
-    slopes = (needs[1] - needs[0]) / 1024, (needs[2] - needs[1]) / 1280
-    assert slopes[1] == pytest.approx(slopes[0], rel=0.1)
+        allocations = (x for plan in plans[-2:] for x in plan._sequence.allocations)
+        needs.append(sum(x.nbytes for x in allocations) / length)
+    print("bytes for each token:", needs)
+    # From 1,024 keys, blocks share them out to fill the GPU, which takes a fixed 2 MB. One byte for
+    # each score of one head would add over a third.
+    assert needs[1:] == pytest.approx([needs[0]] * 2, rel=0.15)
