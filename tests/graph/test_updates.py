@@ -1,6 +1,7 @@
 """A write in place stays in place, and moves only what it changes."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -52,6 +53,51 @@ def test_writing_a_few_rows_does_not_copy_the_cache(compile_strictly, name):
     with torch.profiler.profile() as profile:
         compiled(cache, new)
     assert "aten::copy_" not in [event.key for event in profile.key_averages()]
+
+
+PARTS = {
+    "a slice": lambda x: x[x.shape[0] // 2 :],
+    "reshaped": lambda x: x.view(x.shape[0] // 2, 2, -1)[1:].transpose(0, 2),
+    "one of several": lambda x: x.split(x.shape[0] // 2)[1],
+}
+PLACES = {"offset": lambda x: x[2:], "gaps": lambda x: x[:, 3:11], "turned": lambda x: x.T}
+
+
+@pytest.mark.parametrize(
+    ("part", "place", "trains"),
+    [
+        pytest.param(*case, marks=() if case == ("a slice", "offset", False) else pytest.mark.long)
+        for case in itertools.product(PARTS, PLACES, (False, True))
+        if case[::2] != ("one of several", True)  # With a gradient, torch takes that for no view.
+    ],
+)
+def test_a_result_that_views_a_written_input(compile_strictly, part, place, trains):
+    """With dynamic sizes, torch takes the result's strides and offset from the graph."""
+
+    def function(x, new):
+        x.index_copy_(0, AT, new)
+        return PARTS[part](x), new * 2
+
+    def outcome(function):
+        whole = torch.arange(160.0).view(10, 16).clone()
+        x = PLACES[place](whole)
+        new = torch.full((2, x.shape[1]), 0.5, requires_grad=trains)
+        view, _ = function(x, new)
+        gradients = torch.autograd.grad(view.square().sum(), new) if trains else ()
+        return view, view.data_ptr() - whole.data_ptr(), whole, gradients
+
+    torch.testing.assert_close(outcome(compile_strictly(function, dynamic=True)), outcome(function))
+
+
+def test_returning_a_part_of_the_cache_does_not_copy_it(compile_strictly):
+    def function(cache, new, n):
+        cache[:, n] = new
+        return cache[:, : n + 1]
+
+    cache, new = torch.randn(2, 2, 512, 16)[1], torch.randn(2, 16)
+    found = compile_strictly(function, dynamic=True)(cache, new, 300)
+    assert found.data_ptr() == cache.data_ptr() and torch.equal(found[:, -1], new)
+    assert moved(compile_strictly.plans) < cache.nbytes / 16
 
 
 def test_an_element_wise_update_is_one_pass(compile_strictly):

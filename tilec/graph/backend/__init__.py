@@ -15,6 +15,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import list_mode_options
 
 from tilec.graph.backend import lowerings as lowerings  # This fills their table.
+from tilec.graph.backend.aliases import view_the_inputs
 from tilec.graph.backend.decompositions import decompositions
 from tilec.graph.backend.mutation import write_in_place
 from tilec.graph.backend.partition import partition
@@ -47,7 +48,8 @@ def compile_module(
     implied = {own: modes[mode].get(name, False) for own, name in _IN_MODES.items()}
     compiler = functools.partial(_compile_graph, BackendOptions(**{**implied, **(options or {})}))
     backend = aot_autograd(
-        fw_compiler=compiler,
+        fw_compiler=functools.partial(compiler, is_forward=True),
+        bw_compiler=functools.partial(compiler, is_forward=False),
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
         partition_fn=_split,
@@ -62,6 +64,10 @@ def _split(joint: Any, *args: Any, **options: Any) -> Any:
     return min_cut_rematerialization_partition(joint, *args, **options)
 
 
-def _compile_graph(options: BackendOptions, module: Any, example_inputs: Sequence[Any]) -> Any:
+def _compile_graph(
+    options: BackendOptions, module: Any, example_inputs: Sequence[Any], *, is_forward: bool
+) -> Any:
     write_in_place(module.graph)
+    if is_forward:
+        view_the_inputs(module.graph)
     return make_boxed_func(partition(module, options))

@@ -100,7 +100,7 @@ def _last_updates(graph: Any) -> set[Any]:
             is_read = any(user.op != "output" for user in fx_node.users)
             if given.op == "placeholder" and given not in needed and not is_read:
                 found.add(fx_node)
-        if fx_node.op == "call_function" and fx_node not in found:
+        if fx_node.op == "call_function" and fx_node not in found and viewed(fx_node) is fx_node:
             needed.update(map(viewed, fx_node.all_input_nodes))
     return found
 
