@@ -1,7 +1,9 @@
 """The ops with which language models sample, route, quantise and learn, against eager torch."""
 
 import copy
+import functools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -148,6 +150,44 @@ def test_a_grouped_product_and_its_gradients(compile_strictly, device, ends):
             for f in (compiled, oracle)
         )
     torch.testing.assert_close(found, wanted)
+
+
+def by_groups(x, w, ends):
+    """In float32, with zeros after the last group."""
+    parts = x.float().tensor_split(ends.long())
+    weights = *w.float(), torch.zeros(w.shape[1:])
+    return torch.cat([part @ own for part, own in zip(parts, weights, strict=True)])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=long)])
+def test_the_epilogue_of_a_grouped_product_keeps_to_its_group(compile_strictly, device, dynamic):
+    """It reads by row, in and out of order, and stores both a window and scattered elements."""
+
+    def function(product, x, w, ends, by_row):
+        y = product(x, w, ends).float() * by_row + by_row.flip(0) + torch.arange(len(x))[:, None]
+        return y, y.view(-1, 2, 16).transpose(0, 1).contiguous() if len(x) % 2 == 0 else y
+
+    compiled = compile_strictly(functools.partial(function, torch._grouped_mm), dynamic=dynamic)
+    for rows, ends in ((70, (0, 3, 35, 35, 67)), (64, (16, 32, 32, 48, 64)), (1, (0, 0, 1, 1, 1))):
+        x, w = (torch.randint(-3, 4, s).bfloat16() for s in ((rows, 16), (5, 16, 16)))
+        args = x, w, torch.tensor(ends, dtype=torch.int32), torch.randn(rows, 1)
+        with tilec.device(device):
+            torch.testing.assert_close(compiled(*args), function(by_groups, *args))
+
+
+@long
+def test_no_assertion_or_spill_slows_a_large_product(compile_strictly):
+    def function(x, w, ends, table, tokens):
+        return torch._grouped_mm(x, w, ends), x @ w[0] + table[tokens]
+
+    x, w, table = (torch.empty(s).bfloat16() for s in ((4096, 512), (4, 512, 2048), (5000, 2048)))
+    ends, tokens = torch.zeros(4, dtype=torch.int32), torch.zeros(4096, dtype=torch.long)
+    with tilec.device("sim:sm_90"), mock.patch("tilec.runtime.launching.launch"):
+        compile_strictly(function)(x, w, ends, table, tokens)
+        (plan,) = compile_strictly.plans
+        built = [x.compiled.assembly for x in plan.kernels if "wgmma" in x.compiled.ptx]
+    assert [(x.notes, x.spill_bytes) for x in built] == [([], 0)] * 2
 
 
 @long

@@ -1,20 +1,20 @@
 """The template of products: loaders and an epilogue for `sum_of_products`."""
 
-from dataclasses import replace
-from typing import Any
-
+from tilec import bid
+from tilec.frontend.language.arrays import Array
 from tilec.frontend.language.tile import Tile, as_builtin
 from tilec.frontend.translate import inline
-from tilec.graph.kernels.blocks import Grid, Settings, block_numbers, cover, finish
-from tilec.graph.kernels.scope import Axis, Scope, choose, combine
+from tilec.graph.kernels.blocks import Grid, Settings, block_numbers, finish
+from tilec.graph.kernels.scope import Axis, Part, Scope, choose
 from tilec.graph.kernels.writer import Writer
 from tilec.graph.model.index import Index
 from tilec.graph.model.nodes import Node
-from tilec.graph.model.sizes import ceiling, divides, typical, typical_count
-from tilec.ir import build, dtypes, ops
+from tilec.graph.model.sizes import divides, typical, typical_count
+from tilec.ir import build, ops
 from tilec.ir.core import Value
+from tilec.ops.kernels import segments
 from tilec.ops.kernels.common import sum_of_products
-from tilec.ops.kernels.matmul import BAND_ROWS
+from tilec.ops.kernels.matmul import BAND_ROWS, banded_tile
 from tilec.ops.tiles import products
 from tilec.ops.tiling import cdiv
 
@@ -25,6 +25,7 @@ def _choose_tile(writer: Writer, settings: Settings, node: Node) -> tuple[int, i
     copies = typical_count(count)
     if ragged := node.attrs.get("ragged"):  # Tiles are chosen for a group of the mean size.
         copies = typical(ends[0].shape[0])
+        copies = min(copies, extents["rows"]) if ragged == "rows" else copies
         extents[ragged] = cdiv(extents[ragged], copies)
     rows, columns, length = extents.values()
     aligned = writer.is_plainly_loaded(a) and writer.is_plainly_loaded(b)
@@ -36,98 +37,60 @@ def _choose_tile(writer: Writer, settings: Settings, node: Node) -> tuple[int, i
 def write_product(writer: Writer, settings: Settings) -> Grid:
     (node,) = writer.group.anchors
     (a, b, *ends), (count, m, n), ragged = node.operands, node.shape, node.attrs.get("ragged")
-    dtype = settings.operand(node)
     tm, tn, tk = _choose_tile(writer, settings, node)
     batch, rows, columns = Axis("i0", count), Axis("i1", m, tm), Axis("i2", n, tn, 1)
     across, down = Axis("k", a.shape[2], tk, 1), Axis("k", a.shape[2], tk, 0)
-    # As in `banded_tile`, but bands of one height need no division by a variable.
-    band = max(height for height in range(1, BAND_ROWS // tm + 1) if divides(height, rows.count))
-    z, top, j, i = block_numbers(writer, count, rows.count // band, columns.count, band)
-    outer = Scope(writer.scalars).within((batch, z), (rows, top * band + i), (columns, j))
+    members, steps = [batch.index] * 2, writer.scalars(across.count)
+    if ragged == "rows":
+        groups = Axis("g", ends[0].shape[0])
+        outer, blocks, has_work = _rows_of_a_group(writer, ends[0], groups, rows, columns)
+        members[1], steps = groups.index, choose(has_work, steps, 0)
+    else:
+        outer, blocks = _in_bands(writer, batch, rows, columns)
+    if ragged == "sum":
+        part = _part(_as_array(writer, ends[0]), outer.blocks[batch], writer.scalars(across.extent))
+        outer, members = outer.narrowed(part, across, down), [Index()] * 2
+        steps = ops.cdiv(part.length, build.full(tk, part.length.dtype))
 
-    def summed(scope: Scope, members: Any, steps: Any, span: Any = None) -> Value:
-        """Only the terms within `span` count, if there is one."""
+    def operands(k: Value) -> tuple[Value, Value]:
+        left = writer.operand(outer.within((across, k)), a, members[:1], rows, across)
+        return left, writer.operand(outer.within((down, k)), b, members[1:], down, columns)
 
-        def operand(k: Value, x: Node, member: Index, along: Axis, *axes: Axis) -> Value:
-            inner = scope.within((along, k))
-            tile = writer.operand(inner, x, [member], *axes)
-            return choose(span and _is_within(inner, along, *span), tile, 0)
-
-        def operands(k: Value) -> tuple[Value, Value]:
-            left = operand(k, a, members[0], across, rows, across)
-            return left, operand(k, b, members[1], down, down, columns)
-
-        limits = tuple(map(Tile, steps))
-        return inline(sum_of_products, as_builtin(operands), limits, (tm, tn), dtype).ir  # type: ignore[no-any-return]
-
-    whole = build.full(0), writer.scalars(across.count)
-    groups = (
-        _Groups(writer, outer, ends[0], m if ragged == "rows" else a.shape[2]) if ends else None
-    )
-    if groups is None:
-        acc = summed(outer, [batch.index] * 2, whole)
-    elif ragged == "sum":
-        start, end = groups.span(z)
-        acc = summed(outer, [Index()] * 2, (start // tk, (end + (tk - 1)) // tk), (start, end))
-    else:  # A tile takes each group that has some of its rows, and keeps just those.
-
-        def add_group(g: Value, acc: Value) -> list[Value]:
-            scope, (start, end) = outer.within((groups.axis, g)), groups.span(g)
-            steps = whole[0], ops.where(start < end, whole[1], whole[0])
-            found = summed(scope, [Index(), groups.axis.index], steps)
-            return [combine(ops.where, _is_within(scope, rows, start, end), found, acc)]
-
-        first = outer.blocks[rows] * tm
-        start, stop = groups.meeting(first, first + (tm - 1))
-        (acc,) = build.loop(start, stop, [build.full(0, node.dtype, (tm, tn))], add_group)
-    finish(writer, outer, acc)
-    if groups:
-        groups.check()  # Last, as no load may start ahead of an assertion.
-    return count * rows.count * columns.count
+    limits, dtype = (Tile(build.full(0, steps.dtype)), Tile(steps)), settings.operand(node)
+    finish(writer, outer, inline(sum_of_products, as_builtin(operands), limits, (tm, tn), dtype).ir)
+    return blocks
 
 
-class _Groups:
-    """The ranges into which the vector `ends` cuts an axis of `extent` elements."""
-
-    def __init__(self, writer: Writer, outer: Scope, ends: Node, extent: int) -> None:
-        self.writer, self.outer, self.ends, self.extent = writer, outer, ends, extent
-        self.axis = Axis("g", ends.shape[0])
-
-    def span(self, group: Value) -> tuple[Value, Value]:
-        """Where a group starts and ends, brought within the extent whatever `ends` holds."""
-
-        def end_of(number: Value) -> Value:
-            scope = self.outer.within((self.axis, number))
-            end = build.reshape(self.writer.value(scope, self.ends, (self.axis.index,)), ())
-            return ops.minimum(ops.maximum(end, build.full(0)), self.writer.scalars(self.extent))
-
-        start, end = end_of(ops.maximum(group - 1, build.full(0))), end_of(group)
-        return choose(group > 0, start, 0), end
-
-    def _in_one_tile(self) -> tuple[Scope, Axis]:
-        axis = replace(self.axis, size=cover(ceiling(self.axis.extent)), dim=1)
-        return self.outer.within((axis, None)), axis
-
-    def meeting(self, first: Value, last: Value) -> tuple[Value, Value]:
-        """The range of groups that meet the rows from `first` to `last`."""
-        scope, axis = self._in_one_tile()
-        ends = self.writer.value(scope, self.ends, (axis.index,))
-        ends = build.broadcast(choose(scope.mask([axis.guard]), ends, 2**31 - 1), (1, axis.size))
-        over = (build.cast(combine(ops.le, ends, row), dtypes.int32) for row in (first, last))
-        start, stop = (build.reshape(build.reduce(x, 1, ops.add), ()) for x in over)
-        return start, ops.minimum(stop + 1, self.writer.scalars(axis.extent))
-
-    def check(self) -> None:
-        scope, axis = self._in_one_tile()
-        before = axis.guard[0] - 1
-        ends, starts = (self.writer.value(scope, self.ends, (i,)) for i in (axis.index, before))
-        starts = choose(scope.mask([(before, axis.extent)]), starts, 0)
-        is_inside = combine(ops.le, ends, self.writer.scalars(self.extent))
-        is_legal = combine(ops.and_, combine(ops.le, starts, ends), is_inside)
-        message = "the ends of the groups must not fall, and must lie within the axis that they cut"
-        ops.assert_.emit(choose(scope.mask([axis.guard]), is_legal, True), message=message)
+def _in_bands(writer: Writer, batch: Axis, rows: Axis, columns: Axis) -> tuple[Scope, int]:
+    """As in `banded_tile`, but bands of one height need no division by a variable."""
+    band = max(n for n in range(1, BAND_ROWS // rows.size + 1) if divides(n, rows.count))
+    z, top, j, i = block_numbers(writer, batch.count, rows.count // band, columns.count, band)
+    scope = Scope(writer.scalars).within((batch, z), (rows, top * band + i), (columns, j))
+    return scope, batch.count * rows.count * columns.count
 
 
-def _is_within(scope: Scope, axis: Axis, start: Value, end: Value) -> Value:
-    place = scope.index(axis.guard[0])
-    return combine(ops.le, start, place) & combine(ops.lt, place, end)
+def _rows_of_a_group(
+    writer: Writer, ends: Node, groups: Axis, rows: Axis, columns: Axis
+) -> tuple[Scope, int, Value]:
+    """A block's scope, the number of blocks, and whether this one has anything to multiply."""
+    tiles = segments.count_tiles(groups.extent, rows.extent, rows.size)
+    counts = (Tile(writer.scalars(n)) for n in (tiles, columns.count))
+    number, j = inline(banded_tile, bid(0), *counts, BAND_ROWS // rows.size)
+    array, extent = _as_array(writer, ends), writer.scalars(rows.extent)
+    group, i = (x.ir for x in inline(segments.find_tile, array, number, Tile(extent), rows.size))
+    start, length = _part(array, group, extent)
+    has_rows = build.cast(i, length.dtype) * rows.size < length
+    is_real = group < writer.scalars(groups.extent)  # The rows after the last group give zeros.
+    bindings = (groups, choose(is_real, group, 0)), (rows, i), (columns, j.ir)
+    scope = Scope(writer.scalars).within(*bindings)
+    part = Part(start, choose(has_rows, length, 0))
+    return scope.narrowed(part, rows), tiles * columns.count, has_rows & is_real
+
+
+def _as_array(writer: Writer, node: Node) -> Array:
+    return Array(writer.argument(writer.refs[node]), (None,), (None,))
+
+
+def _part(ends: Array, group: Value, extent: Value) -> Part:
+    span = inline(segments.segment, ends, Tile(group), Tile(extent))
+    return Part(span.start.ir, span.length.ir)

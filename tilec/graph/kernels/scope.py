@@ -6,6 +6,7 @@ A variable is either a scalar, or is cut into tiles along one of a tile's two di
 
 Every value is a scalar or has two dimensions, and has an extent of 1 along those that it does not
 depend on. The last tile may reach past a variable's extent; what is computed there is never stored.
+A block may also have only a *part* of an axis, whose tiles count from that part's start.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import functools
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -52,6 +53,11 @@ class Axis:
     def guard(self) -> Guard:
         """Holds for the lanes that are within the extent, even if that is 1."""
         return Index(0, {self.variable: 1}), self.extent
+
+
+class Part(NamedTuple):
+    start: Value
+    length: Value
 
 
 def together(*values: Value) -> list[Value]:
@@ -97,12 +103,13 @@ class Scope:
         self.scalar = scalars
         self.axes: dict[Atom, Axis] = {}
         self.blocks: dict[Axis, Value] = {}
+        self.parts: dict[Axis, Part] = {}
         self.known: ChainMap[Any, Value] = ChainMap()  # Of atoms, and of elements of nodes.
 
     def within(self, *bindings: tuple[Axis, Value | None]) -> Scope:
         """A scope in which each axis is at the tile with the given number, or at its only one."""
         inner = Scope(self.scalar)
-        inner.axes, inner.blocks = dict(self.axes), dict(self.blocks)
+        inner.axes, inner.blocks, inner.parts = dict(self.axes), dict(self.blocks), dict(self.parts)
         inner.known = self.known.new_child()
         for axis, block in bindings:
             assert block is not None or axis.extent <= axis.size, f"{axis} has several tiles"
@@ -111,6 +118,13 @@ class Scope:
             inner.known[Variable(f"{axis.name}.block", 0)] = inner.blocks[axis]
             lanes = build.reshape(ops.iota(size=axis.size), line)
             inner.known[Variable(f"{axis.name}.lane", 0)] = lanes
+        return inner
+
+    def narrowed(self, part: Part, *axes: Axis) -> Scope:
+        """A scope that has only this part of each axis. It lies within their extent."""
+        inner = self.within()
+        for axis in axes:
+            inner.parts[axis], inner.known[Variable(f"{axis.name}.start", 0)] = part, part.start
         return inner
 
     def tiled(self, indices: Iterable[Index]) -> list[Axis]:
@@ -131,6 +145,7 @@ class Scope:
                 axis = self.axes[atom]
                 block = variable(f"{axis.name}.block", axis.count)
                 part = block * axis.size + variable(f"{axis.name}.lane", axis.size)
+                part += variable(f"{axis.name}.start", axis.extent + 1) if axis in self.parts else 0
             terms.append(part * factor)
         return total(terms)
 
@@ -165,9 +180,14 @@ class Scope:
 
     def mask(self, guards: Sequence[Guard]) -> Value | None:
         """Where all the guards hold, or None if they always do."""
-        tests = []
+        tests, parts = [], {axis.guard: part for axis, part in self.parts.items()}
         for index, limit in dict.fromkeys(guards):
-            if not (refined := self._refine(index)).is_within(limit):
+            if part := parts.get((index, limit)):
+                place = self.index(index)
+                tests.append(
+                    combine(ops.lt, place, build.cast(part.start + part.length, place.dtype))
+                )
+            elif not (refined := self._refine(index)).is_within(limit):
                 value = self._evaluate(refined)
                 if not surely_less(-1, refined.low):
                     tests.append(value >= 0)

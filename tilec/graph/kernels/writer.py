@@ -163,7 +163,7 @@ class Writer:
         scope.known[atom] = build.cast(choose(is_legal, given, 0), index_dtype(limit))
         return of_atom(atom)
 
-    def _argument(self, ref: Ref) -> Value:
+    def argument(self, ref: Ref) -> Value:
         type = ArrayType(ref.dtype, ref.ndim, index_dtype(*ref.shape, *ref.strides))
         return self.arguments.setdefault(ref, Value(type))
 
@@ -188,7 +188,12 @@ class Writer:
         shape = tuple(atom.high + 1 for atom in terms)
         window = replace(ref, shape=shape, strides=tuple(terms.values()), offset=address.constant)
         index = [scope.blocks[tiled[x]] if x in tiled else scope.index(of_atom(x)) for x in terms]
-        return self._argument(window), index, [tiled.get(atom) for atom in terms]
+        array, own = self.argument(window), [tiled.get(atom) for atom in terms]
+        for place, axis in enumerate(own):
+            if axis and (part := scope.parts.get(axis)):
+                start, length = (build.cast(x, index_dtype(*shape, *window.strides)) for x in part)
+                array = ops.slice_(array, start, start + length, axis=place)
+        return array, index, own
 
     def indexed(
         self, scope: Scope, node: Node, at: Position, guards: Sequence[Guard], value: Value
@@ -197,7 +202,7 @@ class Writer:
         ref = self.refs[node]
         outside = [(i, n) for i, n in zip(at, node.shape, strict=True) if not i.stays_within(n)]
         mask = scope.mask([*guards, *outside]) or build.full(True, dtypes.bool_)
-        flat = self._argument(replace(ref, shape=(span(ref.shape, ref.strides),), strides=(1,)))
+        flat = self.argument(replace(ref, shape=(span(ref.shape, ref.strides),), strides=(1,)))
         return [flat, *together(mask, value, scope.index(offset(at, ref.strides)))]
 
     def _load(
@@ -212,7 +217,9 @@ class Writer:
             return ops.gather(*operands, check_bounds=False)
         array, index, own = window
         shape = tuple(axis.size if axis else 1 for axis in own)
-        tile = ops.load(array, *index, shape=shape, steps=shape, check_bounds=_is_ragged(axes))
+        tile = ops.load(
+            array, *index, shape=shape, steps=shape, check_bounds=_is_ragged(scope, axes)
+        )
         dims = [axis.dim for axis in own if axis]
         if dims == [1, 0]:
             return ops.permute(build.reshape(tile, _shape(axes)[::-1]), axes=(1, 0))
@@ -233,7 +240,7 @@ class Writer:
             tile = ops.permute(tile, axes=(1, 0))
         shape = tuple(axis.size if axis else 1 for axis in own)
         tile = build.reshape(tile, shape)
-        ops.store.emit(array, tile, *index, steps=shape, check_bounds=_is_ragged(axes))
+        ops.store.emit(array, tile, *index, steps=shape, check_bounds=_is_ragged(scope, axes))
 
 
 def _check(scope: Scope, node: Node, at: Position, is_legal: Value, message: str) -> None:
@@ -246,5 +253,5 @@ def _shape(axes: Sequence[Axis]) -> tuple[int, ...]:
     return tuple(math.prod(axis.size for axis in axes if axis.dim == dim) for dim in (0, 1))
 
 
-def _is_ragged(axes: Sequence[Axis]) -> bool:
-    return not all(divides(axis.size, axis.extent) for axis in axes)
+def _is_ragged(scope: Scope, axes: Sequence[Axis]) -> bool:
+    return any(axis in scope.parts or not divides(axis.size, axis.extent) for axis in axes)

@@ -88,8 +88,16 @@ def grouped(a: Node, b: Node, ends: Node) -> Node:
     shape, dtype = (count, a.shape[0], b.shape[-1]), accumulator(a.dtype)
     if a.size and b.size:
         matrices = (views.reshape(x, (-1, *x.shape[-2:])) for x in (a, b))
-        operands = [*matrices, maths.cast(ends, dtypes.int32)]
+        operands = [*matrices, _checked_ends(ends, a.shape[ragged == "sum"])]
         found = a.owner.add("product", "matmul", operands, shape, dtype, ragged=ragged)
     else:
         found = a.owner.full(0, shape, dtype)
     return views.squeeze(found, [0]) if b.ndim == 3 else found
+
+
+def _checked_ends(ends: Node, extent: int) -> Node:
+    ends = maths.cast(ends, dtypes.int32)
+    rises = maths.apply("le", views.pad(ends, [(1, -1)]), ends)
+    is_legal = maths.apply("and", rises, maths.apply("le", ends, extent))
+    message = "the ends of the groups must not fall, and must lie within the axis that they cut"
+    return maths.checked(ends, is_legal, message)

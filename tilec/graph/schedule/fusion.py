@@ -23,6 +23,7 @@ REPEATABLE_COST, LOAD_COST, RANDOM_COST = 16, 6, 100
 # For one kernel. LLVM's time grows faster than a kernel's length, and parameters are limited.
 MOST_NODES, MOST_ARRAYS = 400, 48
 TINY = 64  # Elements, such as a counter's, for which a launch is the whole cost.
+TALL = 64  # From so many rows, a product's time is that of the tensor cores.
 # Made from so small a share of its bytes, an operand or a mask is never stored.
 DEQUANTISED, MASK, MOST_OPERAND_NODES = 3 / 4, 1 / 8, 64
 
@@ -87,6 +88,7 @@ class _Fusion:
             *outputs,
             *self.early,
             *targets,
+            *(n.operands[2] for n in self.nodes if "ragged" in n.attrs),  # Blocks search these.
             *(x for x in map(behind_views, fed) if x.kind != "full"),
         }
         self._release_members()
@@ -188,6 +190,10 @@ class _Fusion:
                 return True
             if is_matrix and _shrinkage(node) <= MASK and not any(map(self._is_full, uses)):
                 return False
+        # An assertion is a call, and `ptxas` then serialises every `wgmma` of the kernel.
+        is_tall = any(x.kind == "product" and typical(x.shape[1]) >= TALL for x in uses)
+        if is_tall and node.label in ("lookup", "check") and _shrinkage(node) > DEQUANTISED:
+            return True
         is_repeated = sum(map(len, uses.values())) > 1 and self.cost[node] > REPEATABLE_COST
         return is_repeated or any(map(self._is_full, uses))
 
