@@ -14,6 +14,7 @@ from tilec.graph.schedule.groups import Group
 from tilec.graph.varying import lasting_facts, steadied, varies
 from tilec.ir.core import Block, Builder, Kernel, Param
 from tilec.ir.text import to_text
+from tilec.ir.types import ArrayFacts
 from tilec.runtime.facts import VECTOR_BYTES
 from tilec.runtime.refs import Ref
 from tilec.runtime.sequence import Launch
@@ -33,7 +34,8 @@ def write_launch(
     sizes = {f"size{i}": size for i, (size, _) in enumerate(scalars)}
     body.args = [*writer.arguments.values(), *(value for _, value in scalars)]
 
-    kernel = Kernel("", [Param(name) for name in (*arrays, *sizes)], body)
+    unknown = (ArrayFacts.unknown(x.type) for x in writer.arguments.values())  # type: ignore[arg-type]
+    kernel = Kernel("", [*map(Param, arrays, unknown), *map(Param, sizes)], body)
     kernel.most_facts = {name: lasting_facts(ref) for name, ref in arrays.items() if varies(ref)}
     kernel.usual_blocks = typical(x * y) if varies(x) else 0
     kernel.name = f"{first.label if group.anchors else 'map'}_{_digest(kernel, arrays, hints)}"
