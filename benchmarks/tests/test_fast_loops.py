@@ -118,12 +118,12 @@ def test_a_matmul_pipeline_is_deep_enough_and_its_products_stay_in_flight(name, 
     ("name", "sm"),
     mostly_long(
         [(name, sm) for name, sm in TENSOR if sm == 90],
-        [("matmul_128x128", 90), ("persistent_matmul", 90)],
+        [("persistent_matmul", 90)],
     ),
 )
 def test_no_work_hides_in_the_producer(request, name, sm):
-    if name == "matmul_128x128":
-        reason = "its multicasting producer has 61 instructions, and cuTile's 48"
+    if name in ("matmul_128x256", "matmul_128x128", "fp8_matmul"):
+        reason = "its loop holds each copy twice, to share it with a neighbour or not, and runs one"
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     labels, work = stored_settings(name, sm).keys() & {"triton-ws"}, workloads.real(name, sm)
     alike = [("cutile", {}), *((label, {"num_warps": 4, "num_stages": 2}) for label in labels)]
