@@ -48,8 +48,9 @@ class GpuModel:
 class Builder:
     """Collects a plan. `choice` names the tile sizes to prefer, out of those in `choices`."""
 
-    def __init__(self, call: "OpCall", choice: str | None = None) -> None:
+    def __init__(self, call: "OpCall", choice: str | None = None, only_first: bool = False) -> None:
         self.target, self.deterministic, self._choice = call.target, call.deterministic, choice
+        self.only_first = only_first  # Whether a planner may leave out its other results.
         self.inputs = sum(x is not None for x in call.inputs)
         self.allocations: list[Ref] = []
         self.launches: list[Launch] = []
@@ -127,8 +128,8 @@ class OpCall:
     deterministic: bool = False  # Whether no bit may depend on the order of warps and blocks.
 
     def plan(self, choice: str | None = None, only_first: bool = False) -> Plan:
-        """With `only_first`, any other result is a temporary."""
-        builder = Builder(self, choice)
+        """With `only_first`, any other result is a temporary, or is not made."""
+        builder = Builder(self, choice, only_first)
         results = self.planner(builder, *self.inputs, **dict(self.options))
         assert all(result in builder.allocations for result in results)
         return Plan(builder, results[:1] if only_first else results)

@@ -42,8 +42,9 @@ def plan_attention(
     checks = check(builder, given)
     result = builder.empty((*q.shape[:-1], v.shape[-1]), q.dtype)
     rows = given.heads_first(q).shape[:-1]
-    columns = [builder.empty(rows, accumulator(q.dtype)) for _ in range(2 + settings.lse)]
-    if not columns[0].size:
+    count = 0 if builder.only_first else 2 + settings.lse
+    columns = [builder.empty(rows, accumulator(q.dtype)) for _ in range(count)]
+    if 0 in rows:
         return result, *columns
     q, k, v, out = (problem.by_head(builder, given, x) for x in (q, k, v, result))
     mask = problem.mask_of(builder, given)
@@ -59,7 +60,8 @@ def plan_attention(
         builder, _describe(q, pairs, keys, options, aligned=aligned, converts=converts)
     )
     lists = problem.list_tiles(builder, mask, (*q.shape[:3], keys), tiling.tile)
-    *lse, log_totals, peaks = (x.reshape(*q.shape[:3]) for x in columns)
+    by_head: list[Ref | None] = [x.reshape(*q.shape[:3]) for x in columns]
+    *lse, log_totals, peaks = by_head or (None, None)
     results = out, log_totals, peaks, lse[0] if lse else None
     # A short call cannot spare a launch, so its join checks. But wrong offsets would race by then.
     if checks and (tiling.ranges == 1 or cu_seq_q):
@@ -122,9 +124,10 @@ def _launch(
             kernel, tiling.blocks if tiling.persistent else blocks, *inputs, *results, *constants
         )
         return
-    parts = [builder.empty((ranges, *x.shape), results[1].dtype) for x in results[:3]]
+    batch, heads, queries, features = shape = results[0].shape
+    wide = accumulator(results[0].dtype)
+    parts = [builder.empty((ranges, *x), wide) for x in (shape, shape[:3], shape[:3])]
     builder.launch(kernel, (blocks, ranges), *inputs, *parts, None, *constants)
-    batch, heads, queries, features = results[0].shape
     arrays = [x.reshape(ranges, batch * heads, *x.shape[3:]) for x in parts]
     arrays += [x and x.reshape(batch * heads, *x.shape[2:]) for x in results]
     width = cover(features, most=max(JOINED_TILE // cover(ranges), 8))

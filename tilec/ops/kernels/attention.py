@@ -45,8 +45,8 @@ def attention(
     mask: ct.Array | None,
     lists: TileLists | None,
     out: ct.Array,
-    log_totals: ct.Array,
-    peaks: ct.Array,
+    log_totals: ct.Array | None,
+    peaks: ct.Array | None,
     lse: ct.Array | None,
     options: Options,
     TM: Int,
@@ -80,8 +80,9 @@ def attention(
         own, gain = sequence.queries, head.gain()
         place = (ct.bid(1), sequence.batch, h, i) if is_split else (sequence.batch, h, i)
         store_matrix(own.of(out, -2), (*place, 0), result if gain is None else result * gain)
-        store_column(own.of(log_totals, -1), place, total if is_split else log_of(total))
-        store_column(own.of(peaks, -1), place, peak)
+        if log_totals is not None and peaks is not None:
+            store_column(own.of(log_totals, -1), place, total if is_split else log_of(total))
+            store_column(own.of(peaks, -1), place, peak)
         if lse is not None:
             store_column(own.of(lse, -1), place, log_sum_exp(peak, total, options.softmax.rate))
 
@@ -96,8 +97,8 @@ def join_ranges(
     part_totals: ct.Array,
     part_peaks: ct.Array,
     out: ct.Array,
-    log_totals: ct.Array,
-    peaks: ct.Array,
+    log_totals: ct.Array | None,
+    peaks: ct.Array | None,
     lse: ct.Array | None,
     checks: Checks | None,
     rate: Number,
@@ -117,7 +118,7 @@ def join_ranges(
     total = ct.sum(weights)
     shares = weights * ct.where(total == 0, 0, 1 / total)
     store_matrix(out, (*row, j), ct.sum(values * shares, axis=0))
-    if j == 0:
+    if log_totals is not None and peaks is not None and j == 0:
         store_column(log_totals, row, log_of(total))
         store_column(peaks, row, peak)
         if lse is not None:
