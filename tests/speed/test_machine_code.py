@@ -1,5 +1,7 @@
 """Reading machine code: written by hand here, and then as `ptxas` makes it."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -91,7 +93,10 @@ def test_a_cubin_tells_what_its_compiler_says(sm):
     loop = max(work.describe(binary, problem).stretches, key=lambda x: x.trips)
     assert (loop.trips, loop.loaded) == (64, 32768)
     assert loop.busy[timing.TENSOR] == 128 * 128 * 64 / CARDS[sm].tensor_fmas
-    assert f"{round(1 / loop.waits) + 1} stages" in compiled.report()
+    # All stages but one are being filled. The compiler may cut K finer than the kernel does.
+    stages = int(re.search(r"(\d) stages", compiled.schedules[0])[1])
+    stage_bytes = 1 << (compiled.shared_bytes // stages).bit_length() - 1
+    assert loop.loaded / loop.waits == pytest.approx((stages - 1) * stage_bytes)
 
 
 @ct.kernel
