@@ -40,10 +40,9 @@ def parameters(call, settings, metadata):
 @pytest.mark.parametrize(("name", "sm", "label"), ROWS)
 def test_a_triton_row_passes_the_workload_s_check(name, sm, label):
     # The source is what is checked, and it is the same with a cluster as without.
-    work, settings = (
-        padded(EVERY[name]().filled()),
-        stored_settings(name, sm)[label] | {"num_ctas": 1},
-    )
+    work, settings = padded(EVERY[name]().filled()), stored_settings(name, sm)[label]
+    if settings.get("num_ctas", 1) > 1:  # One block has no room for a cluster's stages.
+        settings = settings | {"num_ctas": 1, "num_stages": 2}
     call = forms(name, work, sm)[label]
     compiled = compile_call(call, sm, settings)
     if compiled.metadata.global_scratch_size:

@@ -111,14 +111,15 @@ def _cheapest_first(
 def _is_outdone(
     info: KernelInfo, feed: _Feed, feeds: list[_Feed], families: dict[Op, Family]
 ) -> bool:
-    """In a loop of products, a pipeline beats none, and TMA beats the warps' own copies.
+    """In a loop of products, running ahead beats waiting, and TMA beats the warps' own copies.
 
     A pair asks L2 for as little as multicast does, and holds less.
     """
 
     def rank(x: _Feed) -> int:
         looped = [tile for op, tile in x.staged.items() if info.flow.loops_around(op)]
-        return bool(looped) + (bool(looped) and all(tile.boxes for tile in looped))
+        by_tma = bool(looped) and all(tile.boxes for tile in looped)
+        return (by_tma or (bool(looped) and len(x.by_depth) > 1)) + by_tma
 
     others = [x for x in feeds if _can_feed(info, x, families)]
     if any(tile.multicast for tile in feed.staged.values()):

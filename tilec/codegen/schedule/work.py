@@ -52,9 +52,15 @@ class Sketch:
         self.pieces = list(self._pieces(info.kernel.body, 1, None))
         hints = (op.attrs.get("latency") or 0 for op in info.accesses if op.results)
         self.hinted_depth = min(max(hints, default=0), MOST_HINTED_DEPTH) if info.products else 0
-        rows = min((size_of(x.result) // x.result.shape[-1] for x in info.products), default=0)
+        rows = min(map(self._rows, info.products), default=0)
         self.reuse = REUSE * split if rows * split >= REUSED_ROWS else 1
         self._computed: dict[Hashable, list[Stretch]] = {}
+
+    def _rows(self, product: Op) -> int:
+        """Those that meet each weight. They are columns where quantised weights have become A."""
+        columns = product.result.shape[-1]
+        is_turned = self.info.is_dequantised(product["a"])
+        return columns if is_turned else size_of(product.result) // columns
 
     def _pieces(self, block: Block, trips: float, loop: Op | None) -> Iterator[_Piece]:
         code = list(_without_branches(block))
