@@ -43,6 +43,18 @@ def test_warp_instructions(body, want):
     assert (result(body) == want).all()
 
 
+@pytest.mark.parametrize(
+    ("form", "want"),
+    [("max", 11), ("min", -20), ("max.abs", 20), ("min.abs", 0), ("min.NaN", np.nan)],
+)
+def test_a_reduction_of_floats(form, want):
+    """The lanes have -20 to 11, and the fourth has NaN."""
+    body = f"""and.b32 %r1, %t, 31; setp.eq.u32 %p0, %r1, 3; sub.s32 %r1, %r1, 20;
+        cvt.rn.f32.s32 %r1, %r1; @%p0 mov.b32 %r1, 0xFFC00001;
+        redux.sync.{form}.f32 %r0, %r1, -1;"""
+    np.testing.assert_array_equal(result(body).view(np.float32), want)
+
+
 def test_lanes_meet_again_when_a_branch_jumps_back_to_the_join():
     body = """mov.u32 %r1, %t; @%thread0 bra COLD;
         JOIN: shfl.sync.idx.b32 %r0, %r1, 0, 31, -1; bar.sync 0; bra END;

@@ -85,22 +85,40 @@ def vote(ins: Instruction) -> Step:
 
 @rule("redux")
 def reduce(ins: Instruction) -> Step:
-    operation, t = REDUCTIONS[ins.need(*REDUCTIONS)], ins.need("u32", "s32", "b32")
+    kind, t = ins.need(*REDUCTIONS), ins.need("u32", "s32", "b32", "f32")
     name, source, mask = ins.operands(3)
     members, value, target = _members(ins, mask), ins.source(source, t), ins.target(name, t)
-    dtype = integer_dtype(t)
+    if t == "f32" and kind not in ("min", "max"):
+        raise SimError("redux.sync takes only the least or the greatest of floats")
+    dtype = integer_dtype("s32" if t == "f32" else t)
+    encode, decode = _ordered_floats(ins, kind) if t == "f32" else (np.asarray, np.asarray)
 
     def step(batch: Batch) -> None:
         lanes = batch.lanes
         teams = (lanes.warp << 32) | lanes.pick(members(batch))
         order = np.argsort(teams, kind="stable")
         _, starts, team = np.unique(teams[order], return_index=True, return_inverse=True)
-        values = batch.pick(value).view(dtype)
+        values = encode(batch.pick(value).view(dtype))
         result = np.empty_like(values)
-        result[order] = operation.reduceat(values[order], starts, dtype=dtype)[team]
-        batch.registers[target] = lanes.spread(result.view(np.uint32))
+        result[order] = REDUCTIONS[kind].reduceat(values[order], starts, dtype=dtype)[team]
+        batch.registers[target] = lanes.spread(decode(result).view(np.uint32))
 
     return step
+
+
+def _ordered_floats(ins: Instruction, kind: str) -> tuple[Callable[[Array], Array], ...]:
+    """From the bits of floats to integers in the same order, and back. NaN loses unless `.NaN`."""
+    is_absolute, most = ins.flag("abs"), np.int32(2**31 - 1)
+    of_nan = most if ins.flag("NaN") == (kind == "max") else ~most
+
+    def encode(bits: Array) -> Array:
+        keys = bits & most if is_absolute else np.where(bits < 0, bits ^ most, bits)
+        return np.where(np.isnan(bits.view(np.float32)), of_nan, keys)
+
+    def decode(keys: Array) -> Array:
+        return np.where(keys == of_nan, most, np.where(keys < 0, keys ^ most, keys))
+
+    return encode, decode
 
 
 @rule("elect")
