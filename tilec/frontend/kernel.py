@@ -98,6 +98,8 @@ class Hints:
 
 @dataclass(frozen=True)
 class Parameter:
+    """One of a kernel's. With no docstring, Python 3.11.2 would fail to make one from `default`."""
+
     name: str
     annotation: Annotation
     is_keyword_only: bool = False  # A launch gives it by position all the same.
