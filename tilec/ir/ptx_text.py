@@ -31,15 +31,15 @@ _STATEMENT = re.compile(
       (?P<brace>[{{}}])
     | (?P<label>{_NAME})\s*+:(?!:)
     | \.reg\s*+(?P<type>(?:\.\w++\s*+){{1,2}})(?P<names>[^;]*+);
-    | (?P<guard>@\s*+!?\s*+[%\w$]++\s*+)?(?P<opcode>[a-z]\w*+(?:\.\w++(?:::\w++)*+)*+)
+    | (?P<guard>@\s*+!?\s*+[%\w$]++\s*+)?(?P<opcode>[a-z]\w*+(?>(?:\.\w++(?:::\w++)*)*))
       (?P<operands>[^;]*+);
     | (?P<unknown>\S[^\n]*+)
     )""",
     re.VERBOSE | re.ASCII,
 )
 _DECLARED = re.compile(rf"\s*+({_NAME})\s*+(?:<\s*+(\d{{1,9}})\s*+>\s*+)?", re.ASCII)
-_BALANCED = re.compile(r"(?:[^{}]|\{[^{}]*+\})*+")
-_FIRST_OPERAND = re.compile(r"\A(?:[^{},]|\{[^{}]*+\})*+")
+_BALANCED = re.compile(r"(?>(?:[^{}]|\{[^{}]*+\})*)")
+_FIRST_OPERAND = re.compile(r"\A(?>(?:[^{},]|\{[^{}]*+\})*)")
 _TOKEN = re.compile(
     rf"%(?P<operand>\d{{1,9}})(?![\w$])|\d[\w.]*+|\.\w++|(?P<name>{_NAME})|[-+*/~!&|^<>=?:,(){{}}_@]"
     r"|(?P<stray>\S)",

@@ -78,14 +78,15 @@ MAX_ALIGNMENT = 1 << 16
 
 # No pattern may go back over a long stretch of text, or reading could take quadratic time. So
 # quantifiers are possessive, and a string, comment or bracket with no end takes all that is left.
-_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+# Groups are atomic, and not possessive: before 3.11.5, Python matches `(?:...)*+` wrongly.
+_STRING = r'"(?>(?:[^"\\\n]|\\.)*)"?'
 _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _FILE = re.compile(rf"\.file\s++(\d{{1,9}})\s++({_STRING})(?:[ \t]++({_STRING}))?")
-_LINKAGE = r"(?:\.(?:visible|extern|weak|common)\s++)*+"
+_LINKAGE = r"(?>(?:\.(?:visible|extern|weak|common)\s++)*)"
 _STATEMENT = re.compile(
     rf"""\s*+(?:
       (?P<operation>(?:@(?P<guard>!?[%\w$]++)\s++)?
-          (?P<opcode>[a-z]\w*+(?:\.\w++(?:::\w++)*+){{0,24}}+)(?![$.]|\s*+:)(?P<operands>[^;]*+);)
+          (?P<opcode>[a-z]\w*+(?>(?:\.\w++(?:::\w++)*){{0,24}}))(?![$.]|\s*+:)(?P<operands>[^;]*+);)
     | (?P<promise>(?P<test>//\ promise[.\w]{{0,40}}+)(?P<promised>[^;\n]*+);(?P<message>[^\n]*+))
     | \.loc\s++(?P<loc>\d++\s++\d++\s++\d++)[^\n]*
     | (?P<table>(?P<table_name>[%\w$]++)\s*+:\s*+\.branchtargets(?P<labels>[^;]*+);?)
@@ -106,7 +107,8 @@ _HEADER = re.compile(
     r"(entry|func)\s*+(?:\(([^)]*+)\))?\s*+([%\w$]++)\s*+(?:\(([^)]*+)\))?([^()]*+)"
 )
 _VARIABLE = re.compile(
-    r"((?:\.\w++(?:\s++\d++)?\s*+)++)([%\w$]++)\s*+((?:\[\d*+\]\s*+){0,16}+)(?:=(.*))?", re.DOTALL
+    r"((?>(?:\.\w++(?:\s++\d++)?\s*+)+))([%\w$]++)\s*+((?>(?:\[\d*+\]\s*+){0,16}))(?:=(.*))?",
+    re.DOTALL,
 )
 _DIRECTIVES = {"reqntid", "maxntid", "minnctapersm", "maxnctapersm", "maxnreg", "noreturn"}
 _DIRECTIVES |= {"explicitcluster", "reqnctapercluster", "maxclusterrank"}
