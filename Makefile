@@ -8,6 +8,8 @@ BIN := $(VENV)/bin
 # must keep the result, as the tests start many processes.
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
+# Each core has a worker, so further threads in NumPy and torch would only spin.
+test test-long: export OMP_NUM_THREADS = 1
 
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.15

@@ -12,7 +12,7 @@ import os
 import re
 import subprocess
 import sys
-import tarfile
+import zipfile
 from collections import Counter
 from pathlib import Path
 
@@ -63,8 +63,8 @@ def _package(commit):
         return ROOT
     folder = ROOT / "build" / "ptx" / _git("rev-parse", f"{commit}:tilec").decode()[:12]
     if not folder.exists():
-        with tarfile.open(fileobj=io.BytesIO(_git("archive", commit, "tilec"))) as archive:
-            archive.extractall(folder, filter="data")
+        zipped = _git("archive", "--format=zip", commit, "tilec")
+        zipfile.ZipFile(io.BytesIO(zipped)).extractall(folder)
     return folder
 
 
