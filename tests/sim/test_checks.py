@@ -222,6 +222,14 @@ def test_hazard(name):
             run_hazard(before + after, seed)
 
 
+def test_only_a_copy_of_an_a_register_may_be_overwritten_in_flight():
+    """As when one zero pads A, and is also what a masked load starts from."""
+    copied = READY + PRODUCT + "mov.b32 %r1, %r12;"
+    run_hazard(copied + "not.b32 %r1, %t;" + DRAIN, 0)
+    with pytest.raises(SimError, match="overwrites an A register"):
+        run_hazard(copied + "not.b32 %r12, %t;" + DRAIN, 0)
+
+
 def test_a_race_names_both_instructions_and_their_source():
     body = f".loc 1 7 3\n{STORE}\n.loc 1 9 5\n{LOAD_OTHER_WARP}"
     with pytest.raises(SimError) as caught:

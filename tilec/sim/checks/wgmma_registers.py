@@ -3,6 +3,7 @@
 An accumulator may not be touched, nor an A register written, until `wgmma.wait_group` has covered
 the product; and any other use of either needs `wgmma.fence` before the next product. A plain `mov`
 is no use of a register, since ptxas coalesces it: the copy inherits the state of the original.
+But a copy of an A register may be overwritten, as that leaves the original as it is.
 """
 
 import numpy as np
@@ -50,6 +51,8 @@ class WgmmaRegisters:
 
     def copy(self, warps: Array, target: int, source: int) -> None:
         self.stamps[:, target, warps] = self.stamps[:, source, warps]
+        if target != source:
+            self.stamps[_READING, target, warps] = 0
 
     def _check_idle(self, site: Site, warps: Array, role: int, registers: list[int]) -> None:
         issued = self.stamps[role].take(registers, axis=0).take(warps, axis=1)
