@@ -112,3 +112,22 @@ def test_8_bit_sums_restart_unless_they_may_be_fast(fast):
     compiled, _ = run(k, a, out, fast)
     assert (out == a.astype(F64) @ a.astype(F64).T).all()
     assert ("add.rn.f32" in compiled.ptx) != fast
+
+
+def test_the_check_of_a_step_leaves_wgmma_asynchronous():
+    @ct.kernel
+    def k(a, out, step):
+        acc = ct.zeros((64, 64), ct.float32)
+        for i in range(0, 4, step):
+            if i == ct.bid(0) + 3:
+                break
+            acc = ct.mma(ct.load(a, (0, i), (64, 64)), ct.load(a, (i, 0), (64, 64)), acc)
+        ct.store(out, (0, 0), acc)
+
+    a, out = np.ones((256, 256), np.float16), np.zeros((64, 64), np.float32)
+    with ct.device("sim:sm_90"):
+        ct.launch(None, (1,), k, (a, out, 1))
+        with pytest.raises(ct.TileRuntimeError, match="step of a loop is zero"):
+            ct.launch(None, (1,), k, (a, out, 0))
+        compiled = ct.compile(k, (a, out, 1))
+    assert (out == 192).all() and "wgmma" in compiled.ptx and not compiled.assembly.notes

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tilec.codegen.analysis.values import size_of
 from tilec.codegen.layout.linear import dense_layout
 from tilec.codegen.layout.shared import Buffer
+from tilec.codegen.lower import promises
 from tilec.codegen.lower.casts import cast
 from tilec.codegen.lower.context import Context, lowers
 from tilec.codegen.lower.shared import write
@@ -16,7 +17,7 @@ from tilec.codegen.thread.integers import Emitter
 from tilec.ir import dtypes, ops
 from tilec.ir.bits import axis_bits
 from tilec.ir.core import Op, Value
-from tilec.ir.ops.control import as_unsigned
+from tilec.ir.ops.control import BAD_STEP, as_unsigned
 
 MOST_ARGUMENTS = 32  # What one call of `vprintf` takes.
 
@@ -100,6 +101,9 @@ def _print_elements(cx: Context, value: Value, conversion: str, buffer: Buffer) 
 def _assert(cx: Context, op: Op) -> None:
     f, loc, layout = cx.f, op.loc, cx.layout_of(op["condition"])
     holds = f.all_of(cx.tile(op["condition"]).regs.values())
+    if op.attrs["message"] == BAD_STEP:  # As in a `for`, since a call would serialise `wgmma`.
+        promises.require_positive(f.select(holds, f.i32(1), 0), BAD_STEP, signed=False)
+        return
 
     def report() -> None:
         f.declarations["__assertfail"] = "declare void @__assertfail(ptr, ptr, i32, ptr, i64)"
