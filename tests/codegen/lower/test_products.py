@@ -131,3 +131,17 @@ def test_the_check_of_a_step_leaves_wgmma_asynchronous():
             ct.launch(None, (1,), k, (a, out, 0))
         compiled = ct.compile(k, (a, out, 1))
     assert (out == 192).all() and "wgmma" in compiled.ptx and not compiled.assembly.notes
+
+
+@pytest.mark.parametrize("sm", [89, 90, 100, 120])
+def test_a_mixture_of_8_bit_floats(sm):
+    @ct.kernel
+    def k(a, b, out):
+        left = ct.load(a, (0, 0), (64, 64)).astype(ct.float8_e4m3fn)
+        right = ct.load(b, (0, 0), (64, 64)).astype(ct.float8_e5m2)
+        ct.store(out, (0, 0), ct.mma(left, right, ct.zeros((64, 64), ct.float32)))
+
+    a, b, out = np.random.default_rng(0).integers(-3, 4, (3, 64, 64)).astype(np.float32)
+    with ct.device(f"sim:sm_{sm}"):
+        ct.launch(None, (1,), k, (a, b, out))
+    np.testing.assert_array_equal(out, a @ b)

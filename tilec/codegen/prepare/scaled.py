@@ -44,6 +44,7 @@ def _gains_by_scales(target: Target, op: Op) -> bool:
     *_, m, n = op["acc"].shape
     fits = (
         op["acc"].dtype is dtypes.float32
+        and op["a"].dtype is op["b"].dtype  # A scaled product takes no mixture.
         and op["a"].shape[-1] % SCALE_BLOCK == 0
         and m >= 16
         and n >= 8
