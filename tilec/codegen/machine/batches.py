@@ -6,6 +6,9 @@ iteration's load to the end of this one. It moves nothing across a `schedule_fen
 Reductions that do not need each other run `abreast`, and meet at one barrier.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 from tilec.codegen.analysis.values import bytes_of, size_of
 from tilec.codegen.machine import ops as machine
 from tilec.ir import ops
@@ -17,13 +20,19 @@ MOST_ABREAST, MOST_GATHERED_BYTES = 4, 1024  # Of reductions, and of their buffe
 MEETINGS = (machine.exchange, machine.shuffle, machine.from_shared)  # They keep their order.
 
 
+class _Batch(NamedTuple):
+    taken: list[Op]  # The members, and the ops between them that need none of their results.
+    members: list[Op]
+    is_full: bool  # Whether the room ran out.
+
+
 def start_together(kernel: Kernel, threads: int) -> Kernel:
     """Changes the kernel in place."""
     for block in (kernel.body, *(block for op in kernel.body.walk() for block in op.blocks)):
         pending, block.ops = block.ops[::-1], []
         while pending:
             if _is_tile_load(pending[-1]):
-                _take_batch(pending, block, MOST_BYTES * threads)
+                _take_loads(pending, block, MOST_BYTES * threads)
             elif pending[-1].kind is machine.reduce:
                 _take_reductions(pending, block)
             else:
@@ -31,26 +40,41 @@ def start_together(kernel: Kernel, threads: int) -> Kernel:
     return kernel
 
 
-def _take_reductions(pending: list[Op], block: Block) -> None:
-    """Move the next ones, with what they need, from the end of `pending` to the block."""
-    seen, late, joined, count, room = list[Op](), set[Value](), list[Op](), 0, MOST_GATHERED_BYTES
+def _look_ahead(
+    pending: list[Op], cost_of: Callable[[Op], int | None], room: int, most: int | None = None
+) -> _Batch:
+    """Take the next op from the end of `pending`, with those like it that can start as early.
+
+    `cost_of` gives the room that such an op takes, and None for any other. An op between them that
+    needs one of their results goes back to `pending`.
+    """
+    seen, late, members, count = list[Op](), set[Value](), list[Op](), 0
     for op in reversed(pending):
         waits = not late.isdisjoint(reads(op))
-        if op.kind is machine.reduce:
-            room -= sum(buffer.size for buffer in op.attrs["buffers"])
-            if joined and (waits or room < 0 or len(joined) == MOST_ABREAST):
+        if (cost := cost_of(op)) is not None:
+            room -= cost
+            if members and (waits or room < 0 or len(members) == most):
                 break
-            joined.append(op)
+            members.append(op)
             count = len(seen) + 1
         elif op.blocks or op.kind.effect or op.kind in MEETINGS:
             break
         seen.append(op)
-        late.update(op.results if waits or op in joined else ())
-    del pending[-count:]
-    block.ops += [op for op in seen[:count] if late.isdisjoint(op.results)]
+        late.update(op.results if waits or op in members else ())
+    taken = [op for op in seen[:count] if op in members or late.isdisjoint(op.results)]
+    pending[-count:] = [op for op in reversed(seen[:count]) if op not in taken]
+    return _Batch(taken, members, is_full=room < 0)
+
+
+def _gathered_bytes(op: Op) -> int | None:
+    return sum(x.size for x in op.attrs["buffers"]) if op.kind is machine.reduce else None
+
+
+def _take_reductions(pending: list[Op], block: Block) -> None:
+    """Move the next ones, with what they need, from the end of `pending` to the block."""
+    taken, joined, _ = _look_ahead(pending, _gathered_bytes, MOST_GATHERED_BYTES, MOST_ABREAST)
+    block.ops += [op for op in taken if op not in joined]
     block.ops.append(_abreast(joined) if joined[1:] else joined[0])
-    users = [op for op in seen[:count] if op not in joined and not late.isdisjoint(op.results)]
-    pending += reversed(users)
 
 
 def _abreast(reductions: list[Op]) -> Op:
@@ -71,28 +95,17 @@ def _is_tile_load(op: Op) -> bool:
     return is_load and size_of(op.result) > 1
 
 
-def _take_batch(pending: list[Op], block: Block, room: int) -> None:
-    """Move the next loads, with what they need, from the end of `pending` to the block."""
-    seen, late, loads, count = list[Op](), set[Value](), list[Op](), 0
-    for op in reversed(pending):
-        waits = not late.isdisjoint(op.operands)
-        if _is_tile_load(op):
-            room -= bytes_of(op.result)
-            if loads and (waits or room < 0):
-                break
-            loads.append(op)
-            count = len(seen) + 1
-        elif op.blocks or op.kind.effect or op.kind in MEETINGS:
-            break
-        seen.append(op)
-        late.update(op.results if waits or op in loads else ())
-    del pending[-count:]
-    users = [op for op in seen[:count] if op not in loads and not late.isdisjoint(op.results)]
-    block.ops += [op for op in seen[:count] if op not in users]
-    if room >= 0 and (len(loads) > 1 or _is_for_later(loads[0].result, pending, block)):
+def _loaded_bytes(op: Op) -> int | None:
+    return bytes_of(op.result) if _is_tile_load(op) else None
+
+
+def _take_loads(pending: list[Op], block: Block, room: int) -> None:
+    """Move the next ones, with what they need, from the end of `pending` to the block."""
+    taken, loads, is_full = _look_ahead(pending, _loaded_bytes, room)
+    block.ops += taken
+    if not is_full and (len(loads) > 1 or _is_for_later(loads[0].result, pending, block)):
         with Builder(block, loads[-1].loc):
             machine.schedule_fence.emit()
-    pending += reversed(users)
 
 
 def _is_for_later(tile: Value, rest: list[Op], block: Block) -> bool:
