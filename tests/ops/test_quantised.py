@@ -219,6 +219,31 @@ def test_groups_of_rows(device):
     compare(device, ours, oracle, tensors, f16)
 
 
+@pytest.mark.parametrize(
+    ("device", "shape"),
+    [
+        ("interpreter", (160, 1)),
+        pytest.param("interpreter", (1, 1), marks=long),
+        pytest.param("interpreter", (1, 2), marks=long),
+        pytest.param("sim:sm_90", (160, 2), marks=long),
+    ],
+)
+def test_rows_after_the_last_group_reach_no_gradient(device, shape):
+    a, b = noise(160, 64), noise(4, 64, 8)
+    x, y = scales(*shape, dtype=f16), scales(4, 1, 8, dtype=f16)
+    a[ENDS[-1] :] = x[ENDS[-1] :] = torch.nan
+
+    def oracle(a, b, x, y):
+        x = spread(x, 160 // shape[0], 64 // shape[1], a)
+        parts = by_group(lambda n, rows: (a[rows] * x[rows]) @ (b[n] * y[n]))
+        return torch.cat([*parts, torch.zeros(10, 8)])
+
+    def ours(a, b, x, y):
+        return ops.grouped_matmul(a, b, torch.tensor(ENDS), scale_a=x, scale_b=y)
+
+    compare(device, ours, oracle, (a, b, x, y), f16)
+
+
 @long
 def test_groups_of_rows_with_weights_of_4_bits():
     weights, s = integers(4, 64, 24, most=15), scales(4, 2, 24, dtype=f16)

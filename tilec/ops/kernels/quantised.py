@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import tilec as ct
+from tilec.ops.kernels import segments
 from tilec.ops.kernels.common import (
     Held,
     Index,
     Int,
     Shape,
     accumulator,
+    along,
     broadcast_index,
     load_matrix,
     store_matrix,
@@ -89,8 +91,14 @@ class Quantised:
 
 
 @ct.kernel
-def dequantise(x: ct.Array, out: ct.Array, quantised: Quantised, TILE: Shape) -> None:
-    """For gradients. `out` may be larger than `x`."""
+def dequantise(
+    x: ct.Array, out: ct.Array, quantised: Quantised, TILE: Shape, ends: ct.Array | None
+) -> None:
+    """For gradients. `out` may be larger than `x`. Rows after the last of `ends` give zeros."""
     index = unravel(ct.bid(0), (*out.shape[:-2], *tiles_along(out.shape[-2:], TILE)))
     wide = ct.float64 if x.dtype == ct.float64 else accumulator(out.dtype)
-    store_matrix(out, index, quantised.load(x, index, TILE, wide, True))
+    tile = quantised.load(x, index, TILE, wide, True)
+    if ends is not None:
+        used = segments.read_count(ends, ends.shape[0] - 1, out.shape[-2])
+        tile = ct.where(along(0, index[-2], TILE) < used, tile, 0)
+    store_matrix(out, index, tile)

@@ -47,12 +47,14 @@ def plan_matmul_backward(
         else:
             out = builder.empty(shapes[side], accumulator(dtype))
         _product(builder, given, side, *pair, out, settings.tf32, Extras(factor=extras.factor))
+        # Rows after the last group may hold NaN, which their zeros in `out` would not cancel.
+        ends = given.offs if side == 0 else None
         if own and scales:
-            _dequantise(builder, out, Quantised(scales), own.reshape(*out.shape))
+            _dequantise(builder, out, Quantised(scales), own.reshape(*out.shape), ends)
         if (to_scales := results[3 + side]) and scales:
             terms = replace(kinds[side], scales=Blocks(out, (1, 1)))
             sums = to_scales.reshape(*scales.values.shape)
-            _sum_blocks(builder, operands[side], terms, out, scales.sides, sums)
+            _sum_blocks(builder, operands[side], terms, out, scales.sides, sums, ends)
     return [*results, None, None]
 
 
@@ -71,11 +73,13 @@ def _as_floats(builder: Builder, x: Ref, kind: Quantised, shape: Any, dtype: DTy
     return out
 
 
-def _dequantise(builder: Builder, x: Ref, kind: Quantised, out: Ref) -> None:
+def _dequantise(
+    builder: Builder, x: Ref, kind: Quantised, out: Ref, ends: Ref | None = None
+) -> None:
     rows = cover(out.shape[-2], 8, 64 if x.order[-1] == x.ndim - 2 else 16)
     tile = rows, cover(out.shape[-1], most=CONVERTED_TILE // rows)
     blocks = math.prod(out.shape[:-2]) * count_tiles(out.shape[-2:], tile)
-    builder.launch(quantised.dequantise, blocks, x, out, kind, tile)
+    builder.launch(quantised.dequantise, blocks, x, out, kind, tile, ends)
 
 
 def _product(
@@ -110,11 +114,13 @@ def _sum_rows(builder: Builder, grad: Ref, out: Ref, offs: Ref | None) -> None:
     copies.sum_to(builder, sums if offs else grad, out)
 
 
-def _sum_blocks(builder: Builder, x: Ref, kind: Quantised, like: Ref, sides: Any, out: Ref) -> None:
+def _sum_blocks(
+    builder: Builder, x: Ref, kind: Quantised, like: Ref, sides: Any, out: Ref, ends: Ref | None
+) -> None:
     """`out` gets the sum of each block of what `x` stands for, whose shape is `like` that."""
     (*batch, m, n), (down, across) = like.shape, out.shape[-2:]
     rows, columns = sides[0] or m, sides[1] or n
     terms = builder.empty((*batch, down * rows, across * columns), like.dtype)
-    _dequantise(builder, x, kind, terms)
+    _dequantise(builder, x, kind, terms, ends)
     by_block = out.reshape(*out.shape[:-2], down, 1, across, 1)
     copies.sum_to(builder, terms.reshape(*batch, down, rows, across, columns), by_block)
