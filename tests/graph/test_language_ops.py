@@ -5,6 +5,7 @@ import functools
 import math
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
@@ -74,6 +75,22 @@ def test_searching_and_counting(compile_strictly, device):
 
     table, x = ((torch.randn(2, n) * 4).round() for n in (21, 30))
     agree(compile_strictly, function, table.sort().values, x, device=device)
+
+
+@long
+@pytest.mark.parametrize("right", [False, True])
+def test_searching_counts_nan_as_the_greatest(compile_strictly, right):
+    def search(table, x):
+        return torch.searchsorted(table, x, right=right)
+
+    table, x = torch.tensor([-math.inf, 0, 0, 1, math.inf]), with_ties(9)
+    agree(compile_strictly, search, table, x)
+    # With NaN in the table, torch's answer depends on where its bisection happens to look.
+    table[2:] = math.nan
+    with tilec.device("interpreter"):
+        found = compile_strictly(search)(table, x)
+    wanted = np.searchsorted(table.numpy(), x.numpy(), "right" if right else "left")
+    assert found.tolist() == wanted.tolist()
 
 
 @pytest.mark.parametrize(("count", "replacement"), [(1, False), pytest.param(3, True, marks=long)])
