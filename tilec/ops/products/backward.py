@@ -33,7 +33,7 @@ def plan_matmul_backward(
     if (to_bias := results[2]) and extras.bias:
         _sum_rows(builder, grad, to_bias.reshape(*extras.bias.values.shape), given.offs)
 
-    dtype = _work_dtype(given, grad, settings)
+    dtype = _work_dtype(given, grad)
     operands, kinds = (found.a, found.b), (extras.a, extras.b)
     shapes = found.a.shape, (*found.b.shape[:-2], found.a.shape[-1], found.b.shape[-1])
     sides = [side for side in range(2) if results[side] or results[3 + side]]
@@ -58,7 +58,7 @@ def plan_matmul_backward(
     return [*results, None, None]
 
 
-def _work_dtype(given: Inputs, grad: Ref, settings: Settings) -> DType:
+def _work_dtype(given: Inputs, grad: Ref) -> DType:
     """That of the operands of the gradients' products."""
     is_plain = not (given.scale_a or given.scale_b)
     if given.a.dtype.itemsize > 1 or (is_plain and given.a.dtype is given.b.dtype is grad.dtype):

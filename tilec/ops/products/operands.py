@@ -95,7 +95,7 @@ def operands_of(given: Inputs, settings: Settings) -> Operands:
         Quantised(scale_a),
         Quantised(scale_b, zeros, zero, bits),
         None if settings.factor is None else as_number(settings.factor),
-        _bias(given, shape, matrices),
+        _bias(given, shape),
     )
     _check_blocks(given, extras)
     return Operands(left, right, extras, matrices, shape, _result_dtype(given, settings))
@@ -171,7 +171,7 @@ def _check_groups(given: Inputs, bits: int) -> tuple[int, ...]:
     return offs.shape if b.ndim == 2 else ()
 
 
-def _bias(given: Inputs, shape: tuple[int, ...], matrices: tuple[int, ...]) -> Blocks | None:
+def _bias(given: Inputs, shape: tuple[int, ...]) -> Blocks | None:
     if not (bias := given.bias):
         return None
     if given.offs:
