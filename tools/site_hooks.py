@@ -3,10 +3,13 @@
 import re
 from pathlib import Path
 
+from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parent.parent
 BESIDE_DOCS = {"README.md": "index.md", "CHANGELOG.md": "changelog.md"}
+# mkdocstrings reads the source, where a package hides a function of the same name.
+HIDDEN = {"tilec.ops.attention": "tilec.ops.attention.functions.attention"}
 
 
 def on_files(files, config):
@@ -24,7 +27,13 @@ def on_page_markdown(text, page, **_):
     text = re.sub(r"^```text \w+", "```text", text, flags=re.M)  # The word is for a test.
     if page.file.src_uri == "api.md":
         text = re.sub(r"^## (tilec\S*)\n.*?(?=^## |\Z)", _linked, text, flags=re.M | re.S)
-    return text
+    return re.sub(r"^::: (\S+)", lambda x: f"::: {HIDDEN.get(x[1], x[1])}", text, flags=re.M)
+
+
+def on_page_content(html, page, **_):
+    if "doc-module" in html:
+        raise PluginError(f"{page.file.src_uri} shows a module for a function: add it to HIDDEN")
+    return html
 
 
 def _linked(section):
@@ -33,6 +42,6 @@ def _linked(section):
 
     def link(name):
         path = f"{section[1]}.{name[1]}"
-        return f"[{name[0]}][{path}]" if f"::: {path}\n" in pages else name[0]
+        return f"[{name[0]}][{HIDDEN.get(path, path)}]" if f"::: {path}\n" in pages else name[0]
 
     return re.sub(r"`(\w+)`", link, section[0])
