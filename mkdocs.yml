@@ -56,6 +56,7 @@ nav:
   - Guides:
       - language.md
       - runtime.md
+      - fast-kernels.md
       - ops.md
       - convolution.md
       - gradients.md
