@@ -74,7 +74,10 @@ def in_order(cx: Context, op: Op, layout: Layout) -> Iterator[None]:
     yield
     if order in ACQUIRES:
         f.asm(fence, when=cx.is_first_copy(layout))
-        f.barrier()
+        # If threads hold copies of the result, their exchange comes next and has the barrier.
+        users = cx.flow.users[op.result]
+        if not (layout.copies and [x.kind for x in users] == [machine.exchange]):
+            f.barrier()
 
 
 def _owner(cx: Context, op: Op, layout: Layout) -> Hashable:

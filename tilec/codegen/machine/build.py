@@ -7,6 +7,7 @@ from tilec.codegen.analysis.info import KernelInfo
 from tilec.codegen.layout.atoms import WGMMA
 from tilec.codegen.machine.allocate import allocate
 from tilec.codegen.machine.batches import start_together
+from tilec.codegen.machine.implied import drop_repeats, mark_handovers, mark_releases
 from tilec.codegen.machine.multistage import fetch_ahead
 from tilec.codegen.machine.placing import place_tiles
 from tilec.codegen.machine.protocols import expand_protocols
@@ -56,15 +57,19 @@ def build(info: KernelInfo, schedule: Schedule, watch: Watcher | None = None) ->
 def _passes(info: KernelInfo, schedule: Schedule) -> Iterator[tuple[str, Kernel]]:
     stager = TensorStager if schedule.tensor else Stager
     yield "stage", (kernel := stager(info, schedule).run(info.kernel))
+    if schedule.tensor:
+        yield "handovers", mark_handovers(kernel, schedule)
     if len(schedule.partitions) > 1:
         yield "specialise", (kernel := eliminate_dead_code(specialise(kernel, schedule)))
     elif schedule.pipelines:
         yield "multistage", (kernel := eliminate_dead_code(fetch_ahead(kernel)))
     if WGMMA in schedule.families:
-        yield "waits", (kernel := place_waits(kernel))
+        yield "waits", (kernel := mark_releases(place_waits(kernel), schedule))
     if schedule.products or schedule.pipelines or info.gathers:
         yield "protocols", (kernel := expand_protocols(kernel, schedule))
     yield "placing", (kernel := place_tiles(kernel, schedule.threads))
+    if schedule.tensor:
+        yield "repeats", drop_repeats(kernel)
     if info.target.has("loads ahead") and not schedule.products:
         yield "batches", start_together(kernel, schedule.threads)
     if schedule.takes_turns:

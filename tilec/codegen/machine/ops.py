@@ -80,7 +80,8 @@ copy_box = _statement(
 promise_below = _statement("promise_below(x, limit, enabled)")  # For the simulator to check.
 commit = _statement("pipeline.commit(; pipeline)", in_prologue=False, tma_bytes=0)
 # With a single stage, `pending` later groups of copies may stay in flight, or with None, none.
-wait = _statement("pipeline.wait(; pipeline, pending)")
+# Other ops may do its work, or order what a release would: then it `is_implied`.
+wait = _statement("pipeline.wait(; pipeline, pending)", is_implied=False)
 stage_tile = OpDef(
     "pipeline.tile(; pipeline, type)",
     _given,
@@ -93,15 +94,16 @@ stage_to_fill = OpDef(
 )
 write_stage = _statement("write_stage(target, x; swizzled)")
 idle = _statement("pipeline.idle(; pipeline)")  # The products so far have finished with its stages.
-release = _statement("pipeline.release(; pipeline)")
+release = _statement("pipeline.release(; pipeline)", is_implied=False)
 COPIES = (copy_window, copy_gather)
 FILLING = (acquire, *COPIES, copy_box, stage_to_fill, commit)
 # Around a loop whose copies run ahead. A `fresh` pipeline starts at its first stage.
 open_ = _statement("pipeline.open(; pipeline, fresh)")
 close = _statement("pipeline.close(; pipeline)")
 # In place of `release`, to stay one stage behind; and after such a loop, to catch up.
-release_previous = _statement("pipeline.release_previous(; pipeline)")
-release_last = _statement("pipeline.release_last(; pipeline)")
+release_previous = _statement("pipeline.release_previous(; pipeline)", is_implied=False)
+release_last = _statement("pipeline.release_last(; pipeline)", is_implied=False)
+RELEASES = (release, release_previous, release_last)
 hold = _statement("pipeline.hold(; pipeline)")  # Steps on, and leaves the stage to `release_last`.
 # Repeats the last `wait`. That passes at once, but ptxas moves nothing across it.
 wait_again = _statement("pipeline.wait_again(; pipeline)")

@@ -3,8 +3,8 @@
 While a sum lives in tensor memory, the value that named it says only whether it has begun: the
 first product discards what its stage held. Any tile that the sum starts from is added in registers.
 
-A rescaled sum is set to its start instead, so it has always begun. For that and for each factor,
-its stage passes to the warps that compute and back.
+A rescaled sum is set to its start instead, so it has always begun. The warps that compute hold its
+stage until then. It passes to them and back for each factor, and stays with them at the end.
 """
 
 from collections import defaultdict
@@ -90,13 +90,16 @@ class TensorStager(Stager):
         for pipeline, handoffs in self.writes.get(op, {}).items():
             self._hand_over(handoffs, pipeline)
         for total, pipeline in self.starts.get(op, ()):
-            machine.acquire.emit(pipeline=pipeline)
             if isinstance(total.sum, RescaledSum):
                 self._update(total, pipeline, total.sum.start, scales=False)
             else:
+                machine.acquire.emit(pipeline=pipeline)
                 operands[total.sum.operand] = build.full(False, dtypes.bool_)
         if op in self.factors:
-            self._update(*self.factors[op], scales=True)
+            total, pipeline, factor = self.factors[op]
+            machine.commit.emit(pipeline=pipeline)
+            machine.wait.emit(pipeline=pipeline, pending=None)
+            self._update(total, pipeline, factor, scales=True)
             return [_true()]
         if op in self.totals:
             return [self._multiply(op, _true() if op.result in self.always_begun else operands[2])]
@@ -167,11 +170,10 @@ class TensorStager(Stager):
         )
         return _true()
 
-    def _await_sum(self, total: Total, pipeline: Pipeline) -> tuple[Value, dict[str, Any]]:
-        """Its stage, and the attributes of an op that moves it."""
+    def _stage_of(self, total: Total, pipeline: Pipeline) -> tuple[Value, dict[str, Any]]:
+        """The stage of a sum that the warps hold, and the attributes of an op that moves it."""
         one, choice = total.sum, total.choice
         assert choice.atom is not None
-        machine.wait.emit(pipeline=pipeline, pending=None)
         type = _in_tensor_memory(one.total, choice.atom.rows)
         extents = min(Product(op).extents(choice.atom, "c") for op in one.products)
         attrs = {
@@ -181,21 +183,20 @@ class TensorStager(Stager):
         return machine.stage_tile(pipeline=pipeline, type=type), attrs
 
     def _update(self, total: Total, pipeline: Pipeline, x: Value, *, scales: bool) -> None:
-        machine.commit.emit(pipeline=pipeline)
-        stage, attrs = self._await_sum(total, pipeline)
+        stage, attrs = self._stage_of(total, pipeline)
         machine.update_sum.emit(stage, in_registers(self[x]), scales=scales, **attrs)
         machine.tensor_wait_stores.emit()
         machine.release.emit(pipeline=pipeline)
         machine.acquire.emit(pipeline=pipeline)
 
     def _read(self, total: Total, pipeline: Pipeline) -> None:
-        one, (stage, attrs) = total.sum, self._await_sum(total, pipeline)
+        machine.wait.emit(pipeline=pipeline, pending=None)
+        one, (stage, attrs) = total.sum, self._stage_of(total, pipeline)
         for operands in self.operands_of[total]:
             machine.idle.emit(pipeline=operands)
         read = partial(machine.from_tensor, stage, **attrs)
         if isinstance(one, RescaledSum):
             self.values[one.total] = read()
-            machine.release.emit(pipeline=pipeline)
             return
         if (begun := self[one.total]).constant:
             found = read()

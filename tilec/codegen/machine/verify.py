@@ -42,7 +42,7 @@ def _without_layouts(values: list[Value]) -> list[Value]:
 class _MachineVerifier(Verifier):
     def __init__(self, after: str, schedule: Schedule) -> None:
         super().__init__()
-        self.is_placed = after in ("placing", "batches", "turns", "allocate")
+        self.is_placed = after in ("placing", "repeats", "batches", "turns", "allocate")
         self.is_expanded = self.is_placed or after == "protocols"
         self.schedule, self.threads = schedule, schedule.threads
 

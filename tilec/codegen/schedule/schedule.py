@@ -105,6 +105,7 @@ class Pipeline:
     stages: int = 1
     # Its first, if it lies in tensor memory. `stage_bytes` then counts columns.
     column: int | None = None
+    keeps_its_sum: bool = False  # Its consumer holds its one stage at first, and after each sum.
 
     @property
     def bytes(self) -> int:

@@ -239,6 +239,7 @@ def _pipeline(ring: _Ring, column: int) -> Pipeline:
         fills=(),
         stages=ring.stages,
         column=column if ring.in_tensor_memory else None,
+        keeps_its_sum=ring.keeps_its_sum,
     )
 
 

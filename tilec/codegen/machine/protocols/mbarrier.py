@@ -66,15 +66,22 @@ class Mbarriers(Stages):
         self.job = job
         is_producer, zero = job == self.pipeline.producer, build.full(0)
         # A fresh mbarrier passes a wait for phase 1, so the producer finds every stage empty.
-        self.cursors = {"phase": build.full(int(is_producer))}
+        # A consumer that holds the stage at first comes to phase 0 by its release.
+        self.cursors = {"phase": build.full(int(is_producer != self.pipeline.keeps_its_sum))}
         self.cursors |= {"fill": zero} if is_producer else {"read": zero, "held": zero}
 
     def expand(self, op: Op, operands: list[Value]) -> list[Value]:
+        if self.job == "mma" and op.kind is machine.wait and self._is_awaited_by_the_warps(op):
+            return []
         # A thread that no mbarrier counts could fall a whole phase behind, so it must not wait.
         if self.job == "mma" and op.kind in (machine.acquire, machine.wait):
             in_one_thread(partial(super().expand, op, operands))
             return []
         return super().expand(op, operands)
+
+    def _is_awaited_by_the_warps(self, wait: Op) -> bool:
+        needs_more = self.in_pairs or "cp.async" in self.read_by_products  # A peer, or a fence.
+        return wait.attrs["is_implied"] and "compute" in self.consumers and not needs_more
 
     def _full(self, cursor: str) -> Value:
         return machine.address(buffer=self.mbarriers) + self.index(cursor) * MBARRIER_BYTES
@@ -138,20 +145,22 @@ class Mbarriers(Stages):
     def wait_again(self, op: Op) -> None:
         machine.mbarrier_wait.emit(self._full("read"), self.cursors["phase"])
 
-    def _arrive(self, mbarrier: Value, enabled: Value | None = None) -> None:
+    def _arrive(self, op: Op, mbarrier: Value, enabled: Value | None = None) -> None:
         """One lane arrives for its warp, or `tcgen05.commit` does when the products have ended."""
         if self.job == "mma":
             to_both = self.in_pairs or bool(self.pipeline.multicast)
             attrs: dict[str, Any] = {"in_pairs": self.in_pairs, "to_both": to_both}
             in_one_thread(partial(machine.tcgen05_commit.emit, mbarrier, **attrs))
             return
-        self._finish_accesses()
+        self._finish_accesses(op)
         self._arrive_in_one_lane(mbarrier, enabled or build.full(True, dtypes.bool_))
 
-    def _finish_accesses(self) -> None:
+    def _finish_accesses(self, op: Op) -> None:
+        # Even a lane that reads nothing must have left its wait, or it could miss the phase.
+        if self.read_by_lanes or not op.attrs["is_implied"]:
+            machine.warp_sync.emit()
         if not self.read_by_lanes:
             return
-        machine.warp_sync.emit()
         # TMA may overwrite what they read. Another fill may have its tiles in other places.
         if "TMA" in self.read_by_lanes or (self.by_tma and len(self.pipeline.fills) > 1):
             machine.proxy_fence.emit()
@@ -170,12 +179,12 @@ class Mbarriers(Stages):
 
     def release(self, op: Op) -> None:
         if self.pipeline.is_refilled:
-            self._arrive(self._empty("read"))
+            self._arrive(op, self._empty("read"))
         self._step("read")
 
     def release_previous(self, op: Op) -> None:
         held = self.cursors["held"]  # The address of its `empty` mbarrier, which is never 0.
-        self._arrive(held, ops.ne(held, build.full(0)))
+        self._arrive(op, held, ops.ne(held, build.full(0)))
         self.hold(op)
 
     def hold(self, op: Op) -> None:
@@ -183,6 +192,6 @@ class Mbarriers(Stages):
         self._step("read")
 
     def release_last(self, op: Op) -> None:
-        self._arrive(self.cursors["held"])
+        self._arrive(op, self.cursors["held"])
         self.cursors["held"] = build.full(0)
         self.touch(self.owner, writes=False, finishes=True)

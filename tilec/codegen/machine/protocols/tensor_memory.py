@@ -99,10 +99,12 @@ class Transfers(Mbarriers):
         return self.tile(op, "fill")
 
     def commit(self, op: Op) -> None:
-        self._arrive(self._full("fill"))
+        self._arrive(op, self._full("fill"))
         self._step("fill")
 
-    def _finish_accesses(self) -> None:
+    def _finish_accesses(self, op: Op) -> None:
+        if op.attrs.get("is_implied"):  # And the lanes have converged, to await their stores.
+            return
         (machine.proxy_fence if self.in_shared else machine.tensor_fence_before).emit()
         machine.warp_sync.emit()
 
