@@ -72,6 +72,17 @@ def attention(a, b, out, trips, M: Int, N: Int):
         ct.store(out, (i, 0), acc)
 
 
+def softmax_product(a, b, out, trips, M: Int, N: Int):
+    for i in range(3 if trips < 2 else 1):
+        query, acc = ct.load(a, (i, 0), (M, 32)), ct.zeros((M, N), F32)
+        for j in range(trips):
+            scores = ct.mma(query, ct.load(b, (0, j), (32, N)), ct.zeros((M, N), F32))
+            top = ct.max(scores, 1, keepdims=True)
+            weights = ct.exp2(scores - top).astype(a.dtype)
+            acc = ct.mma(weights, ct.load(a, (j, 0), (N, N)), acc * top)
+        ct.store(out, (i, 0), acc)
+
+
 def chained(a, b, out, trips, M: Int, N: Int):
     """Either product can run without the other, whose pipelines would imply its own."""
     for i in range(3):
@@ -109,6 +120,22 @@ def scaled(a, b, out, trips, M: Int, N: Int):
     ct.store(out, (0, 0), acc)
 
 
+def listed(a, b, out, trips, M: Int, N: Int):
+    for i in range(ct.cdiv(trips, 3)):
+        ct.store(out[i], (0, 0), product(a[i], b[i], 0, 0, trips, M, N))
+
+
+def summed_by_the_last(a, b, out, trips, M: Int, N: Int):
+    """Each block leaves a tile, and counts itself in `b`. The last to do so reads them all."""
+    blocks = ct.num_blocks(0)
+    ct.store(out, (ct.bid(0), 0), ct.load(a, (trips, 0), (M, N)).astype(F32))
+    if ct.atomic_add(b, (0, 0), 1) % blocks == blocks - 1:
+        total = ct.zeros((M, N), F32)
+        for i in range(blocks):
+            total += ct.load(out, (i, 0), (M, N))
+        ct.store(out, (0, 0), total)
+
+
 BEFORE, AFTER = "tcgen05.fence::before_thread_sync", "tcgen05.fence::after_thread_sync"
 WAIT = "mbarrier.try_wait"
 
@@ -117,16 +144,22 @@ TURNS = [WAIT, "bar.sync"]
 # A GPU may need these, but no access shows it.
 INIT = ["fence.mbarrier_init"]  # For TMA and `tcgen05.commit`; a full barrier follows it.
 EXIT = ["cp.async.wait_all"]  # Before a thread exits whose copies have yet to arrive.
-ALLOCATION = [*INIT, BEFORE, AFTER]  # The manual's fences round the barrier after `tcgen05.alloc`.
-MANY_SUMS = [*ALLOCATION, BEFORE]  # And before `tcgen05.dealloc`, though each release had one.
+ALLOCATION = [*INIT, BEFORE]  # The manual's fence before the barrier after `tcgen05.alloc`.
+FIRST_USE = [*ALLOCATION, AFTER]  # And the one after it, where no later one covers for it.
 DRAIN = [WAIT]  # For a stage's last commit. The simulator lets a later commit vouch for it.
-# These are needless, as other instructions of the kernel imply them.
-# A product waits for an operand that the warps hand over, with fences, after releasing its sum.
-HANDED_A, HANDED_B = [BEFORE, "bar.warp.sync", AFTER], ["bar.warp.sync", AFTER, AFTER]
-# At its start and its end, a rescaled sum comes back to the same warps with no product between.
-ROUND_TRIPS = [*[BEFORE, "bar.warp.sync"] * 2, *[AFTER] * 3]
-# The warps read the scales from a stage of the loads, and their own pipeline keeps step with it.
-SCALES = ["bar.sync", "bar.warp.sync", WAIT]
+# Before a store reuses a stage that lanes have read. The simulator takes `tcgen05.commit` for a
+# release, which would order the two, but that instruction has no `.release`.
+REUSE = ["bar.sync"]
+# These are needless. Attention has five pipelines, and each frees its stages by itself, though the
+# sums and weights that pass to and fro already keep the three partitions in step.
+CROSSING = [
+    *[WAIT] * 11,
+    *[AFTER] * 6,
+    *["bar.warp.sync"] * 5,
+    *[BEFORE] * 4,
+    *["tcgen05.wait::ld", "tcgen05.wait::st", "tcgen05.commit"] * 2,
+    *["fence.proxy", "mbarrier.arrive"],
+]
 
 
 @dataclass
@@ -135,12 +168,13 @@ class Kind:
     tile: tuple[int, int]
     sm: int
     schedule: str  # A pattern for its line among the candidates.
-    excused: list[str] = field(default_factory=list)  # At most these drops go unnoticed.
+    excused: list[str] = field(default_factory=list)  # Just these drops go unnoticed.
     hints: dict = field(default_factory=dict)
     shows: str = ""  # In the PTX or a remark, for what that line does not say.
     grid: tuple[int, ...] = (1,)
     width: int = 256  # Of A. TMA cannot copy rows that are no multiple of 16 bytes.
     dtypes: tuple = (np.float16, np.float16)
+    in_lists: bool = False
 
 
 PRODUCER = "4 warps to compute, 4 warps to load, 3 stages by"
@@ -176,45 +210,69 @@ KINDS = {
     "reduction in a cluster": Kind(
         row_sums, (1, 256), 90, f"2 warps to compute, {NO_STORE}", hints=IN_TWO, shows="st.async"
     ),
-    "tcgen05": Kind(many_tiles, (128, 32), 100, TCGEN05 + STORE, MANY_SUMS),
-    "tcgen05 with one tile": Kind(one_tile, (128, 32), 100, TCGEN05 + STORE, ALLOCATION),
+    "tcgen05": Kind(many_tiles, (128, 32), 100, TCGEN05 + STORE, ALLOCATION),
+    "tcgen05 with one tile": Kind(one_tile, (128, 32), 100, TCGEN05 + STORE, FIRST_USE),
     "tcgen05 with multicast": Kind(
-        many_tiles, (256, 32), 100, f"{TCGEN05}multicast.*{STORE}", MANY_SUMS + DRAIN, IN_TWO
+        many_tiles, (256, 32), 100, f"{TCGEN05}multicast.*{STORE}", ALLOCATION + DRAIN, IN_TWO
     ),
     "tcgen05 in a pair": Kind(
-        many_tiles, (256, 32), 100, f"{TCGEN05}pairs, {STORE}", MANY_SUMS + DRAIN * 2, IN_TWO
+        many_tiles, (256, 32), 100, f"{TCGEN05}pairs, {STORE}", ALLOCATION + DRAIN * 2, IN_TWO
     ),
     "tcgen05 with scales": Kind(
         scaled,
         (128, 128),
         100,
         "tcgen05, 4 warps to compute.* 3 stages",
-        ALLOCATION + EXIT + SCALES,
+        ALLOCATION + EXIT + REUSE,
         shows="block_scale",
         dtypes=(ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu),
     ),
     "tcgen05 chained": Kind(
-        chained, (128, 32), 100, TCGEN05 + STORE, MANY_SUMS + HANDED_A, shows="tcgen05.st"
+        chained, (128, 32), 100, TCGEN05 + STORE, ALLOCATION, shows="tcgen05.st"
     ),
-    "tcgen05 with a computed B": Kind(
-        computed_b, (128, 32), 100, TCGEN05 + STORE, MANY_SUMS + HANDED_B
-    ),
+    "tcgen05 with a computed B": Kind(computed_b, (128, 32), 100, TCGEN05 + STORE, ALLOCATION),
     "tcgen05 rescaled": Kind(
-        rescaled, (128, 64), 100, TCGEN05 + STORE, MANY_SUMS + ROUND_TRIPS, shows="rescaled in"
+        rescaled, (128, 64), 100, TCGEN05 + STORE, FIRST_USE, shows="rescaled in"
+    ),
+    "tcgen05 in turns": Kind(
+        softmax_product,
+        (256, 64),
+        100,
+        "tcgen05.*taking turns",
+        [*ALLOCATION, "bar.sync", *CROSSING],
     ),
     "sm_120": Kind(many_tiles, SMALL, 120, f"mma.sync, {PRODUCER} TMA", INIT),
+    "lists": Kind(
+        listed, SMALL, 90, f"wgmma, {PRODUCER} TMA, {STORE}", INIT, shows="tensormap", in_lists=True
+    ),
+    **{
+        f"atomics on sm_{sm}": Kind(
+            summed_by_the_last,
+            (4, 128),
+            sm,
+            r"compute, \d+ block",
+            shows=fence,
+            grid=(3,),
+            dtypes=("f2", "i4"),
+        )
+        for sm, fence in [(50, "membar"), (90, "fence.acq_rel")]
+    },
 }
-QUICK = {"multistage in one warp", "TMA store in a loop", "reduction in a cluster", "sm_120"}
+QUICK = {
+    *("multistage in one warp", "TMA store in a loop", "reduction in a cluster", "sm_120"),
+    *("turns", "tcgen05 rescaled", "atomics on sm_90"),
+}
 
 
 def launches_of(kind):
     """The PTX, and a launch for each trip count, each with its own order of the warps."""
     a = whole_numbers(256, kind.width, dtype=kind.dtypes[0])
     b, out = whole_numbers(256, 256, dtype=kind.dtypes[1]), whole_numbers(1024, 256, dtype="f4")
-    kernel, arguments = (
-        ct.kernel(kind.kernel, **kind.hints),
-        [(a, b, out, n, *kind.tile) for n in TRIPS],
-    )
+    if b.dtype == np.int32:
+        b[:] = 0  # It counts.
+    arrays = [[x.copy() for _ in range(3)] if kind.in_lists else x for x in (a, b, out)]
+    kernel = ct.kernel(kind.kernel, **kind.hints)
+    arguments = [(*arrays, n, *kind.tile) for n in TRIPS]
     size = GridSize.WHOLE if kind.grid == (1,) else GridSize.LARGE
     with (
         ct.device(f"sim:sm_{kind.sm}"),
@@ -240,5 +298,5 @@ def launches_of(kind):
 )
 def test_every_drop_is_caught_or_excused(name):
     caught, missed = try_drops(*launches_of(KINDS[name]))
-    unexcused = Counter(drop.name for drop in missed) - Counter(KINDS[name].excused)
-    assert caught and not unexcused, f"dropping any of these goes unnoticed: {missed}"
+    assert caught
+    assert Counter(drop.name for drop in missed) == Counter(KINDS[name].excused), missed

@@ -117,6 +117,12 @@ HAZARDS = {
         f"@%thread0 {ARRIVE}",
         "that wait hangs|pass a phase too early",
     ),
+    "one lane arrives while the others may still wait": (
+        INIT_ONE + BARRIER + f"@!%warp0 ret; @%thread0 {ARRIVE}" + WAIT,
+        "shfl.sync.idx.b32 %r2, %t, 0, 31, -1;",
+        f"@%thread0 {ARRIVE}",
+        "that wait hangs",
+    ),
     "proxy fence": (FILL + BARRIER, PROXY, PRODUCT, "needs fence.proxy.async"),
     "first wgmma fence": (READY, FENCE, WGMMA, "wgmma.fence"),
     "later wgmma fence": (

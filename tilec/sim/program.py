@@ -251,6 +251,8 @@ def _make_blocks(runs: list[Run], watched: dict[int, int]) -> list[BasicBlock]:
         block = BasicBlock([ins.site for ins, _ in run if ins.name != PROMISE])
         dead: list[int] = []
         for position, (ins, step) in enumerate(run, 1):
+            if ins.together:
+                step = _in_order([_converge, step])
             if ins.together > (block.meeting.together if block.meeting else Together.NONE):
                 block.meeting = ins
             if ins.transfers:
@@ -266,6 +268,11 @@ def _make_blocks(runs: list[Run], watched: dict[int, int]) -> list[BasicBlock]:
         block.outputs = [slot for slot in written if owner[slot] is None]
         blocks.append(block)
     return blocks
+
+
+def _converge(batch: Batch) -> None:
+    if batch.clocks:
+        batch.clocks.converge(batch.lanes.warps)
 
 
 def _drop(slots: list[int], batch: Batch) -> None:

@@ -70,6 +70,9 @@ class Clocks:
         self.known = self.table(THREADS, self.warp_count)
         self.awaited = self.table(AWAITED, self.warp_count)
         self.signallers = np.zeros(self.warp_count, np.uint32)  # the lanes that signalled alone
+        # By warp: the lanes that have waited on an mbarrier since it converged, and from when.
+        self._waiters = np.zeros(self.warp_count, np.uint32)
+        self._waiting_since = np.zeros(self.warp_count, np.int64)
         self.of_lanes = [THREADS]  # the kinds of work that each lane passes on for itself
         self._queues: dict[str, _Queue] = {}
         self._snapshot: Array | None = None
@@ -143,6 +146,16 @@ class Clocks:
         """The lanes of each warp meet, as at `bar.warp.sync`."""
         self.known[warps], self._snapshot = self.release(warps), None
 
+    def waited(self, site: Site, lanes: Lanes) -> None:
+        """The lanes have passed a wait on an mbarrier, though on a GPU not all at once."""
+        self._waiting_since[self._waiters == 0] = self.now
+        self._waiters |= lanes.ballots
+        self.advance(USES, site, lanes.warps)
+
+    def converge(self, warps: Array) -> None:
+        """An instruction awaits every lane. It orders no memory, but all have left their waits."""
+        self._waiters[warps] = 0
+
     def release(self, warps: Array, also: str | None = None) -> Array:
         """What each warp passes on when it signals: all it knows, and all it has done."""
         rows, queue = np.arange(len(warps)), self.agents(also, warps) if also else None
@@ -170,6 +183,9 @@ class Clocks:
         for kind in self.of_lanes:
             own = rows, slice(None), self.agents(kind, warps)
             released[own] = np.minimum(released[own], met[:, None])
+        if (behind := (self._waiters & ~by.ballots)[warps] != 0).any():
+            own = rows[behind], slice(None), self.agents(USES, warps[behind])
+            released[own] = self._waiting_since[warps[behind], None]
 
     def heard_alone(self, warp: Array, agent: Array, stamp: Array, plane: int) -> Array:
         """Which accesses were by a lane that has signalled alone since, and the warp has heard."""

@@ -8,7 +8,8 @@ rest. With phase `n` in progress, on a GPU:
 - a wait for `n - 1` that is not ordered before the end of `n` may come after it, and hang.
 
 Each use advances the warp's own column of `USES`. To know of the end of a phase is to know of all
-its arrivals and copies.
+its arrivals and copies. Lanes that wait together may leave apart, so one that arrives alone vouches
+for their wait only if they have converged since.
 """
 
 from collections.abc import Hashable
@@ -17,7 +18,7 @@ import numpy as np
 
 from tilec.sim.checks.clocks import ORDERED, USES, Clocks
 from tilec.sim.errors import SimError, Site
-from tilec.sim.lanes import Array
+from tilec.sim.lanes import Array, Lanes
 
 
 class Phases:
@@ -39,9 +40,9 @@ class Phases:
         """A wait that is `blocked` is for the phase in progress, and any other for the last."""
         self._check_after(site, warps, 0, 0 if blocked else 1, "may pass a phase too early")
 
-    def finish_wait(self, site: Site, warps: Array) -> None:
-        self.clocks.advance(USES, site, warps)
-        self._waits[warps] = self.clocks.now
+    def finish_wait(self, site: Site, lanes: Lanes) -> None:
+        self.clocks.waited(site, lanes)
+        self._waits[lanes.warps] = self.clocks.now
 
     def end(self, done: Array) -> None:
         clocks, blocks = self.clocks, done.nonzero()[0]
@@ -54,7 +55,7 @@ class Phases:
             raise SimError(
                 f"race on an mbarrier: its next phase may end before "
                 f"{clocks.site_of(self._waits[warp])} in {clocks.blocks.name(warp)} has seen the "
-                "last one, and then that wait hangs; it must come before an arrival"
+                "last one, and then that wait hangs; each of its lanes must come before an arrival"
             )
 
     def _view(self, table: Array, rows: Array, blocks: Array) -> Array:

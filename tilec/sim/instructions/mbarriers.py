@@ -153,7 +153,7 @@ def _wait(ins: Instruction, wide: bool, blocking: bool) -> Step:
             batch.assign(target, np.array([success]), lanes)
             batch.threads.polled |= not success
             if success and state.phases:
-                state.phases.finish_wait(site, lanes.warps)
+                state.phases.finish_wait(site, lanes)
             if success and wide and batch.clocks:
                 batch.clocks.acquire_wide(lanes.warps)
             batch.threads.resume(following, lanes)
