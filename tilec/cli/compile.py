@@ -1,8 +1,9 @@
 """Show any stage of a kernel's compilation, for any target. No GPU is needed.
 
 Describe each argument with a Python expression. f16[512,64] is a row-major array (the dtypes are
-b8, i8 to i64, u8 to u64, f16, bf16, f32, f64, f8m3fn and f8m2), and f16[64,512].T is a
-column-major one. Numbers, tuples, lists and the names in the file stand for themselves.
+b8, i8 to i64, u8 to u64, f16, bf16, f32, f64, f8m3fn, f8m2, f8m0fnu, f8m3fnu and f4m1fn), and
+f16[64,512].T is a column-major one. Numbers, tuples, lists and the names in the file stand for
+themselves.
 
     tilec compile samples/matmul.py:matmul 'f16[512,512]' 'f16[512,512]' 'f16[512,512]' 128 128 64
 """
