@@ -54,6 +54,42 @@ def read_in_a_loop(x, out, n: ct.Constant[int]):
     ct.store(out, ct.bid(0), y)
 
 
+def write_often(x, y, n, trip=None):
+    """Any of these stores may meet any other. With a `trip`, each runs only in some trips."""
+    for i in ct.static_iter(range(n)):
+        y = y * 0.5 + 1
+        if trip is None or (i + trip) % 3 != 0:
+            ct.store(x, (ct.bid(0), (n + i) * x.shape[0] % 3), y)
+    return y
+
+
+@ct.kernel
+def stores_in_the_loop(x, n: ct.Constant[int]):
+    for j in range(x.shape[0]):
+        write_often(x, ct.load(x, (ct.bid(0), j), (1, 4)), n)
+
+
+@ct.kernel
+def stores_in_some_trips(x, n: ct.Constant[int]):
+    for j in range(x.shape[0]):
+        write_often(x, ct.load(x, (ct.bid(0), j), (1, 4)), n, j)
+
+
+@ct.kernel
+def stores_to_a_view_in_the_loop(x, n: ct.Constant[int]):
+    view = x.slice(1, 1, 12)
+    for j in range(x.shape[0]):
+        write_often(view, ct.load(view, (ct.bid(0), j), (1, 4)), n)
+
+
+@ct.kernel
+def stores_around_the_loop(x, n: ct.Constant[int]):
+    y = write_often(x, ct.load(x, (ct.bid(0), 3), (1, 4)), n)
+    for j in range(x.shape[0]):
+        y += ct.load(x, (ct.bid(0), j), (1, 4))
+    write_often(x, y, n)
+
+
 @ct.kernel
 def branches(x, n: ct.Constant[int]):
     y = ct.load(x, 0, 4)
@@ -102,6 +138,27 @@ def test_deriving_many_stores_that_may_meet(kernel):
     arrays = [normal(23)] if kernel is through_a_view else [normal(2, 14), normal(8)]
     short, long = (calls(Problem(kernel, (1,), (*arrays, n)).adjoint) for n in (10, 100))
     assert long < 11 * short
+
+
+READ_BY_A_LOOP = [
+    stores_in_the_loop,
+    stores_in_some_trips,
+    stores_to_a_view_in_the_loop,
+    stores_around_the_loop,
+]
+
+
+@pytest.mark.parametrize("kernel", READ_BY_A_LOOP)
+@pytest.mark.parametrize("steps", [4, pytest.param(10, marks=pytest.mark.long)])
+def test_deriving_many_stores_in_or_after_the_loop_that_reads_them(kernel, steps):
+    problems = (Problem(kernel, (1,), (normal(4, 14), n)) for n in (steps, 10 * steps))
+    short, long = (calls(problem.adjoint) for problem in problems)
+    assert long < 10.5 * short
+
+
+@pytest.mark.parametrize("kernel", READ_BY_A_LOOP)
+def test_many_stores_in_or_after_the_loop_that_reads_them(kernel):
+    Problem(kernel, (2,), (normal(4, 14), 10)).check()
 
 
 @pytest.mark.parametrize(

@@ -139,6 +139,47 @@ def test_an_index_that_is_read_back():
     check(kernel, (1,), np.array([0, 1, 5, 2.0]), np.zeros(1, np.int32), normal(1))
 
 
+@pytest.mark.parametrize(
+    "device", ["interpreter", pytest.param("sim:sm_80", marks=pytest.mark.long)]
+)
+@pytest.mark.parametrize("by_elements", [False, True])
+def test_a_load_sees_the_newest_store_wherever_that_stands(by_elements, device):
+    """All three stores reach tile 0, and the bits of `plan` say which of them run in each trip."""
+
+    def put(x, at, y, lanes):
+        if by_elements:
+            i = ct.arange(4, dtype=ct.int32)
+            ct.scatter(x, 4 * at + i, y, mask=i < lanes)
+        else:
+            ct.store(x, at, y)
+
+    def get(x):
+        return ct.gather(x, ct.arange(4, dtype=ct.int32)) if by_elements else ct.load(x, 0, 4)
+
+    @ct.kernel
+    def kernel(x, out, plan, a, b, c):
+        y = ct.load(out, 0, 4)
+        for t in range(plan.shape[0]):
+            bits = ct.load(plan, t, ())
+            y = ct.sin(y + get(x))
+            if bits & 1:
+                put(x, a, y * 2, 2)
+            left = bits & 6
+            while left > 0:
+                y = ct.cos(y * get(x))
+                if left == 4:
+                    put(x, b, y * 3, 3)
+                left -= 2
+            if bits & 8:
+                put(x, c, y * 5, 4)
+        ct.store(out, 0, y * get(x))
+
+    plan = np.int32([0, 8, 1, 0, 4, 1, 6, 13, 2, 5, 9, 4, 1])
+    problem = Problem(kernel, (1,), (normal(7), normal(4), plan, 0, 0, 0))
+    problem.check(device)
+    problem.check(device, tape_bytes=0)
+
+
 def test_indices_that_wrap_may_repeat():
     @ct.kernel
     def kernel(x, out):

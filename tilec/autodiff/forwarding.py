@@ -1,12 +1,15 @@
 """Makes every load read an array's first contents, so that a replay needs none of the stores.
 
 The stores to one address that a later load may see keep a *record* of the latest: whether it ran,
-where, and the value. Records are carried through branches and loops, and the load chooses:
+when, where, and the value. Records are carried through branches and loops, and the load chooses:
 
     store(a, i, x); y = load(a, j)    becomes    y = where(i == j, x, load(a, j))
 
 That is right if the two tiles coincide or are disjoint, and if every earlier run of the store was
 overwritten by the latest or is out of the load's reach. Anything else is refused.
+
+Of several records that match, the load takes the newest. So a store changes no record but its own,
+and n stores cost a load n choices.
 """
 
 from collections.abc import Sequence
@@ -20,7 +23,7 @@ from tilec.autodiff.footprints import Footprints, indices
 from tilec.autodiff.hazards import Site, visible_sites
 from tilec.ir import build, dtypes, ops
 from tilec.ir.analysis.aliasing import Arrays
-from tilec.ir.analysis.flow import nested
+from tilec.ir.analysis.flow import is_loop, nested
 from tilec.ir.core import Block, Builder, Effect, Kernel, Op, Value, build_block
 from tilec.ir.ops.memory import is_window, tile_shape
 from tilec.ir.rewrite import Rewriter
@@ -72,6 +75,7 @@ class _Record:
     """A window has scalars for `valid` and `index`, and a scatter has tiles."""
 
     valid: Value
+    time: Value
     value: Value
     index: Sequence[Value]
 
@@ -87,68 +91,80 @@ def _wide_index(op: Op, operands: Sequence[Value]) -> list[Value]:
 
 
 class _Forwarder(Rewriter):
-    """A site goes by its first store."""
+    """A site goes by its first store.
+
+    A store's time is its number in the program, plus a clock. Only a loop's next trip can lead back
+    to a lower number, so the clock moves only there, and by the greatest number.
+    """
 
     def __init__(self, seen: dict[Op, list[Site]]) -> None:
         super().__init__()
         self.seen = {load: [site[0] for site in sites] for load, sites in seen.items()}
-        sites = {site[0]: site for found in seen.values() for site in found}
-        self.site_of = {store: first for first, site in sites.items() for store in site}
-        # For each site, those that some load sees with it, and itself. Keys keep their order.
-        self.rivals: dict[Op, dict[Op, None]] = {site: {} for site in sites}
-        for found in map(dict.fromkeys, self.seen.values()):
-            for site in found:
-                self.rivals[site].update(found)
+        self.sites = {site[0]: site for found in seen.values() for site in found}
+        self.site_of = {store: first for first, site in self.sites.items() for store in site}
         self.records: dict[Op, _Record] = {}
+        self.stores_passed = 0
 
     def run(self, kernel: Kernel) -> Kernel:
         def body(*args: Value) -> list[Value]:
-            for store in self.rivals:
+            self.clock = build.full(0, dtypes.int64)
+            for store in self.sites:
                 value = build.full(0, written_value(store).dtype, tile_shape(store))
                 shape = () if is_window(store) else value.shape
                 index = [build.full(0, dtypes.int64, shape) for _ in store.rest]
-                self.records[store] = _Record(build.full(False, dtypes.bool_, shape), value, index)
+                valid = build.full(False, dtypes.bool_, shape)
+                self.records[store] = _Record(valid, self.clock, value, index)
             return self.inline(kernel.body, args)
 
-        with Builder(Block(), next(iter(self.rivals)).loc):
+        with Builder(Block(), next(iter(self.sites)).loc):
             new = build_block([x.type for x in kernel.body.args], body)
         return Kernel(kernel.name, kernel.params, new)
 
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.blocks and (sites := [self.site_of[x] for x in nested(op) if x in self.site_of]):
-            return self._carry_records(op, operands, sites)
+            return self._carry_records(op, operands, list(dict.fromkeys(sites)))
         results = self.clone(op, operands).results
         if op in self.site_of:
             self._record(op, operands)
-        if op in self.seen:
-            (value,), inside = results, reached(op, operands)
-            for site in self.seen[op]:
-                record = self.records[site]
-                hit = build.broadcast(record.matches(_wide_index(op, operands)), tile_shape(op))
-                value = ops.where(hit & inside, record.value, value)
-            return [value]
-        return results
+        return [self._choose(op, operands, *results)] if op in self.seen else results
 
     def _record(self, store: Op, operands: list[Value]) -> None:
+        self.stores_passed += 1
         valid = build.full(True, dtypes.bool_) if is_window(store) else operands[1]
-        new = _Record(valid, self[written_value(store)], _wide_index(store, operands))
-        for other in self.rivals[self.site_of[store]]:  # Of these, one at most holds each element.
-            old = self.records[other]
-            self.records[other] = _Record(old.valid & ~new.matches(old.index), old.value, old.index)
-        self.records[self.site_of[store]] = new
+        time, value = self.clock + self.stores_passed, self[written_value(store)]
+        index = _wide_index(store, operands)
+        self.records[self.site_of[store]] = _Record(valid, time, value, index)
+
+    def _choose(self, load: Op, operands: list[Value], value: Value) -> Value:
+        """What the load sees, where `value` is what it finds among the first contents."""
+        index, inside = _wide_index(load, operands), reached(load, operands)
+        newest = None  # The time of the record that is chosen so far, or zero.
+        for site in self.seen[load]:
+            record = self.records[site]
+            hit = record.matches(index)
+            time = build.broadcast(record.time, hit.shape)
+            if newest is None:
+                newest = build.full(0, dtypes.int64, hit.shape)
+            else:
+                hit &= newest < time
+            newest = ops.where(hit, time, newest)
+            value = ops.where(build.broadcast(hit, value.shape) & inside, record.value, value)
+        return value
 
     def _carry_records(self, op: Op, operands: list[Value], sites: list[Op]) -> Sequence[Value]:
-        changed = dict.fromkeys(other for site in sites for other in self.rivals[site])
-
-        def flat(own: Sequence[Value]) -> list[Value]:
-            records = [self.records[store] for store in changed]
-            return [x for r in records for x in (r.valid, r.value, *r.index)]
+        def flat(clock: Value) -> list[Value]:
+            records = [self.records[site] for site in sites]
+            return [clock, *(x for r in records for x in (r.valid, r.time, r.value, *r.index))]
 
         def restore(own: Sequence[Value], values: Sequence[Value]) -> None:
             rest = iter(values)
-            for store in changed:
-                valid, value = next(rest), next(rest)
-                index = [next(rest) for _ in self.records[store].index]
-                self.records[store] = _Record(valid, value, index)
+            self.clock = next(rest)
+            for site in sites:
+                valid, time, value = next(rest), next(rest), next(rest)
+                index = [next(rest) for _ in self.records[site].index]
+                self.records[site] = _Record(valid, time, value, index)
 
-        return carry_more(self, op, operands, flat(operands), restore, flat)
+        def hand_on(own: Sequence[Value]) -> list[Value]:
+            return flat(self.clock + len(self.site_of) if is_loop(op) else self.clock)
+
+        return carry_more(self, op, operands, flat(self.clock), restore, hand_on)
