@@ -7,7 +7,8 @@ def printed(w):
     """Only one block prints, as blocks have no order."""
     shape = w.factors(w.choose(1, 2, 8, 64), w.choose(1, 2, 3))
     x = w.tile(w.choose(*INTEGERS), w.choose(shape, shape, ()))
-    with w.indented(f"if b == {w.rng.randrange(w.blocks)}:"):
+    w.printers.append(w.rng.randrange(w.blocks))
+    with w.indented(f"if b == {w.printers[0]}:"):
         w.line(f"ct.print({w.name('line')!r}, {x}, {w.counter().text})")
 
 

@@ -93,6 +93,7 @@ class Writer:
         self.rng, self.numbers = rng, np.random.default_rng(rng.getrandbits(32))
         self.lines, self.depth, self.arguments, self.serial = [], 1, {}, itertools.count()
         self.tiles, self.workspaces, self.annotations = [], [], {}
+        self.printers = []  # The block that each print drew. All use the first.
         self.repeats = 1  # How often the current line runs in a block, at most.
         self.plain = False  # If so, rare choices are rarer, and tiles suit the tensor cores.
         self.annotated = rng.choice([0, 0, 0.3, 1])  # The share of arrays with an annotation.
