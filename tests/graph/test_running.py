@@ -131,11 +131,12 @@ def test_max_autotune_times_nothing_that_zeros_would_fail_or_cut_short(
     compile_strictly, monkeypatch
 ):
     def function(a, table, places, ends):
-        return a @ a + table[:, 0].gather(0, places - 1), torch._grouped_mm(a, a[None], ends)
+        # Only a product of few rows takes in a lookup and its assertion.
+        return a[:32] @ a + table.gather(0, places - 1), torch._grouped_mm(a, a[None], ends)
 
     monkeypatch.setattr(tuner, "microseconds", mock.Mock(side_effect=AssertionError))
     a, ends = torch.ones(128, 128).bfloat16(), torch.tensor([128], dtype=torch.int32)
-    found = compile_strictly(function, tune=True)(a, a * 2, torch.ones(128, dtype=int), ends)
+    found = compile_strictly(function, tune=True)(a, a * 2, torch.ones(32, 128, dtype=int), ends)
     assert (found[0] == 130).all() and (found[1] == 128).all()
 
 
