@@ -1,5 +1,6 @@
 """Plans for an H100 keep its SMs at work, and read no more than they must."""
 
+import gc
 import math
 import time
 
@@ -77,6 +78,7 @@ def test_a_launch_that_adds_up_parts_starts_early_and_waits_first():
 
 @long
 def test_planning_a_new_shape_costs_far_less_than_a_compilation():
+    gc.collect()  # Or a full collection of what earlier tests left may fall within the timing.
     start = time.process_time()
     plans = [plan(plan_matmul, (rows, 4096), (4096, 6144)) for rows in range(1, 4000, 97)]
     planning, launch = (time.process_time() - start) / len(plans), plans[-1].launches[0]
