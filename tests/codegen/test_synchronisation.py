@@ -68,16 +68,6 @@ def attention(a, b, out, trips, M: Int, N: Int):
         for j in range(trips):
             scores = ct.mma(query, ct.load(b, (0, j), (32, N)), ct.zeros((M, N), F32))
             top = ct.max(scores, 1, keepdims=True)
-            acc = ct.mma((scores - top).astype(a.dtype), ct.load(a, (j, 0), (N, N)), acc * top)
-        ct.store(out, (i, 0), acc)
-
-
-def softmax_product(a, b, out, trips, M: Int, N: Int):
-    for i in range(3 if trips < 2 else 1):
-        query, acc = ct.load(a, (i, 0), (M, 32)), ct.zeros((M, N), F32)
-        for j in range(trips):
-            scores = ct.mma(query, ct.load(b, (0, j), (32, N)), ct.zeros((M, N), F32))
-            top = ct.max(scores, 1, keepdims=True)
             weights = ct.exp2(scores - top).astype(a.dtype)
             acc = ct.mma(weights, ct.load(a, (j, 0), (N, N)), acc * top)
         ct.store(out, (i, 0), acc)
@@ -235,7 +225,7 @@ KINDS = {
         rescaled, (128, 64), 100, TCGEN05 + STORE, FIRST_USE, shows="rescaled in"
     ),
     "tcgen05 in turns": Kind(
-        softmax_product,
+        attention,
         (256, 64),
         100,
         "tcgen05.*taking turns",
