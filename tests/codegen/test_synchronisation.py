@@ -101,6 +101,17 @@ def rescaled(a, b, out, trips, M: Int, N: Int):
         ct.store(out, (i, 0), acc)
 
 
+def rescaled_weights(a, b, out, trips, M: Int, N: Int):
+    """The weights vouch for each rescaling, but nothing does for the start of a sum."""
+    for i in range(3):
+        acc = ct.zeros((M, N), F32)
+        for k in range(trips):
+            factor = ct.load(b, (0, k), (M, 1))
+            weights = ct.broadcast_to(factor, (M, 16)) + ct.arange(16, dtype=a.dtype)
+            acc = ct.mma(weights, ct.load(b, (k, 0), (16, N)), acc * factor.astype(F32))
+        ct.store(out, (i, 0), acc)
+
+
 def scaled(a, b, out, trips, M: Int, N: Int):
     acc = ct.zeros((M, N), F32)
     for k in range(trips):
@@ -140,16 +151,6 @@ DRAIN = [WAIT]  # For a stage's last commit. The simulator lets a later commit v
 # Before a store reuses a stage that lanes have read. The simulator takes `tcgen05.commit` for a
 # release, which would order the two, but that instruction has no `.release`.
 REUSE = ["bar.sync"]
-# These are needless. Attention has five pipelines, and each frees its stages by itself, though the
-# sums and weights that pass to and fro already keep the three partitions in step.
-CROSSING = [
-    *[WAIT] * 11,
-    *[AFTER] * 6,
-    *["bar.warp.sync"] * 5,
-    *[BEFORE] * 4,
-    *["tcgen05.wait::ld", "tcgen05.wait::st", "tcgen05.commit"] * 2,
-    *["fence.proxy", "mbarrier.arrive"],
-]
 
 
 @dataclass
@@ -224,12 +225,11 @@ KINDS = {
     "tcgen05 rescaled": Kind(
         rescaled, (128, 64), 100, TCGEN05 + STORE, FIRST_USE, shows="rescaled in"
     ),
+    "tcgen05 rescaled with a computed A": Kind(
+        rescaled_weights, (128, 64), 100, TCGEN05 + STORE, FIRST_USE, shows="rescaled in"
+    ),
     "tcgen05 in turns": Kind(
-        attention,
-        (256, 64),
-        100,
-        "tcgen05.*taking turns",
-        [*ALLOCATION, "bar.sync", *CROSSING],
+        attention, (256, 64), 100, "tcgen05.* 2 stages by TMA.*turns", [*FIRST_USE, "bar.sync"]
     ),
     "sm_120": Kind(many_tiles, SMALL, 120, f"mma.sync, {PRODUCER} TMA", INIT),
     "lists": Kind(

@@ -194,6 +194,10 @@ class Block:
             for block in reversed(op.blocks):
                 pending += reversed(block.ops)
 
+    def with_inner(self) -> list[Block]:
+        """This block, and every block within it."""
+        return [self, *(block for op in self.walk() for block in op.blocks)]
+
 
 @dataclass(frozen=True)
 class Param:

@@ -121,7 +121,9 @@ def _load(cx: Context, op: Op) -> Fragment:
     layout, tile, size = op.attrs["layout"], op["x"], size_of(op.result)
     strips = _strips(cx, tile, layout, size, Trim.of(tile.shape, op.attrs["extents"]))
     started = [_start_load(cx, tile, strips, first) for first in strips.addresses]
-    regs = _await_loads(cx, {key: x for strip in started for key, x in strip.items()})
+    regs = {key: x for strip in started for key, x in strip.items()}
+    if not op.attrs["is_implied"]:  # Whatever reads the registers waits for them in any case.
+        regs = _await_loads(cx, regs)
     padding = dict.fromkeys(layout.registers(size), cx.f.const(register_type(tile.dtype), 0))
     return Fragment(layout, size, padding | regs)
 

@@ -28,7 +28,7 @@ class _Batch(NamedTuple):
 
 def start_together(kernel: Kernel, threads: int) -> Kernel:
     """Changes the kernel in place."""
-    for block in (kernel.body, *(block for op in kernel.body.walk() for block in op.blocks)):
+    for block in kernel.body.with_inner():
         pending, block.ops = block.ops[::-1], []
         while pending:
             if _is_tile_load(pending[-1]):

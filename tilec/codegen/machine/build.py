@@ -8,6 +8,7 @@ from tilec.codegen.layout.atoms import WGMMA
 from tilec.codegen.machine.allocate import allocate
 from tilec.codegen.machine.batches import start_together
 from tilec.codegen.machine.implied import drop_repeats, mark_handovers, mark_releases
+from tilec.codegen.machine.in_step import drop_releases
 from tilec.codegen.machine.multistage import fetch_ahead
 from tilec.codegen.machine.placing import place_tiles
 from tilec.codegen.machine.protocols import expand_protocols
@@ -58,7 +59,7 @@ def _passes(info: KernelInfo, schedule: Schedule) -> Iterator[tuple[str, Kernel]
     stager = TensorStager if schedule.tensor else Stager
     yield "stage", (kernel := stager(info, schedule).run(info.kernel))
     if schedule.tensor:
-        yield "handovers", mark_handovers(kernel, schedule)
+        yield "handovers", drop_releases(mark_handovers(kernel, schedule), schedule.tensor)
     if len(schedule.partitions) > 1:
         yield "specialise", (kernel := eliminate_dead_code(specialise(kernel, schedule)))
     elif schedule.pipelines:

@@ -7,13 +7,12 @@ that *covers* for it lies in between.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
 from tilec.codegen.machine import ops as machine
-from tilec.codegen.machine.types import pipeline_of
+from tilec.codegen.machine.paths import follow_paths
+from tilec.codegen.machine.types import pipeline_of, shared_type
 from tilec.codegen.schedule.schedule import Pipeline, Schedule
-from tilec.ir.analysis.flow import is_loop
-from tilec.ir.core import Block, Kernel, Op, OpDef
+from tilec.ir.core import Kernel, Op, OpDef
 from tilec.ir.types import TileType
 
 Test = Callable[[Op], bool]
@@ -29,23 +28,13 @@ class _Rule:
     def implied(self, kernel: Kernel) -> set[Op]:
         needed = set[Op]()
 
-        @cache
-        def through(block: Block, is_exposed: bool) -> bool:
-            """`is_exposed`: whether some path comes here from a guarded op, with no cover."""
-            for op in reversed(block.ops) if self.looks_ahead else block.ops:
-                if is_exposed:
-                    needed.add(op)
-                is_exposed = self.guards(op) or (is_exposed and not self.covers(op))
-                if is_loop(op):  # Its blocks may run in any number.
-                    is_exposed |= any(through(x, False) for x in op.blocks)
-                    for inner in op.blocks:
-                        through(inner, is_exposed)
-                elif op.blocks:
-                    exits = [through(x, is_exposed) for x in op.blocks]
-                    is_exposed = any(exits)
-            return is_exposed
+        def step(op: Op, is_exposed: bool) -> bool:
+            """`is_exposed`: whether the path comes here from a guarded op, with no cover."""
+            if is_exposed:
+                needed.add(op)
+            return self.guards(op) or (is_exposed and not self.covers(op))
 
-        through(kernel.body, False)
+        follow_paths(kernel, False, step, backwards=self.looks_ahead)
         return {op for op in kernel.body.walk() if self.is_for(op)} - needed
 
 
@@ -110,19 +99,42 @@ _TENSOR_ACCESS = _any_of(
     *machine.TENSOR_MOVES,
     *(machine.scales_to_tensor, machine.tcgen05_mma, machine.tensor_allocate, machine.tensor_free),
 )
+# Ops that must find the warp's earlier loads and stores of tensor memory ended.
+_SIGNALS = (machine.mbarrier_arrive, machine.arrive_at_peers, machine.tensor_fence_before)
+_AFTER_STORES = _any_of(*_SIGNALS, machine.from_tensor, machine.update_sum)
+_READ_EARLIER = _Rule(
+    lambda op: op.kind is machine.warp_sync and op.attrs["ends_reads"],
+    lambda op: op.kind is machine.mbarrier_wait or any(map(shared_type, op.operands)),
+    _any_of(machine.warp_sync),
+    looks_ahead=False,
+)
 _REPEATS = [
     _Rule(_any_of(kind), guards, _any_of(kind), looks_ahead)
     for kind, guards, looks_ahead in [
         (machine.tensor_fence_before, _TENSOR_ACCESS, False),
         (machine.tensor_fence_after, _TENSOR_ACCESS, True),
+        (machine.tensor_wait_stores, _AFTER_STORES, True),
         (machine.warp_sync, _may_access_memory, False),
     ]
 ]
 
 
+def _awaits_loads(op: Op) -> bool:
+    return op.kind is machine.from_tensor or (op.kind is machine.update_sum and op.attrs["scales"])
+
+
+def _follows_loads(op: Op) -> bool:
+    return (op.kind in _SIGNALS or _TENSOR_ACCESS(op)) and not _awaits_loads(op)
+
+
+_LOADED_LATER = _Rule(_any_of(machine.from_tensor), _follows_loads, _awaits_loads, looks_ahead=True)
+
+
 def drop_repeats(kernel: Kernel) -> Kernel:
-    """In place, once every access has its place: a fence that another of its kind covers for."""
-    repeats = {op for rule in _REPEATS for op in rule.implied(kernel)}
-    for block in [kernel.body, *(block for op in kernel.body.walk() for block in op.blocks)]:
-        block.ops = [op for op in block.ops if op not in repeats]
-    return kernel
+    """In place, once every access has its place: a fence or wait that another covers for."""
+    blocks = kernel.body.with_inner()
+    for rule in [_READ_EARLIER, *_REPEATS]:  # One at a time: what has gone can cover for nothing.
+        repeats = rule.implied(kernel)
+        for block in blocks:
+            block.ops = [op for op in block.ops if op not in repeats]
+    return _mark(kernel, [_LOADED_LATER])

@@ -95,6 +95,7 @@ stage_to_fill = OpDef(
 write_stage = _statement("write_stage(target, x; swizzled)")
 idle = _statement("pipeline.idle(; pipeline)")  # The products so far have finished with its stages.
 release = _statement("pipeline.release(; pipeline)", is_implied=False)
+leave = _statement("pipeline.leave(; pipeline)")  # A release that tells no one: see `in_step`.
 COPIES = (copy_window, copy_gather)
 FILLING = (acquire, *COPIES, copy_box, stage_to_fill, commit)
 # Around a loop whose copies run ahead. A `fresh` pipeline starts at its first stage.
@@ -125,7 +126,7 @@ touch = _statement("touch(; buffer, writes, owner, finishes)")
 reserve = _statement("reserve(; buffer)")  # No other buffer may have its bytes until here.
 barrier = _statement("barrier()")
 schedule_fence = _statement("schedule_fence()")  # It does nothing, but ptxas keeps the order.
-warp_sync = _statement("warp_sync()")
+warp_sync = _statement("warp_sync()", ends_reads=False)  # If so, it is only for a load's stage.
 proxy_fence = _statement("proxy_fence()")
 elect = _statement("elect(; of_each_warp)")  # One thread runs its block.
 
@@ -179,7 +180,13 @@ acquire_map = _statement("acquire_map(array; map)")
 # Tensor memory. A product adds to `acc` if that has `begun`, and otherwise overwrites it.
 tcgen05_mma = _statement("tcgen05_mma(a, b, acc, begun, *scales; choice, in_pairs)", extents=None)
 tcgen05_commit = _statement("tcgen05_commit(mbarrier; in_pairs, to_both)")
-from_tensor = OpDef("from_tensor(x; layout)", _plain, effect=Effect.OTHER, defaults=_UNPADDED)
+# It waits until it has read tensor memory, unless a later wait does so: then that `is_implied`.
+from_tensor = OpDef(
+    "from_tensor(x; layout)",
+    _plain,
+    effect=Effect.OTHER,
+    defaults=_UNPADDED | {"is_implied": False},
+)
 to_tensor = _statement("to_tensor(target, x; layout)")
 # Multiplies a sum by `x`, a few registers at a time, or unless it `scales`, sets it to `x`.
 update_sum = _statement("update_sum(target, x; layout, extents, scales)")

@@ -23,6 +23,7 @@ from tilec.codegen.machine.stage import Stager, in_registers, shared_view
 from tilec.codegen.machine.types import SharedType, TensorType, pipeline_of
 from tilec.codegen.schedule.schedule import Handoff, Pipeline, Schedule, Total
 from tilec.ir import build, dtypes, ops
+from tilec.ir.analysis.flow import nested
 from tilec.ir.core import Block, Builder, Op, Value
 from tilec.ir.types import TileType
 
@@ -97,7 +98,7 @@ class TensorStager(Stager):
                 operands[total.sum.operand] = build.full(False, dtypes.bool_)
         if op in self.factors:
             total, pipeline, factor = self.factors[op]
-            machine.commit.emit(pipeline=pipeline)
+            _commit_early(pipeline)
             machine.wait.emit(pipeline=pipeline, pending=None)
             self._update(total, pipeline, factor, scales=True)
             return [_true()]
@@ -225,6 +226,24 @@ class TensorStager(Stager):
         if begun.constant:
             return first + products
         return ops.where(build.broadcast(begun, first.shape), first + products, first)
+
+
+def _commit_early(sums: Pipeline) -> None:
+    """A commit awaits all the products before it. So it goes ahead of those of other sums."""
+
+    def uses_the_sum(op: Op) -> bool:
+        stage = op["acc"].producer if op.kind is machine.tcgen05_mma else op
+        return stage is not None and stage.attrs.get("pipeline") is sums
+
+    machine.commit.emit(pipeline=sums)
+    earlier = Builder.current().block.ops
+    commit, place = earlier.pop(), len(earlier)
+    for i in reversed(range(len(earlier))):
+        if any(map(uses_the_sum, nested(earlier[i]))):
+            break
+        if earlier[i].blocks or earlier[i].kind in (machine.wait, machine.tcgen05_mma):
+            place = i
+    earlier.insert(place, commit)
 
 
 def _true() -> Value:

@@ -158,7 +158,7 @@ class Mbarriers(Stages):
     def _finish_accesses(self, op: Op) -> None:
         # Even a lane that reads nothing must have left its wait, or it could miss the phase.
         if self.read_by_lanes or not op.attrs["is_implied"]:
-            machine.warp_sync.emit()
+            machine.warp_sync.emit(ends_reads=True)
         if not self.read_by_lanes:
             return
         # TMA may overwrite what they read. Another fill may have its tiles in other places.

@@ -75,6 +75,13 @@ class Transfers(Mbarriers):
         warps = self.schedule.partition("compute").warps * (2 if self.in_pairs else 1)
         return (1, warps) if self.pipeline.producer == "mma" else (warps, 1)
 
+    def expand(self, op: Op, operands: list[Value]) -> list[Value]:
+        results = super().expand(op, operands)
+        # The phase is that of `empty`, and not every commit of a rescaled sum has an acquire.
+        if op.kind is (machine.acquire if self.pipeline.keeps_its_sum else machine.commit):
+            self._step("fill")
+        return results
+
     def acquire(self, op: Op) -> None:
         if self.pipeline.is_refilled:
             self._await_empty()
@@ -100,7 +107,9 @@ class Transfers(Mbarriers):
 
     def commit(self, op: Op) -> None:
         self._arrive(op, self._full("fill"))
-        self._step("fill")
+
+    def leave(self, op: Op) -> None:
+        self._step("read")
 
     def _finish_accesses(self, op: Op) -> None:
         if op.attrs.get("is_implied"):  # And the lanes have converged, to await their stores.
