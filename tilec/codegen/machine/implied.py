@@ -102,6 +102,7 @@ _TENSOR_ACCESS = _any_of(
 # Ops that must find the warp's earlier loads and stores of tensor memory ended.
 _SIGNALS = (machine.mbarrier_arrive, machine.arrive_at_peers, machine.tensor_fence_before)
 _AFTER_STORES = _any_of(*_SIGNALS, machine.from_tensor, machine.update_sum)
+# Lanes that have met since they last used a load's stage need not meet again to release it.
 _READ_EARLIER = _Rule(
     lambda op: op.kind is machine.warp_sync and op.attrs["ends_reads"],
     lambda op: op.kind is machine.mbarrier_wait or any(map(shared_type, op.operands)),
