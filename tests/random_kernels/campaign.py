@@ -11,7 +11,7 @@ UNEVEN_TARGETS = [50, 80, 90, 100, 120]
 LEVELS = [0, 1, 2, 3, 3, 3]
 LARGE_EVERY = 61
 UNEVEN_SEEDS = range(20_000, 22_500)
-SEEDS = [*range(10_000, 15_000), *UNEVEN_SEEDS, *range(81_000, 83_500)]
+SEEDS = [*range(10_000, 15_000), *UNEVEN_SEEDS, *range(85_000, 87_500)]
 
 
 def is_uneven(seed):
